@@ -1,0 +1,1 @@
+"""The CPU engine: loops compiled by Numba, around routines emitted as LLVM vector IR."""

@@ -1,0 +1,152 @@
+"""The one seam between planning and computing: engines, kernels, plans, windows and operands."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
+
+from engines.ops.configs import KernelInfo
+from engines.ops.dtypes import Array
+from engines.ops.problem import Problem
+from engines.ops.rules import Violation
+
+ProblemT = TypeVar("ProblemT", bound=Problem)
+DetailT = TypeVar("DetailT")
+FormT = TypeVar("FormT")
+
+WINDOW_SECONDS = 0.01  # How long a small request may have to wait for a large one.
+
+
+class Operand:
+    """An array, and the other forms that exist of it: packed, or on a device.
+
+    A form lasts as long as its handle, so every window of a job finds what an earlier one made.
+    """
+
+    __slots__ = ("forms", "host")
+
+    def __init__(self, host: Array) -> None:
+        self.host = host
+        self.forms: dict[Hashable, object] = {}
+
+    def form(self, key: Hashable, make: Callable[[], FormT]) -> FormT:
+        if key not in self.forms:
+            self.forms[key] = make()
+        return cast(FormT, self.forms[key])
+
+
+Operands = Mapping[str, Operand]
+
+
+class Window(NamedTuple):
+    """A box of the output, to be computed over all of K."""
+
+    batches: range
+    rows: range
+    columns: range
+
+
+class Terms(NamedTuple):
+    """A plan's cycles on the engine's clock, with work already divided among threads."""
+
+    mac: float
+    prepare: float = 0.0
+    merge: float = 0.0
+    transfer: float = 0.0
+    launch: float = 0.0
+
+
+class Phases(NamedTuple):
+    """Where a window's seconds went."""
+
+    pack: float = 0.0
+    transfer: float = 0.0
+    kernel: float = 0.0
+
+
+@dataclass(eq=False)
+class Plan(Generic[ProblemT, DetailT]):
+    """One way for one kernel to solve one problem."""
+
+    kernel: "Kernel[ProblemT, DetailT]"
+    problem: ProblemT
+    tiles: KernelInfo  # Sent back as `kernel`, this selects the same tiles.
+    threads: int
+    scratch_bytes: int
+    terms: Terms
+    window_shape: tuple[int, int, int]
+    detail: DetailT  # The kernel's own choices.
+    program: Any = field(default=None, repr=False)  # What `Kernel.compile` returned, once it has.
+
+    @property
+    def cycles(self) -> float:
+        return sum(self.terms)
+
+    @property
+    def seconds(self) -> float:
+        return self.cycles / self.kernel.engine.hertz
+
+    def windows(self) -> Iterator[Window]:
+        problem, (batches, rows, columns) = self.problem, self.window_shape
+        for batch in range(0, problem.batch, batches):
+            for row in range(0, problem.m, rows):
+                for column in range(0, problem.n, columns):
+                    yield Window(
+                        range(batch, min(batch + batches, problem.batch)),
+                        range(row, min(row + rows, problem.m)),
+                        range(column, min(column + columns, problem.n)),
+                    )
+
+
+class Kernel(ABC, Generic[ProblemT, DetailT]):
+    name: ClassVar[str]
+    operations: ClassVar[tuple[str, ...]]  # The `op` of each config that it serves.
+    engine: "Engine"
+
+    def validate(self, problem: ProblemT) -> Iterator[Violation]:
+        """Yield the kernel's own limits that the problem breaks."""
+        yield from ()
+
+    @abstractmethod
+    def estimate(self, problem: ProblemT) -> Sequence[Plan[ProblemT, DetailT]]:
+        """Return at least one plan for a valid problem. This is arithmetic: nothing is compiled."""
+
+    @abstractmethod
+    def compile(self, plan: Plan[ProblemT, DetailT]) -> object:
+        """Build the code that the plan needs. The result is kept as `plan.program`.
+
+        It is called without the engine's lock, so that other jobs go on meanwhile.
+        """
+
+    def prepare(self, plan: Plan[ProblemT, DetailT], b: Operand) -> None:
+        """Give a constant B the form that `run` reads fastest. Some kernels have none."""
+
+    @abstractmethod
+    def run(
+        self, plan: Plan[ProblemT, DetailT], operands: Operands, window: Window, out: Operand
+    ) -> Phases:
+        """Fill that window of `out.host`, and nothing else of it. The engine's lock is held."""
+
+
+class Engine:
+    """A device with its kernels. One that is absent has a `reason` and no kernels."""
+
+    def __init__(self, name: str, device: str | None = None, reason: str | None = None) -> None:
+        self.name = name
+        self.device = device
+        self.reason = reason
+        self.hertz = 1e9
+        self.kernels: Sequence[Kernel[Any, Any]] = ()
+        self.lock = threading.Lock()  # One window at a time.
+
+    @property
+    def available(self) -> bool:
+        return self.reason is None
+
+    def describe_rates(self) -> Mapping[str, float]:
+        """The calibrated figures that estimates rest on."""
+        return {}
+
+    def close(self) -> None:
+        """Give back threads and device memory."""

@@ -1,0 +1,1 @@
+"""What each operation means: configs, rules and shape inference. Nothing here computes."""

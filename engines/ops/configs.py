@@ -1,0 +1,247 @@
+"""What a caller may say about an operation, apart from its operands.
+
+The models are frozen and hashable, so that a plan can be remembered by its request. They check
+single values only; anything that relates two fields is a rule with a code of its own.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictBool,
+    Tag,
+)
+
+from engines.ops.activations import ACTIVATIONS
+from engines.ops.dtypes import DTypeName
+from engines.ops.rules import MAX_EXTENT
+
+Int32 = Annotated[int, Field(ge=-(2**31), le=2**31 - 1)]
+Extent = Annotated[int, Field(ge=0, le=MAX_EXTENT)]
+Step = Annotated[int, Field(ge=1, le=2**16)]
+Margin = Annotated[int, Field(ge=0, le=2**16)]
+Real = Annotated[float, Field(allow_inf_nan=False)]
+Real32 = Annotated[float, Field(allow_inf_nan=False, ge=0, le=3.4e38)]
+
+# Choosing a union's member by form gives one error for a bad value, not one for each member.
+_BY_FORM = Discriminator(lambda value: "list" if isinstance(value, list | tuple) else "number")
+Int32s = Annotated[
+    Annotated[Int32, Tag("number")] | Annotated[tuple[Int32, ...], Tag("list")], _BY_FORM
+]
+Real32s = Annotated[
+    Annotated[Real32, Tag("number")] | Annotated[tuple[Real32, ...], Tag("list")], _BY_FORM
+]
+Scalar = Annotated[
+    Annotated[Real, Tag("number")] | Annotated[tuple[Real, Real], Tag("list")], _BY_FORM
+]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class LhsInfo(Frozen):
+    """How A is tiled. Omitted fields are chosen for the device."""
+
+    m0: Int32 | None = None
+    """Rows of a tile."""
+    k0: Int32 | None = None
+    """Depth of a tile."""
+    v0: Int32 | None = None
+    """Tiles in a packed row."""
+    interleave: StrictBool | None = None
+    transpose: StrictBool | None = None
+
+
+class RhsInfo(Frozen):
+    """How B is tiled. Omitted fields are chosen for the device."""
+
+    n0: Int32 | None = None
+    """Columns of a tile."""
+    k0: Int32 | None = None
+    """Depth of a tile."""
+    h0: Int32 | None = None
+    """Tiles in a packed row."""
+    interleave: StrictBool | None = None
+    transpose: StrictBool | None = None
+    export_to_cl_image: StrictBool | None = None
+    """Read packed B through an image."""
+
+
+class KernelInfo(Frozen):
+    """Forces a kernel. `m`, `n` and `k` are checked against the operands if given."""
+
+    name: str = Field(max_length=64)
+    lhs_info: LhsInfo = LhsInfo()
+    rhs_info: RhsInfo = RhsInfo()
+    m: Extent | None = None
+    n: Extent | None = None
+    k: Extent | None = None
+
+
+class OutInfo(Frozen):
+    dtype: DTypeName | None = None
+    """The result's type."""
+    shape: tuple[Extent, ...] | None = Field(default=None, max_length=64)
+    """Checked against the result's shape, leading 1s aside."""
+
+
+class Activation(Frozen):
+    function: Literal[tuple(ACTIVATIONS)]  # type: ignore[valid-type]
+    a: Real | None = None
+    b: Real | None = None
+
+
+def _short_for(model: type[Frozen], field: str, names: Any) -> BeforeValidator:
+    """Let a bare string stand for a model that has only `field`."""
+    return BeforeValidator(
+        lambda value: {field: value} if isinstance(value, str) else value,
+        json_schema_input_type=model | names | None,
+    )
+
+
+class Convolution(Frozen):
+    """`a` is `[batch, H, W, C]`, `b` is `[kh, kw, C, N]`, `out` is `[batch, out_h, out_w, N]`."""
+
+    stride: tuple[Step, Step] = (1, 1)
+    padding: tuple[Margin, Margin, Margin, Margin] = (0, 0, 0, 0)
+    """Top, bottom, left, right."""
+    dilation: tuple[Step, Step] = (1, 1)
+
+
+class ProductInfo(Frozen):
+    transpose_a: StrictBool = False
+    """The last two axes of `a` are swapped."""
+    transpose_b: StrictBool = False
+    """The last two axes of `b` are swapped, as in PyTorch's weights."""
+    reinterpret_input_as_3d: StrictBool = False
+    """`a` is `[batch, D, H, K]`, and M is D·H."""
+    depth_output_gemm3d: Extent = 0
+    """If above 0, `out` is `[batch, depth, M / depth, N]`."""
+    convolution: Convolution | None = None
+
+
+class GemmInfo(ProductInfo):
+    activation: Annotated[
+        Activation | None, _short_for(Activation, "function", Literal[tuple(ACTIVATIONS)])
+    ] = None
+    broadcast_bias: StrictBool | None = None
+    """Says that `c` is one row. Inferred when omitted."""
+    fp_mixed_precision: StrictBool = False
+    """Accepted for ACL's sake: sums are always at least float32."""
+    fast_math: StrictBool = False
+    """Allows float32 products in a narrower format."""
+
+
+class _Stage(Frozen):
+    min: Int32 | None = None
+    max: Int32 | None = None
+
+
+class IntegerStage(_Stage):
+    """`((x + offset) · multiplier) >> shift`, in int32."""
+
+    type: Literal["integer"]
+    dtype: Literal["uint8", "int8", "int16"]
+    offset: Int32 = 0
+    multiplier: Int32s
+    shift: Int32s = 0
+
+
+class FixedPointStage(_Stage):
+    """`x · multiplier / 2^(31 + shift) + zero_point`. Or give `real_multiplier` for both."""
+
+    type: Literal["fixed_point"]
+    dtype: Literal["uint8", "int8", "int16"]
+    zero_point: Int32 = 0
+    multiplier: Int32s | None = None
+    shift: Int32s | None = None
+    real_multiplier: Real32s | None = None
+    rounding: Literal["double", "single"] = "double"
+
+
+class FloatStage(_Stage):
+    """`x · real_multiplier + zero_point`, in float32."""
+
+    type: Literal["float"]
+    dtype: Literal["uint8", "int8", "int16", "float32"]
+    zero_point: Int32 = 0
+    real_multiplier: Real32s
+    rounding: Literal["half_even", "half_away"] = "half_even"
+
+
+OutputStage = IntegerStage | FixedPointStage | FloatStage
+
+
+class LowpInfo(ProductInfo):
+    output_stage: Annotated[OutputStage, Field(discriminator="type")] | None = None
+
+
+class Quantization(Frozen):
+    """A stored `q` stands for `(q − zero_point) · scale`."""
+
+    scale: Annotated[float, Field(allow_inf_nan=False, ge=1e-38, le=3.4e38)]
+    zero_point: Int32 = 0
+
+
+class MulQuantization(Frozen):
+    a: Quantization | None = None
+    b: Quantization | None = None
+    out: Quantization | None = None
+
+
+class Config(Frozen):
+    """The fields of every operation."""
+
+    op: ClassVar[str]
+    required_operands: ClassVar[tuple[str, ...]] = ("a", "b")
+    optional_operands: ClassVar[tuple[str, ...]] = ()
+
+    engine: str = Field(default="auto", max_length=64)
+    """`auto`, `cpu`, `opencl`, or `opencl:1` for a second device."""
+    kernel: Annotated[KernelInfo | None, _short_for(KernelInfo, "name", str)] = None
+    out: OutInfo = OutInfo()
+    timeout_ms: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Work that has not finished by then is dropped."""
+
+
+class Gemm(Config):
+    """`out = activation(alpha · a @ b + beta · c + bias)`."""
+
+    op = "gemm"
+    optional_operands = ("c", "bias")
+
+    alpha: Scalar = 1.0
+    """A number, or `[re, im]` for complex64."""
+    beta: Scalar = 1.0
+    """`c` is never read when this is 0."""
+    gemm_info: GemmInfo = GemmInfo()
+
+
+class GemmLowp(Config):
+    """`(a − a_zero_point) @ (b − b_zero_point) + bias`, exact in int32, then the output stage."""
+
+    op = "gemmlowp"
+    optional_operands = ("bias",)
+
+    a_zero_point: Int32s = 0
+    """A number, or one for each row of `a`."""
+    b_zero_point: Int32s = 0
+    """A number, or one for each column of `b`."""
+    gemm_info: LowpInfo = LowpInfo()
+
+
+class Mul(Config):
+    """`out = a · b · scale`, element by element, broadcast as in NumPy."""
+
+    op = "mul"
+
+    scale: Real = 1.0
+    overflow: Literal["saturate", "wrap"] = "saturate"
+    rounding: Literal["to_zero", "nearest_up", "nearest_even"] | None = None
+    """The default is the one that the scale allows."""
+    quantization: MulQuantization = MulQuantization()

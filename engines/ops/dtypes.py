@@ -1,0 +1,59 @@
+"""The table of element types."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import ml_dtypes
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+DTypeName = Literal[
+    "float64", "float32", "float16", "bfloat16",
+    "uint8", "int8", "int16", "int32", "int64", "complex64",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    numpy: np.dtype[Any]
+    kind: Literal["float", "integer", "complex"]
+    accumulator: str  # What sums of its products are kept in.
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest value of an integer type."""
+        info = np.iinfo(self.numpy)
+        return int(info.min), int(info.max)
+
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("float64", np.dtype(np.float64), "float", "float64"),
+        DType("float32", np.dtype(np.float32), "float", "float32"),
+        DType("float16", np.dtype(np.float16), "float", "float32"),
+        DType("bfloat16", np.dtype(ml_dtypes.bfloat16), "float", "float32"),
+        DType("uint8", np.dtype(np.uint8), "integer", "int32"),
+        DType("int8", np.dtype(np.int8), "integer", "int32"),
+        DType("int16", np.dtype(np.int16), "integer", "int32"),
+        DType("int32", np.dtype(np.int32), "integer", "int32"),
+        DType("int64", np.dtype(np.int64), "integer", "int64"),
+        DType("complex64", np.dtype(np.complex64), "complex", "complex64"),
+    )
+}
+assert tuple(DTYPES) == get_args(DTypeName)
+
+FLOATS = tuple(name for name, dtype in DTYPES.items() if dtype.kind == "float")
+
+_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items()}
+
+
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy's name for any dtype. `dtype.name` takes microseconds, so ours are looked up."""
+    return _NAMES.get(dtype) or dtype.name

@@ -1,0 +1,109 @@
+"""Integer GEMM: its rules, and the problem that a request stands for."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from engines.errors import InvalidRequestError
+from engines.ops.configs import GemmLowp
+from engines.ops.dtypes import DTYPES, Array
+from engines.ops.output_stage import channel_parameters, check_stage, with_stage
+from engines.ops.problem import GemmProblem, IntegerEpilogue, Resolution
+from engines.ops.product import Product, check_declared_sizes, infer_product, lay_out, total_depth
+from engines.ops.request import Arrays, Request, TensorSpec
+from engines.ops.rules import Violation
+from engines.ops.shapes import plain, significant
+
+INPUT_DTYPES = ("uint8", "int8")
+
+
+def resolve_gemmlowp(request: Request, config: GemmLowp) -> Resolution:
+    specs, info, stage = request.operands, config.gemm_info, config.gemm_info.output_stage
+    a, b = specs["a"], specs["b"]
+    violations = list(_check_dtypes(config, specs))
+    try:
+        product = infer_product(a.shape, b.shape, info)
+    except InvalidRequestError as error:
+        return Resolution((*violations, *error.violations))
+    violations += [*product.flaws, *check_declared_sizes(config, product)]
+    if a.dtype in INPUT_DTYPES and b.dtype in INPUT_DTYPES:
+        violations += _check_zero_points(config, specs, product)
+    if (bias := specs.get("bias")) and significant(bias.shape) != significant((product.n,)):
+        message = f"bias has shape {list(bias.shape)}; it must be [N] = [{product.n}]"
+        violations.append(Violation("stage.bias.shape", "bias", message))
+    if stage:
+        violations += check_stage(stage, product.n)
+    if violations:
+        return Resolution(tuple(violations))
+
+    layout = lay_out(product, a, b, info, fold=True, zeros=False)
+    vectors = channel_parameters(stage) if stage else {}
+    for name in ("a_zero_point", "b_zero_point"):
+        points = np.array(getattr(config, name), np.int32, ndmin=1)
+        if points.any() and not layout.zeros:
+            vectors[name] = points
+
+    def bind(arrays: Arrays) -> dict[str, Array]:
+        operands = layout.bind(arrays)
+        for name, values in vectors.items():
+            length = layout.m if name == "a_zero_point" else layout.n
+            operands[name] = np.tile(values, length // len(values))
+        if bias:
+            operands["bias"] = plain(arrays["bias"], "int32", (layout.n,))
+        return operands
+
+    epilogue = IntegerEpilogue(
+        "int32", "a_zero_point" in vectors, "b_zero_point" in vectors, bias is not None
+    )
+    epilogue = with_stage(epilogue, stage) if stage else epilogue
+    patches = layout.patches
+    if patches and epilogue.a_zero_point:
+        patches = replace(patches, fill=int(vectors["a_zero_point"][0]))
+    problem = GemmProblem(
+        layout.batch, layout.m, layout.n, layout.a, layout.b, request,
+        layout.k, patches, "int32", epilogue,
+    )  # fmt: skip
+    return Resolution((), TensorSpec(epilogue.dtype, product.shape), problem, bind)
+
+
+def _check_dtypes(config: GemmLowp, specs: dict[str, TensorSpec]) -> Iterator[Violation]:
+    for name in ("a", "b"):
+        if (dtype := specs[name].dtype) not in INPUT_DTYPES:
+            yield Violation(f"lowp.{name}.dtype", name, f"{name} is {dtype}; use uint8 or int8")
+    if (bias := specs.get("bias")) and bias.dtype != "int32":
+        yield Violation("stage.bias.dtype", "bias", f"bias is {bias.dtype}; use int32")
+    stage, wanted = config.gemm_info.output_stage, config.out.dtype
+    if stage and wanted not in (None, stage.dtype):
+        message = f"out.dtype is {wanted}, but the output stage gives {stage.dtype}"
+        yield Violation("stage.out.dtype", "out.dtype", message)
+    elif not stage and wanted not in (None, "int32"):
+        message = f"out.dtype is {wanted}; without gemm_info.output_stage the result is int32"
+        yield Violation("lowp.out.dtype", "out.dtype", message)
+
+
+def _check_zero_points(
+    config: GemmLowp, specs: dict[str, TensorSpec], product: Product
+) -> Iterator[Violation]:
+    # Padding holds A's zero point, so an image has only one.
+    rows = (1, "a convolution takes one") if product.patches else (product.m, "")
+    reaches = []
+    for name, (length, advice) in (("a", rows), ("b", (product.n, ""))):
+        field, dtype = f"{name}_zero_point", specs[name].dtype
+        points, (least, most) = np.array(getattr(config, field), ndmin=1), DTYPES[dtype].limits
+        if len(points) not in (1, length):
+            advice = advice or f"give one, or {'M' if name == 'a' else 'N'} = {length}"
+            message = f"{field} has {len(points)} values; {advice}"
+            yield Violation("lowp.zero_point.length", field, message)
+        if wrong := points[(points < least) | (points > most)].tolist():
+            message = f"{field} holds {wrong[0]}; for {dtype} it must be {least} to {most}"
+            yield Violation("lowp.zero_point.range", field, message)
+            return
+        reaches.append(int(np.maximum(points - least, most - points).max(initial=1)))
+    deepest = (2**31 - 1) // (reaches[0] * reaches[1])
+    if total_depth(product) > deepest:
+        message = (
+            f"K is {total_depth(product)}; with terms up to {reaches[0]} × {reaches[1]}, "
+            f"an int32 sum is safe up to K = {deepest}"
+        )
+        yield Violation("lowp.k.overflow", "a", message)

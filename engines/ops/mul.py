@@ -1,0 +1,156 @@
+"""Element-wise multiplication: its rules, and the problem that a request stands for."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from engines.ops.configs import Mul
+from engines.ops.dtypes import DTYPES, FLOATS, Array
+from engines.ops.problem import MulProblem, Resolution, Stack
+from engines.ops.request import Arrays, Request, Shape, TensorSpec
+from engines.ops.rules import Violation, one_of
+from engines.ops.shapes import batch_runs, broadcast, check_out_shape, plain, to_rank
+
+PLAIN_DTYPES = (*FLOATS, "uint8", "int16", "int32", "complex64")
+QUANTIZED_DTYPES = ("uint8", "int8", "int16")
+WIDENINGS = {("uint8", "uint8", "int16"), ("uint8", "int16", "int16"), ("int16", "uint8", "int16")}
+SHIFTS = {2.0**-shift: shift for shift in range(16)}
+
+
+def resolve_mul(request: Request, config: Mul) -> Resolution:
+    a, b = request.operands["a"], request.operands["b"]
+    wider = max(a.dtype, b.dtype, key=lambda name: DTYPES[name].size if name in DTYPES else 0)
+    dtypes = {"a": a.dtype, "b": b.dtype, "out": config.out.dtype or wider}
+    family = "cmul" if "complex64" in dtypes.values() else "mul"
+
+    violations = list(_check_dtypes(config, dtypes)) or list(_check_scale(config, dtypes))
+    shape = broadcast(a.shape, b.shape)
+    if shape is None:
+        message = (
+            f"a {list(a.shape)} and b {list(b.shape)} do not broadcast; "
+            "from the last axis on, each pair must be equal or hold a 1"
+        )
+        return Resolution((*violations, Violation(f"{family}.broadcast", "b", message)))
+    violations += check_out_shape(config.out, shape, f"{family}.out.shape")
+    if violations:
+        return Resolution(tuple(violations))
+
+    out, left, right = _merge_axes(shape, a.shape, b.shape)
+    stacks = {"a": _stack(a.dtype, left, out), "b": _stack(b.dtype, right, out)}
+
+    def bind(arrays: Arrays) -> dict[str, Array]:
+        return {name: plain(arrays[name], x.dtype, x.shape) for name, x in stacks.items()}
+
+    problem = MulProblem(
+        math.prod(out[:-2]), out[-2], out[-1], stacks["a"], stacks["b"], request,
+        dtypes["out"], "float", config.scale, saturate=config.overflow == "saturate",
+    )  # fmt: skip
+    return Resolution((), TensorSpec(dtypes["out"], shape), _with_kind(problem, config), bind)
+
+
+def _with_kind(problem: MulProblem, config: Mul) -> MulProblem:
+    a, b, out = config.quantization.a, config.quantization.b, config.quantization.out
+    if a and b and out:
+        scale = a.scale * b.scale * config.scale / out.scale
+        zero_points = (a.zero_point, b.zero_point, out.zero_point)
+        return replace(problem, kind="quantized", scale=scale, zero_points=zero_points)
+    if DTYPES[problem.dtype].kind != "integer":
+        return problem
+    if _is_by_255(config.scale):
+        return replace(problem, kind="by_255")
+    return replace(problem, kind="shift", shift=SHIFTS[config.scale])
+
+
+def _merge_axes(out: Shape, a: Shape, b: Shape) -> tuple[Shape, Shape, Shape]:
+    """Join neighbouring axes that broadcast alike, so that rows are as long as they can be."""
+    axes = zip(out, to_rank(a, len(out)), to_rank(b, len(out)), strict=True)
+    kept = [] if 0 in out else [axis for axis in axes if axis[0] != 1]
+    groups = [list(group) for _, group in groupby(kept, lambda axis: (axis[1] > 1, axis[2] > 1))]
+    groups = [[]] * (2 - len(groups)) + groups
+    out, a, b = (tuple(math.prod(axis[i] for axis in group) for group in groups) for i in range(3))
+    return out, a, b
+
+
+def _stack(dtype: str, own: Shape, out: Shape) -> Stack:
+    return Stack(dtype, math.prod(own[:-2]), own[-2], own[-1], batch_runs(own[:-2], out[:-2]))
+
+
+def _is_by_255(scale: float) -> bool:
+    return abs(scale - 1 / 255) <= 1e-5
+
+
+def _check_dtypes(config: Mul, dtypes: dict[str, str]) -> Iterator[Violation]:
+    quantization = {name: value for name, value in config.quantization if value}
+    a, b, out = dtypes.values()
+    seen = f"a is {a}, b is {b} and out is {out}"
+    if "complex64" in (a, b, out) and not a == b == out:
+        yield Violation("cmul.dtype", "b", f"{seen}; if one is complex64, all must be")
+        return
+    for name, dtype in dtypes.items():
+        if name == "out" and not config.out.dtype:
+            continue
+        quantized = name in quantization
+        if dtype not in (allowed := QUANTIZED_DTYPES if quantized else PLAIN_DTYPES):
+            which = "a quantized" if quantized else "without quantization, an"
+            message = f"{name} is {dtype}; {which} operand is {one_of(allowed)}"
+            yield Violation("mul.dtype.unsupported", name, message)
+    if "a" in quantization or "b" in quantization:
+        yield from _check_quantized(config, dtypes)
+    elif quantization:
+        message = "quantization names out alone; a quantized result needs quantized inputs"
+        yield Violation("mul.dtype.combination", "quantization.out", message)
+    elif not a == b == out and (a, b, out) not in WIDENINGS:
+        message = f"{seen}; make all three equal, or multiply uint8 by uint8 or int16 into int16"
+        yield Violation("mul.dtype.combination", "out.dtype" if a == b else "b", message)
+
+
+def _check_quantized(config: Mul, dtypes: dict[str, str]) -> Iterator[Violation]:
+    quantization = config.quantization
+    a, b, out = dtypes.values()
+    if not (quantization.a and quantization.b):
+        message = "quantization names one input only; it must name both a and b"
+        yield Violation("mul.quant.mismatch", "quantization", message)
+    elif a != b:
+        message = f"a is {a} and b is {b}; quantized inputs must have one dtype"
+        yield Violation("mul.quant.mismatch", "b", message)
+    elif out != a and (a, out) != ("int16", "int32"):
+        message = f"out is {out}; quantized {a} gives {a}, and int16 may also give int32"
+        yield Violation("mul.dtype.combination", "out.dtype", message)
+    elif out == a and not quantization.out:
+        message = f"a quantized {out} result needs its scale and zero point"
+        yield Violation("field.missing", "quantization.out", message)
+    if config.overflow == "wrap":
+        yield Violation("mul.quant.wrap", "overflow", "overflow is wrap; quantized needs saturate")
+    for name, value in quantization:
+        if value and (dtype := dtypes[name]) in QUANTIZED_DTYPES:
+            least, most = (0, 0) if dtype == "int16" else DTYPES[dtype].limits
+            if not least <= value.zero_point <= most:
+                message = f"zero_point is {value.zero_point}; {dtype} takes {least} to {most}"
+                yield Violation("mul.quant.zero_point", f"quantization.{name}.zero_point", message)
+
+
+def _check_scale(config: Mul, dtypes: dict[str, str]) -> Iterator[Violation]:
+    scale, out, quantized = config.scale, dtypes["out"], config.quantization.a is not None
+    roundings = ("nearest_up", "nearest_even") if _is_by_255(scale) else ("to_zero",)
+    if config.rounding not in (None, *roundings):
+        message = f"rounding is {config.rounding}; scale {scale:g} takes {one_of(roundings)}"
+        yield Violation("mul.rounding", "rounding", message)
+    if quantized and out == "int32":
+        if scale != 1:
+            message = f"scale is {scale:g}; int16 to int32 is the raw product, with scale 1"
+            yield Violation("mul.scale.widening", "scale", message)
+    elif quantized or DTYPES[out].kind != "integer":
+        greatest = float(np.finfo(np.float64 if out == "float64" else np.float32).max)
+        if not 0 <= scale <= greatest:
+            message = f"scale is {scale:g}; it must be 0 to {greatest:.3g}"
+            yield Violation("mul.scale.value", "scale", message)
+    elif _is_by_255(scale):
+        if out == "int32":
+            message = "scale is 1/255; int32 takes 2^-n, with n from 0 to 15"
+            yield Violation("mul.scale.s32", "scale", message)
+    elif scale not in SHIFTS:
+        message = f"scale is {scale:g}; integers take 1/255, or 2^-n with n from 0 to 15"
+        yield Violation("mul.scale.value", "scale", message)

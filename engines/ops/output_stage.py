@@ -1,0 +1,78 @@
+"""The output stages of integer GEMM: their rules, and their parameters as kernels read them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from engines.ops.configs import FixedPointStage, FloatStage, IntegerStage, OutputStage
+from engines.ops.dtypes import DTYPES, Array
+from engines.ops.problem import IntegerEpilogue, StageKind
+from engines.ops.rules import Violation
+
+FIELD = "gemm_info.output_stage"
+
+
+def to_fixed_point(real: float) -> tuple[int, int]:
+    """Return (multiplier, shift) with real ≈ multiplier / 2^(31 + shift)."""
+    fraction, exponent = math.frexp(real)
+    multiplier, shift = math.floor(fraction * 2**31 + 0.5), -exponent
+    if multiplier == 2**31:
+        multiplier, shift = 2**30, shift - 1
+    return (0, 0) if shift > 31 else (multiplier, shift)
+
+
+def channel_parameters(stage: OutputStage) -> dict[str, Array]:
+    """The multipliers and shifts, each of length 1 or N."""
+    if isinstance(stage, FloatStage):
+        return {"multiplier": np.array(stage.real_multiplier, np.float32, ndmin=1)}
+    if isinstance(stage, FixedPointStage) and stage.real_multiplier is not None:
+        pairs = [to_fixed_point(real) for real in np.atleast_1d(stage.real_multiplier)]
+        multiplier, shift = np.array(pairs, np.int32).reshape(-1, 2).T
+        return {"multiplier": multiplier, "shift": shift}
+    values = {"multiplier": stage.multiplier, "shift": stage.shift}
+    return {name: np.array(value, np.int32, ndmin=1) for name, value in values.items()}
+
+
+def with_stage(epilogue: IntegerEpilogue, stage: OutputStage) -> IntegerEpilogue:
+    kind: StageKind
+    if isinstance(stage, IntegerStage):
+        kind, offset = "integer", stage.offset
+    else:
+        kind = "dequantize" if stage.dtype == "float32" else stage.rounding
+        offset = stage.zero_point
+    least, most = (-math.inf, math.inf) if kind == "dequantize" else DTYPES[stage.dtype].limits
+    low = least if stage.min is None else min(max(stage.min, least), most)
+    high = most if stage.max is None else min(max(stage.max, least), most)
+    return replace(epilogue, dtype=stage.dtype, stage=kind, offset=offset, low=low, high=high)
+
+
+def check_stage(stage: OutputStage, n: int) -> Iterator[Violation]:
+    if stage.min is not None and stage.max is not None and stage.min > stage.max:
+        message = f"min is {stage.min}; it must be at most max, which is {stage.max}"
+        yield Violation("stage.bounds.order", f"{FIELD}.min", message)
+    for name in ("multiplier", "shift", "real_multiplier"):
+        values = getattr(stage, name, None)
+        if isinstance(values, tuple) and len(values) not in (1, n):
+            message = f"{name} has {len(values)} values; give one, or N = {n}"
+            yield Violation("stage.per_channel.length", f"{FIELD}.{name}", message)
+    if isinstance(stage, FixedPointStage) and (ambiguities := list(_check_form(stage))):
+        yield from ambiguities
+    elif not isinstance(stage, FloatStage):
+        least = 0 if isinstance(stage, IntegerStage) else -30
+        shifts = channel_parameters(stage)["shift"]
+        if wrong := shifts[(shifts < least) | (shifts > 31)].tolist():
+            source = "real_multiplier" if stage.shift is None else "shift"
+            message = f"{source} gives a shift of {wrong[0]}; it must be {least} to 31"
+            yield Violation("stage.shift.range", f"{FIELD}.{source}", message)
+
+
+def _check_form(stage: FixedPointStage) -> Iterator[Violation]:
+    advice = "give multiplier and shift, or real_multiplier alone"
+    for name, value in (("multiplier", stage.multiplier), ("shift", stage.shift)):
+        if stage.real_multiplier is None and value is None:
+            yield Violation("field.missing", f"{FIELD}.{name}", f"{name} is missing; {advice}")
+        elif stage.real_multiplier is not None and value is not None:
+            message = f"{name} stands beside real_multiplier; {advice}"
+            yield Violation("field.value", f"{FIELD}.{name}", message)

@@ -1,0 +1,204 @@
+"""Problems: requests with every default, broadcast and empty case settled. Kernels see only these.
+
+Every problem is `batch × m × n` outputs, each extent at least 1, written to a C-ordered array of
+that shape. Its operands arrive C-ordered, aligned and in native byte order:
+
+    a             [count, m, k], or [count, k, m] if transposed; [images, H, W, C] with patches
+    b             [count, sections · k, n], or [count, n, k] if transposed
+    c             [count, m or 1, n or 1], in the accumulator's dtype
+    bias          [n], in the accumulator's dtype
+    a_zero_point  [m] int32
+    b_zero_point  [n] int32
+    multiplier    [n] int32, or float32 for a float stage
+    shift         [n] int32
+
+`a` and `b` of an element-wise product are laid out like `c`, in their own dtypes.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from engines.ops.dtypes import DTYPES
+from engines.ops.request import Binder, Request, TensorSpec
+from engines.ops.rules import MAX_RANK, Violation
+
+
+class BatchRun(NamedTuple):
+    """Adjacent batch axes along which an operand is not broadcast."""
+
+    inner: int  # Output batches per step along the run.
+    length: int
+    stride: int  # Stored matrices per step.
+
+
+MAX_BATCH_RUNS = (MAX_RANK - 1) // 2
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An operand's stored matrices, and which of them each output batch reads."""
+
+    dtype: str
+    count: int
+    rows: int  # As stored, so swapped if transposed and 1 if broadcast.
+    columns: int
+    runs: tuple[BatchRun, ...] = ()
+    transposed: bool = False
+
+    def index(self, batch: int) -> int:
+        return sum(batch // run.inner % run.length * run.stride for run in self.runs)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.count, self.rows, self.columns
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.rows * self.columns * DTYPES[self.dtype].size
+
+
+@dataclass(frozen=True)
+class Patches:
+    """A's rows as K-sections of images.
+
+    Row (image, y, x) has one section for each filter tap (ky, kx): the channels of the pixel at
+    (y · stride_y + ky · dilation_y − top, x · stride_x + kx · dilation_x − left). Outside the
+    image it reads `fill`.
+    """
+
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+    filter_height: int
+    filter_width: int
+    stride_y: int
+    stride_x: int
+    dilation_y: int
+    dilation_x: int
+    top: int
+    left: int
+    fill: int = 0
+
+
+@dataclass(frozen=True)
+class FloatEpilogue:
+    """`activation(alpha · sum + beta · c + bias)`, rounded once to `dtype`."""
+
+    dtype: str
+    alpha: complex = 1
+    beta: complex = 0
+    c: Stack | None = None
+    bias: bool = False
+    activation: str = "identity"
+    activation_a: float = 0.0
+    activation_b: float = 0.0
+
+
+StageKind = Literal["integer", "double", "single", "half_even", "half_away", "dequantize"]
+
+
+@dataclass(frozen=True)
+class IntegerEpilogue:
+    """Zero points are subtracted, bias is added with saturation, and the stage scales to `dtype`.
+
+    `double` and `single` are the fixed-point stage's roundings, the last three the float stage's.
+    Sums may wrap on the way: validation has shown that the corrected sum fits int32.
+    """
+
+    dtype: str
+    a_zero_point: bool = False
+    b_zero_point: bool = False
+    bias: bool = False
+    stage: StageKind | None = None
+    offset: int = 0  # Added before scaling by the integer stage, and after it by the others.
+    low: float = 0  # The stage clips to [low, high], which lie within `dtype`.
+    high: float = 0
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    m: int
+    n: int
+    a: Stack
+    b: Stack
+    request: Request = field(compare=False)  # For kernels whose rules speak of the caller's words.
+
+    @property
+    def out_dtype(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def operations(self) -> int:
+        """Real arithmetic operations, as peers count them."""
+        raise NotImplementedError
+
+    @property
+    def out_bytes(self) -> int:
+        return self.batch * self.m * self.n * DTYPES[self.out_dtype].size
+
+
+@dataclass(frozen=True)
+class GemmProblem(Problem):
+    k: int  # Of one section.
+    patches: Patches | None
+    accumulator: str
+    epilogue: FloatEpilogue | IntegerEpilogue
+    fast_math: bool = False
+
+    @property
+    def sections(self) -> int:
+        return self.patches.filter_height * self.patches.filter_width if self.patches else 1
+
+    @property
+    def out_dtype(self) -> str:
+        return self.epilogue.dtype
+
+    @property
+    def operations(self) -> int:
+        per_product = 8 if self.accumulator == "complex64" else 2
+        return per_product * self.batch * self.m * self.n * self.sections * self.k
+
+
+MulKind = Literal["float", "shift", "by_255", "quantized"]
+
+
+@dataclass(frozen=True)
+class MulProblem(Problem):
+    """An element-wise product. With p = a · b, `kind` says how p becomes the result:
+
+    float      p · scale in the accumulator's dtype, rounded once to `dtype`
+    shift      the exact p over 2^shift, toward zero, saturated or wrapped
+    by_255     (2p + 255) // 510, saturated or wrapped
+    quantized  rint((a − za) · (b − zb) · scale) + zo, with one float64 product, saturated
+    """
+
+    dtype: str
+    kind: MulKind
+    scale: float = 1.0
+    shift: int = 0
+    saturate: bool = True
+    zero_points: tuple[int, int, int] = (0, 0, 0)  # Of a, b and out.
+
+    @property
+    def out_dtype(self) -> str:
+        return self.dtype
+
+    @property
+    def operations(self) -> int:
+        return (6 if self.dtype == "complex64" else 1) * self.batch * self.m * self.n
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """What an operation makes of a request.
+
+    A request may have a problem and violations at once, where they leave its meaning clear. A
+    forced kernel's rules are then checked too, and the first in the table decides.
+    """
+
+    violations: tuple[Violation, ...]
+    out: TensorSpec | None = None
+    problem: Problem | None = None
+    bind: Binder = dict  # Turns the caller's arrays into the problem's operands.

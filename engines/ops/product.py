@@ -1,0 +1,201 @@
+"""The geometry of a matrix product, which float and integer GEMM share."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from engines.errors import InvalidRequestError
+from engines.ops.configs import Config, Convolution, ProductInfo
+from engines.ops.dtypes import DTYPES, Array
+from engines.ops.problem import Patches, Stack
+from engines.ops.request import Arrays, Shape, TensorSpec
+from engines.ops.rules import Violation
+from engines.ops.shapes import batch_runs, broadcast, check_out_shape, plain
+
+
+@dataclass(frozen=True)
+class Product:
+    """A product in the caller's terms. The result's shape is batch + rows + columns."""
+
+    batch: Shape
+    rows: Shape  # No axis for a vector, two for 3D output, three for a convolution.
+    columns: Shape
+    k: int
+    a_batch: Shape = ()
+    b_batch: Shape = ()
+    patches: Patches | None = None
+    flaws: tuple[Violation, ...] = ()  # Violations that still leave a shape to check others by.
+
+    @property
+    def m(self) -> int:
+        return math.prod(self.rows)
+
+    @property
+    def n(self) -> int:
+        return math.prod(self.columns)
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch + self.rows + self.columns
+
+
+def infer_product(a: Shape, b: Shape, info: ProductInfo) -> Product:
+    """Raises InvalidRequestError if the operands have no product to speak of."""
+    if info.convolution:
+        return _convolution(a, b, info, info.convolution)
+    if scalars := [name for name, shape in (("a", a), ("b", b)) if not shape]:
+        message = "{} is a scalar; it needs at least one axis"
+        raise InvalidRequestError([Violation(f"{x}.rank", x, message.format(x)) for x in scalars])
+
+    left = _swapped(a) if info.transpose_a else a
+    right = _swapped(b) if info.transpose_b else b
+    row_axes = 2 if info.reinterpret_input_as_3d else 1
+    a_batch, rows, k = left[: -1 - row_axes], left[-1 - row_axes : -1], left[-1]
+    b_batch, b_k, columns = (right[:-2], right[-2], right[-1:]) if len(b) > 1 else ((), b[0], ())
+    m, depth = math.prod(rows), info.depth_output_gemm3d
+
+    flaws = []
+    if k != b_k:
+        message = f"a {list(a)} has K = {k} but b {list(b)} has K = {b_k}; they must be equal"
+        if columns == (k,):
+            message += f" (they are with transpose_b {str(not info.transpose_b).lower()})"
+        flaws.append(Violation("shape.k.mismatch", "b", message))
+    batch = broadcast(a_batch, b_batch)
+    if batch is None:
+        message = (
+            f"the batch axes of a, {list(a_batch)}, and of b, {list(b_batch)}, do not broadcast; "
+            "each pair must be equal or hold a 1"
+        )
+        flaws.append(Violation("b.batch", "b", message))
+    if depth and m % depth:
+        message = f"depth_output_gemm3d is {depth}; it must divide M = {m}"
+        flaws.append(Violation("gemm3d.depth.divides", "gemm_info.depth_output_gemm3d", message))
+    if batch is None or (depth and m % depth):
+        raise InvalidRequestError(flaws)
+    rows = (depth, m // depth) if depth else (m,) if rows else ()
+    return Product(batch, rows, columns, k, a_batch, b_batch, flaws=tuple(flaws))
+
+
+def _swapped(shape: Shape) -> Shape:
+    return shape[:-2] + shape[-2:][::-1]
+
+
+def _convolution(a: Shape, b: Shape, info: ProductInfo, convolution: Convolution) -> Product:
+    flaws = [
+        Violation("convolution.rank", name, f"{name} has shape {list(shape)}; it must be {form}")
+        for name, shape, form in (("a", a, "[batch, H, W, C]"), ("b", b, "[kh, kw, C, N]"))
+        if len(shape) != 4
+    ]
+    flaws += [
+        Violation("convolution.options", f"gemm_info.{name}", f"a convolution takes no {name}")
+        for name in ProductInfo.model_fields
+        if name != "convolution" and getattr(info, name)
+    ]
+    if flaws:
+        raise InvalidRequestError(flaws)
+
+    (images, height, width, channels), (taps_y, taps_x, depth, n) = a, b
+    (stride_y, stride_x), (dilation_y, dilation_x) = convolution.stride, convolution.dilation
+    top, bottom, left, right = convolution.padding
+    padded = [top + height + bottom, left + width + right]
+    span = [(taps_y - 1) * dilation_y + 1, (taps_x - 1) * dilation_x + 1]
+    if channels != depth:
+        message = (
+            f"a {list(a)} has {channels} channels but b {list(b)} has {depth}; they must agree"
+        )
+        flaws.append(Violation("shape.k.mismatch", "b", message))
+    if not (taps_y and taps_x and span[0] <= padded[0] and span[1] <= padded[1]):
+        message = (
+            f"the {taps_y}×{taps_x} filter spans {span} and the padded image is {padded}; "
+            "the filter must have taps and fit inside"
+        )
+        raise InvalidRequestError([*flaws, Violation("convolution.window", "b", message)])
+    out = (padded[0] - span[0]) // stride_y + 1, (padded[1] - span[1]) // stride_x + 1
+    patches = Patches(
+        height, width, *out, taps_y, taps_x, stride_y, stride_x, dilation_y, dilation_x, top, left
+    )
+    return Product((), (images, *out), (n,), channels, patches=patches, flaws=tuple(flaws))
+
+
+def total_depth(product: Product) -> int:
+    """K over all sections."""
+    patches = product.patches
+    return product.k * (patches.filter_height * patches.filter_width if patches else 1)
+
+
+def check_declared_sizes(config: Config, product: Product) -> Iterator[Violation]:
+    yield from check_out_shape(config.out, product.shape)
+    sizes = (
+        ("a.shape.k", "k", total_depth(product)),
+        ("a.shape.m", "m", product.m),
+        ("b.shape", "n", product.n),
+    )
+    for code, name, actual in sizes:
+        declared = getattr(config.kernel, name, None)
+        if declared not in (None, actual):
+            message = (
+                f"kernel.{name} is {declared}, but the operands give {name.upper()} = {actual}"
+            )
+            yield Violation(code, f"kernel.{name}", message)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A product in a kernel's terms, and the way from the caller's `a` and `b` to that."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Stack
+    b: Stack
+    patches: Patches | None = None
+    folded: bool = False  # The caller's batch axes have become rows.
+    zeros: bool = False  # The sum is empty, so one column and one row of zeros stand in.
+    swap_a: bool = False
+    swap_b: bool = False
+
+    def bind(self, arrays: Arrays) -> dict[str, Array]:
+        if self.zeros:
+            stacks = {"a": self.a, "b": self.b}
+            return {name: np.zeros(x.shape, DTYPES[x.dtype].numpy) for name, x in stacks.items()}
+        a, b = arrays["a"], arrays["b"]
+        a_shape = a.shape if self.patches else self.a.shape
+        return {
+            "a": plain(a.mT if self.swap_a else a, self.a.dtype, a_shape),
+            "b": plain(b.mT if self.swap_b else b, self.b.dtype, self.b.shape),
+        }
+
+
+def lay_out(
+    product: Product, a: TensorSpec, b: TensorSpec, info: ProductInfo, *, fold: bool, zeros: bool
+) -> Layout:
+    """`fold` allows batches that share one B to become rows; `zeros` says that no sum is needed."""
+    batch, m, n, k = math.prod(product.batch), product.m, product.n, product.k
+    if not batch * m * n:  # Nothing will run, but a reply still names an engine and a kernel.
+        batch, m, n, zeros = 1, 1, 1, True
+    if zeros or 0 in a.shape:
+        return Layout(batch, m, n, 1, Stack(a.dtype, 1, m, 1), Stack(b.dtype, 1, 1, n), zeros=True)
+    if product.patches:
+        pixels = Stack(a.dtype, a.shape[0], a.shape[1] * a.shape[2], k)
+        filters = Stack(b.dtype, 1, total_depth(product), n)
+        return Layout(1, m, n, k, pixels, filters, product.patches)
+
+    # A matrix of one row or column is its own transpose, so it is read along its length.
+    a_transposed = info.transpose_a and min(m, k) > 1
+    swap_a = a_transposed and info.reinterpret_input_as_3d  # No strides describe these rows.
+    a_transposed = a_transposed and not swap_a
+    b_transposed = info.transpose_b != b.column_major if min(n, k) > 1 else n < k
+    left = _stack(a.dtype, product.a_batch, product.batch, (m, k), a_transposed)
+    right = _stack(b.dtype, product.b_batch, product.batch, (k, n), b_transposed)
+    layout = Layout(batch, m, n, k, left, right, swap_a=swap_a, swap_b=b.column_major)
+    if fold and batch > 1 and right.count == 1 and not a_transposed:
+        return replace(layout, batch=1, m=batch * m, a=Stack(a.dtype, 1, batch * m, k), folded=True)
+    return layout
+
+
+def _stack(dtype: str, own: Shape, batch: Shape, size: tuple[int, int], transposed: bool) -> Stack:
+    rows, columns = size[::-1] if transposed else size
+    return Stack(dtype, math.prod(own), rows, columns, batch_runs(own, batch), transposed)

@@ -1,0 +1,1 @@
+"""Prices plans, from rates measured on the machine, and picks the cheapest."""

@@ -1,0 +1,129 @@
+"""Asks every kernel that a request allows for its violations and plans, and takes the cheapest."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from engines.errors import InvalidRequestError
+from engines.kernel import Engine, Kernel, Plan
+from engines.ops.configs import Config, KernelInfo
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import Problem
+from engines.ops.request import Binder, Request, TensorSpec
+from engines.ops.resolve import resolve
+from engines.ops.rules import Violation, one_of, ranked
+
+
+class Refusal(NamedTuple):
+    """A kernel that cannot take the job."""
+
+    kernel: Kernel[Any, Any]
+    violations: tuple[Violation, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """All that is known of a request before its data is touched. Validation and runs share it."""
+
+    violations: tuple[Violation, ...]
+    out: TensorSpec | None = None
+    plans: tuple[Plan[Any, Any], ...] = ()  # The fewest seconds first.
+    refusals: tuple[Refusal, ...] = ()
+    bind: Binder = dict
+
+    def accepted(self) -> tuple[Plan[Any, Any], TensorSpec]:
+        """The chosen plan and its result's description. Raises InvalidRequestError."""
+        if self.violations or self.out is None:
+            raise InvalidRequestError(self.violations)
+        return self.plans[0], self.out
+
+
+def judge(request: Request, engines: Sequence[Engine], max_result_bytes: int) -> Verdict:
+    resolution = resolve(request)
+    violations, out, problem = list(resolution.violations), resolution.out, resolution.problem
+    try:
+        kernels = _allowed_kernels(request.config, engines)
+    except InvalidRequestError as error:
+        violations, kernels = [*violations, *error.violations], []
+    if out and (excess := list(_check_size(out, max_result_bytes))):
+        violations, kernels = [*violations, *excess], []
+    if problem is None or not kernels:
+        return Verdict(ranked(violations), out)
+
+    plans: list[Plan[Any, Any]] = []
+    refusals = []
+    for kernel in kernels:
+        try:
+            plans += _plans(kernel, problem)
+        except InvalidRequestError as error:
+            refusals.append(Refusal(kernel, error.violations))
+    if not plans:  # An engine lists its most general kernel first, and that one's reasons say most.
+        violations += refusals[0].violations
+    plans.sort(key=lambda plan: plan.seconds)
+    return Verdict(ranked(violations), out, tuple(plans), tuple(refusals), resolution.bind)
+
+
+def _allowed_kernels(config: Config, engines: Sequence[Engine]) -> list[Kernel[Any, Any]]:
+    name = config.engine.removesuffix(":0")
+    allowed = [engine for engine in engines if name in ("auto", engine.name)]
+    if not any(engine.available for engine in allowed):
+        present = one_of(["auto", *(engine.name for engine in engines if engine.available)])
+        reason = allowed[0].reason if allowed else "this server has no such engine"
+        message = f"engine {config.engine} is unavailable: {reason}; use {present}"
+        raise InvalidRequestError([Violation("engine.unavailable", "engine", message)])
+
+    kernels = [
+        each for engine in allowed for each in engine.kernels if config.op in each.operations
+    ]
+    if config.kernel is None:
+        return kernels
+    if forced := [kernel for kernel in kernels if kernel.name == config.kernel.name]:
+        return forced
+    names = one_of(dict.fromkeys(kernel.name for kernel in kernels))
+    message = f"engine {config.engine} has no {config.op} kernel {config.kernel.name}; use {names}"
+    absent = (f" ({each.name} is unavailable: {each.reason})" for each in allowed if each.reason)
+    raise InvalidRequestError(
+        [Violation("kernel.unknown", "kernel.name", message + "".join(absent))]
+    )
+
+
+def _plans(kernel: Kernel[Any, Any], problem: Problem) -> Sequence[Plan[Any, Any]]:
+    if violations := ranked(kernel.validate(problem)):
+        raise InvalidRequestError(violations)
+    plans = kernel.estimate(problem)
+    if (forced := problem.request.config.kernel) is None:
+        return plans
+    wanted = _tile_fields(forced)
+    # A field that a kernel leaves unset has no bearing on it, as ACL's kernels ignore some.
+    offers = [_tile_fields(plan.tiles) for plan in plans]
+    pairs = zip(plans, offers, strict=True)
+    if matching := [plan for plan, offer in pairs if offer | wanted == wanted | offer]:
+        return matching
+    choices = one_of(dict.fromkeys(map(_describe, offers)))
+    message = f"{kernel.name} has no tiles {_describe(wanted)}; leave them out, or use {choices}"
+    raise InvalidRequestError([Violation("kernel.tiles", "kernel", message)])
+
+
+def _tile_fields(info: KernelInfo) -> dict[str, object]:
+    sides = {"lhs_info": info.lhs_info, "rhs_info": info.rhs_info}
+    return {
+        f"{side}.{name}": value
+        for side, fields in sides.items()
+        for name, value in fields
+        if value is not None
+    }
+
+
+def _describe(tiles: dict[str, object]) -> str:
+    return "(" + ", ".join(f"{name} {str(value).lower()}" for name, value in tiles.items()) + ")"
+
+
+def _check_size(out: TensorSpec, limit: int) -> Iterator[Violation]:
+    # Empty axes count as 1: a result of shape [10⁹, 0] still takes 10⁹ brackets to write.
+    size = math.prod(max(extent, 1) for extent in out.shape) * DTYPES[out.dtype].size
+    if size > limit:
+        message = (
+            f"the result, {out.dtype} {list(out.shape)}, takes {size} bytes; the limit is {limit}"
+        )
+        yield Violation("out.too_large", "out", message)

@@ -1,0 +1,35 @@
+"""Integer arithmetic of tiles, blocks and windows."""
+
+import math
+
+from engines.kernel import WINDOW_SECONDS
+from engines.ops.problem import Problem
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def balance(count: int, limit: int, unit: int = 1) -> int:
+    """The block size that cuts `count` into the fewest, most equal blocks of about `limit`."""
+    return round_up(ceil_div(count, ceil_div(count, max(limit // unit, 1) * unit)), unit)
+
+
+def window_shape(
+    problem: Problem, seconds: float, row_unit: int, column_unit: int, tallness: float = 1.0
+) -> tuple[int, int, int]:
+    """Cut a job of `seconds` into windows of about WINDOW_SECONDS.
+
+    Each window reads its rows of A and its columns of B anew, so windows are as square as they
+    can be; `tallness` asks for that many rows per column instead.
+    """
+    batch, m, n = problem.batch, problem.m, problem.n
+    area = batch * m * n * WINDOW_SECONDS / max(seconds, WINDOW_SECONDS)
+    if area >= m * n:
+        return balance(batch, int(area / (m * n))), m, n
+    columns = balance(n, int(max(math.sqrt(area / tallness), area / m)), column_unit)
+    return 1, balance(m, int(area / min(columns, n)), row_unit), columns
