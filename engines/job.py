@@ -40,6 +40,13 @@ class Job:
     def done(self) -> bool:
         return self._next is None
 
+    def prepare(self) -> None:
+        """Pack or upload B ahead of the first window, as befits a constant."""
+        if not self.done:
+            compile_plan(self.plan)
+            with self.plan.kernel.engine.lock:
+                self.plan.kernel.prepare(self.plan, self._operands["b"])
+
     def step(self) -> None:
         """Compute the next window."""
         if self._next is None:

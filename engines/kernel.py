@@ -40,7 +40,11 @@ Operands = Mapping[str, Operand]
 
 
 class Window(NamedTuple):
-    """A box of the output, to be computed over all of K."""
+    """A box of the output, to be computed over all of K.
+
+    It may start at any batch and row. Its first column is a multiple of 256, or of the column
+    step that the plan itself chose.
+    """
 
     batches: range
     rows: range

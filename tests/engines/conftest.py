@@ -1,0 +1,30 @@
+import pytest
+
+from tests.engines.harness import Subject, open_runtime
+
+OPERATION_OF_FIXTURE = {"float_kernel": "gemm", "lowp_kernel": "gemmlowp", "mul_kernel": "mul"}
+
+
+def pytest_generate_tests(metafunc):
+    """A test that names one of these fixtures runs on every kernel of that operation."""
+    for fixture, operation in OPERATION_OF_FIXTURE.items():
+        if fixture not in metafunc.fixturenames:
+            continue
+        runtime = open_runtime(metafunc.config.getoption("engine"))
+        for engine in runtime.engines:
+            assert engine.available, f"{engine.name} cannot be tested: {engine.reason}"
+        subjects = [
+            pytest.param(
+                Subject(runtime, engine.name, kernel.name), id=f"{engine.name}-{kernel.name}"
+            )
+            for engine in runtime.engines
+            for kernel in engine.kernels
+            if operation in kernel.operations
+        ]
+        assert subjects
+        metafunc.parametrize(fixture, subjects)
+
+
+@pytest.fixture(scope="session")
+def runtime(request):
+    return open_runtime(request.config.getoption("engine"))

@@ -1,0 +1,96 @@
+"""Runs one kernel on one request, under every plan that it offers, and checks it by the oracle."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from engines.ops.configs import Gemm, GemmLowp, Mul
+from engines.ops.request import Request
+from engines.runtime import Runtime, default_cache_dir
+from tests import oracle
+
+ACL_LIMITS = {
+    "a.dtype.unsupported", "a.rank", "b.rank", "c.3d_needs_broadcast", "c.dtype.mismatch",
+    "convolution.unsupported", "out.dtype.mismatch",
+}  # fmt: skip
+
+# The only reasons for which a kernel may turn down a request of this suite.
+LIMITS = {
+    "gemv": {"a.dtype.unsupported", "convolution.unsupported"},
+    "native": ACL_LIMITS,
+    "reshaped": ACL_LIMITS,
+    "reshaped_only_rhs": ACL_LIMITS,
+}
+
+
+@cache
+def open_runtime(engine=None):
+    if engine == "cpu":
+        from engines.cpu.engine import CpuEngine
+
+        return Runtime([CpuEngine(default_cache_dir())])
+    if engine == "opencl":
+        from engines.opencl.engine import open_engines
+
+        return Runtime(open_engines(default_cache_dir()))
+    return Runtime([*open_runtime("cpu").engines, *open_runtime("opencl").engines])
+
+
+@dataclass(frozen=True)
+class Subject:
+    runtime: Runtime
+    engine: str
+    kernel: str
+    window_shape: tuple | None = None  # Overrides the plan's.
+    prepared: bool = False  # B is prepared first, as a constant would be.
+
+    def results(self, kind, document, arrays):
+        config = kind(**document, engine=self.engine, kernel=self.kernel)
+        verdict = self.runtime.judge(Request.of(config, arrays))
+        if verdict.violations:
+            assert {each.code for each in verdict.violations} <= LIMITS.get(self.kernel, set())
+            return
+        assert verdict.plans
+        for plan in verdict.plans:
+            assert plan.kernel.name == self.kernel
+            plan = replace(plan, window_shape=self.window_shape or plan.window_shape)
+            job = self.runtime.start(replace(verdict, plans=(plan,)), arrays)
+            job.result.reshape(-1).view(np.uint8)[:] = 0x7B  # Recycled memory may hold the answer.
+            if self.prepared:
+                job.prepare()
+            result = job.finish()
+            assert (result.dtype.name, result.shape) == verdict.out[:2]
+            yield result
+
+    def gemm(self, document=None, **arrays):
+        document = document or {}
+        a = arrays["a"].dtype.name
+        expected = oracle.gemm(document, **arrays)
+        for result in self.results(Gemm, document, arrays):
+            assert result.dtype.name == document.get("out", {}).get("dtype", a)
+            oracle.assert_close(result, *expected, "float64" if a == "float64" else "float32")
+
+    def gemmlowp(self, document=None, **arrays):
+        expected = oracle.gemmlowp(document or {}, **arrays)
+        for result in self.results(GemmLowp, document or {}, arrays):
+            np.testing.assert_array_equal(result, expected, strict=True)
+
+    def mul(self, document=None, **arrays):
+        expected = np.asarray(oracle.mul(document or {}, **arrays))
+        for result in self.results(Mul, document or {}, arrays):
+            if expected.dtype.kind in "iu":
+                np.testing.assert_array_equal(result, expected, strict=True)
+            else:
+                assert result.dtype.name == arrays["a"].dtype.name
+                precision = "float64" if result.dtype == np.float64 else "float32"
+                oracle.assert_close(result, expected, 0, precision)
+
+
+def tensors(dtype="float32", seed=0, **shapes):
+    rng = np.random.default_rng(seed)
+    return {name: oracle.random(rng, shape, dtype) for name, shape in shapes.items()}
+
+
+def bytes_pair(a_shape, b_shape, a="uint8", b="int8", seed=0):
+    return tensors(a, seed, a=a_shape) | tensors(b, seed + 1, b=b_shape)
