@@ -1,0 +1,54 @@
+# Every target sets up what it needs in .venv. `make help` lists them.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: help run test lint format example test-install test-oclgrind image docs constraints
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
+
+run: $(VENV)/.serve  ## Serve on port 8000; flags go in ARGS
+	$(BIN)/gemm-service serve $(ARGS)
+
+test: $(VENV)/.dev  ## Run the tests; pytest's arguments go in ARGS
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev  ## Check style, types and layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev  ## Format the code
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+example: $(VENV)/.dev  ## Start a server and run examples/ against it (downloads 90 MB)
+	$(BIN)/python -m pytest -m download -s tests/service/test_examples.py
+
+test-install: $(VENV)/.dev  ## Install from a wheel and from git, outside the checkout, and serve
+	$(BIN)/python -m pytest -m install tests/service/test_install.py
+
+image: $(VENV)/.dev  ## Build the image with buildah, run it and check its answers (as root)
+	$(BIN)/python -m deploy.check_image
+
+docs: $(VENV)/.dev  ## Write docs/rules.md from the tables in the code
+	$(BIN)/python -m service.reference.rules > docs/rules.md
+
+constraints:  ## Pin the newest releases of all dependencies
+	$(PYTHON) -m venv --clear build/pins
+	build/pins/bin/python -m pip install --quiet -e ".[bench]" -e ./client
+	build/pins/bin/python -m pip freeze --exclude-editable > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e ".[pocl]"
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml client/pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e ".[bench]" -e ./client
+	@touch $@ $(VENV)/.serve

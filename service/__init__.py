@@ -1,0 +1,1 @@
+"""The HTTP service: decoding, admission, scheduling and encoding. Nothing here computes."""

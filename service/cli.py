@@ -1,0 +1,79 @@
+"""The `gemm-service` command."""
+
+import argparse
+import logging
+import signal
+import sys
+from importlib.metadata import version
+
+import uvicorn
+from pydantic import ValidationError
+
+from service.settings import Settings
+
+KEEP_ALIVE_SECONDS = 75  # Longer than proxies keep an idle connection, so that they close first.
+SWITCH_INTERVAL_SECONDS = 0.0005  # By default a thread that decodes JSON keeps the GIL for 5 ms.
+
+
+def main() -> None:
+    parser = _parser()
+    flags = vars(parser.parse_args())
+    try:
+        settings = Settings(**flags)
+    except ValidationError as error:
+        parser.error(
+            "; ".join(
+                f"{_source(str(each['loc'][0]), flags)} is {each['input']!r}: {each['msg']}"
+                for each in error.errors()
+            )
+        )
+    serve(settings)
+
+
+def serve(settings: Settings) -> None:
+    from service.app import create_app  # Brings in Numba, which --help need not wait for.
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for name in ("engines", "service"):
+        logging.getLogger(name).setLevel(settings.log_level.upper())
+    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
+    # Uvicorn raises the signal again once it has drained. Then Ctrl-C need not wait for a compile.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    uvicorn.run(
+        create_app(settings),
+        host=settings.host,
+        port=settings.port,
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        log_config=None,
+        log_level=settings.log_level,
+        access_log=settings.log_level == "debug",
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gemm-service", description="Matrix multiplication over HTTP."
+    )
+    parser.add_argument("--version", action="version", version=version("gemm-service"))
+    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "serve",
+        help="start the server",
+        epilog="Each flag is also a variable, such as GEMM_PORT. GEMM_API_KEY sets a key.",
+        argument_default=argparse.SUPPRESS,
+    )
+    for name, field in Settings.model_fields.items():
+        if name != "api_key":  # Any user of the machine can read a command line.
+            metavar = name.rpartition("_")[2].upper()
+            command.add_argument(_flag(name), metavar=metavar, help=field.description)
+    return parser
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _source(name: str, flags: dict[str, str]) -> str:
+    return _flag(name) if name in flags else f"GEMM_{name.upper()}"

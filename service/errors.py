@@ -1,0 +1,131 @@
+"""The one place where errors become RFC 9457 problems.
+
+HttpError              a refusal that has nothing to do with an operation's rules; see CODES
+InvalidRequestError    422, or 413 when the result is too large
+DeadlineError          504
+DeviceError            503
+MemoryError            503
+"""
+
+import json
+import logging
+import reprlib
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from starlette.responses import Response
+
+from engines.errors import DeadlineError, DeviceError, InvalidRequestError
+from engines.ops.rules import Violation
+
+MEDIA_TYPE = "application/problem+json"
+MAX_VIOLATIONS = 20
+MAX_MESSAGE_LENGTH = 1000
+
+log = logging.getLogger(__name__)
+
+
+class Code(NamedTuple):
+    status: int
+    meaning: str
+    headers: Mapping[str, str] = {}
+
+
+_RETRY = {"Retry-After": "1"}
+
+CODES = {
+    "body.unreadable": Code(400, "The body is not what its Content-Type says."),
+    "key.invalid": Code(401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}),
+    "route.unknown": Code(404, "There is no such route."),
+    "route.method": Code(405, "The route does not take that method."),
+    "accept.unmet": Code(406, "No form that Accept allows can hold the result."),
+    "body.timeout": Code(408, "The body did not arrive in time.", {"Connection": "close"}),
+    "body.too_large": Code(413, "The body, or a benchmark's operands, pass the size limit."),
+    "memory.too_large": Code(413, "The request alone needs more than the memory budget."),
+    "body.type": Code(415, "The Content-Type or Content-Encoding is not one the route reads."),
+    "server.fault": Code(500, "A defect of the server. Its log has the details."),
+    "server.starting": Code(503, "The engines are still being opened.", _RETRY),
+    "server.full": Code(503, "Other requests hold the memory budget.", _RETRY),
+    "device.failed": Code(503, "A device or its driver failed.", _RETRY),
+    "timeout": Code(504, "`timeout_ms` passed before the work was done."),
+}
+
+
+class HttpError(Exception):
+    def __init__(self, code: str, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.field = field
+        self.message = message
+
+
+def unreadable(message: str, field: str = "") -> HttpError:
+    return HttpError("body.unreadable", message, field)
+
+
+def invalid(code: str, field: str, message: str) -> InvalidRequestError:
+    return InvalidRequestError([Violation(code, field, message)])
+
+
+def clip(text: str, length: int = 80) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def show(value: object) -> str:
+    """Quote a caller's value for a message, however long or deep it is."""
+    return json.dumps(value) if value is None or isinstance(value, bool) else reprlib.repr(value)
+
+
+def describe(violations: Sequence[Violation | HttpError]) -> list[dict[str, str]]:
+    return [
+        {
+            "code": each.code,
+            "field": clip(each.field, 200),
+            "message": clip(each.message, MAX_MESSAGE_LENGTH),
+        }
+        for each in violations[:MAX_VIOLATIONS]
+    ]
+
+
+def json_response(content: Any, media_type: str = "application/json", **options: Any) -> Response:
+    """A reply that may quote the caller. Escaping to ASCII lets even a lone surrogate through."""
+    return Response(json.dumps(content), media_type=media_type, **options)
+
+
+def problem(error: Exception) -> Response:
+    if isinstance(error, InvalidRequestError):
+        status = 413 if error.violations[0].code == "out.too_large" else 422
+        return _problem(status, error.violations, {})
+    refusal = _as_http_error(error)
+    code = CODES[refusal.code]
+    return _problem(code.status, [refusal], code.headers)
+
+
+def _as_http_error(error: Exception) -> HttpError:
+    match error:
+        case HttpError():
+            return error
+        case DeadlineError():
+            return HttpError("timeout", str(error), "timeout_ms")
+        case DeviceError():
+            log.error("A device failed: %s", error)
+            return HttpError("device.failed", f"{error}; try again, or use another engine")
+        case MemoryError():
+            return HttpError("server.full", "the server is out of memory; try again")
+    log.error("A request failed", exc_info=error)
+    return HttpError("server.fault", "the server failed; its log has the details")
+
+
+def _problem(
+    status: int, violations: Sequence[Violation | HttpError], headers: Mapping[str, str]
+) -> Response:
+    described = describe(violations)
+    content = {
+        "type": "about:blank",
+        "title": HTTPStatus(status).phrase,
+        "status": status,
+        "detail": described[0]["message"],
+        "violations": described,
+    }
+    return json_response(content, MEDIA_TYPE, status_code=status, headers=headers)

@@ -1,0 +1,87 @@
+"""Requests to try from /docs, by operation and title. A test posts each of them."""
+
+from typing import Any
+
+Examples = dict[str, dict[str, Any]]
+
+# For every route.
+WITH_DATA: dict[str, Examples] = {
+    "gemm": {
+        "A product": {"a": [[1, 2], [3, 4]], "b": [[5, 6], [7, 8]]},
+        "A linear layer with PyTorch's weight layout": {
+            "a": {"dtype": "float32", "data": [[1, -2, 3]]},
+            "b": [[0.5, 0.25, 0], [-1, 1, 0.5]],
+            "bias": [0.5, 0.5],
+            "gemm_info": {"transpose_b": True, "activation": "relu"},
+        },
+        "Complex numbers": {
+            "a": {"dtype": "complex64", "data": [[[0, 1], [2, 0]]]},
+            "b": {"dtype": "complex64", "data": [[[0, 1]], [[1, 1]]]},
+        },
+        "A 2×2 convolution": {
+            "a": {"dtype": "float32", "shape": [1, 3, 3, 1], "data": [1, 2, 3, 4, 5, 6, 7, 8, 9]},
+            "b": {"dtype": "float32", "shape": [2, 2, 1, 1], "data": [1, 0, 0, 1]},
+            "gemm_info": {"convolution": {"stride": [1, 1], "padding": [0, 0, 0, 0]}},
+        },
+    },
+    "gemmlowp": {
+        "An exact product": {
+            "a": {"dtype": "uint8", "data": [[255, 255]]},
+            "b": {"dtype": "int8", "data": [[127], [127]]},
+        },
+        "A quantized layer": {
+            "a": {"dtype": "uint8", "data": [[130, 120, 200]]},
+            "b": {"dtype": "int8", "data": [[3, -7], [5, 2], [-1, 9]]},
+            "a_zero_point": 128,
+            "bias": [100, -100],
+            "gemm_info": {
+                "output_stage": {
+                    "type": "fixed_point",
+                    "dtype": "uint8",
+                    "zero_point": 128,
+                    "real_multiplier": [0.25, 0.125],
+                }
+            },
+        },
+    },
+    "mul": {
+        "A row, broadcast": {"a": [[1, 2], [3, 4]], "b": [10, 100]},
+        "Pixels times a mask": {
+            "a": {"dtype": "uint8", "data": [200, 100, 50]},
+            "b": [255, 128, 0],
+            "scale": 1 / 255,
+        },
+    },
+}
+
+# For validate, estimate and benchmark.
+DESCRIBED: dict[str, Examples] = {
+    "gemm": {
+        "Shapes alone": {
+            "a": {"dtype": "float32", "shape": [512, 256]},
+            "b": {"dtype": "float32", "shape": [256, 384]},
+        },
+        "A kernel config (needs OpenCL)": {
+            "a": {"dtype": "float32", "shape": [37, 23]},
+            "b": {"dtype": "float32", "shape": [23, 51]},
+            "engine": "opencl",
+            "kernel": {
+                "name": "reshaped_only_rhs",
+                "lhs_info": {"m0": 4},
+                "rhs_info": {"n0": 4, "k0": 4, "h0": 2, "interleave": True, "transpose": True},
+            },
+        },
+    },
+    "gemmlowp": {
+        "Shapes alone": {
+            "a": {"dtype": "uint8", "shape": [512, 256]},
+            "b": {"dtype": "int8", "shape": [256, 384]},
+        }
+    },
+    "mul": {
+        "Shapes alone": {
+            "a": {"dtype": "float32", "shape": [1024, 1024]},
+            "b": {"dtype": "float32", "shape": [1024]},
+        }
+    },
+}

@@ -1,0 +1,58 @@
+"""What the server says of itself: its probes and its engines."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from service.errors import HttpError
+from service.scheduling.scheduler import Scheduler
+
+
+class Probe(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class EngineReport(BaseModel):
+    name: str
+    available: bool
+    reason: str | None = Field(description="Why the engine is not available.")
+    device: str | None
+    kernels: list[str]
+    rates: dict[str, float] = Field(description="The measured figures that estimates rest on.")
+
+
+class Engines(BaseModel):
+    engines: list[EngineReport]
+
+
+def router(scheduler: Scheduler) -> APIRouter:
+    routes = APIRouter(tags=["server"], generate_unique_id_function=lambda route: route.name)
+
+    @routes.get("/v1/engines", summary="List the engines, with their kernels and rates")
+    async def engines() -> Engines:
+        await scheduler.ready.wait()
+        reports = [
+            EngineReport(
+                name=engine.name,
+                available=engine.available,
+                reason=engine.reason,
+                device=engine.device,
+                kernels=list(dict.fromkeys(kernel.name for kernel in engine.kernels)),
+                rates=dict(engine.describe_rates()),
+            )
+            for engine in scheduler.runtime.engines
+        ]
+        return Engines(engines=reports)
+
+    @routes.get("/healthz", summary="200 while the process answers")
+    async def healthz() -> Probe:
+        return Probe()
+
+    @routes.get("/readyz", summary="200 once the engines are open, and 503 until then")
+    async def readyz() -> Probe:
+        if not scheduler.ready.is_set():
+            raise HttpError("server.starting", "the engines are being opened and calibrated")
+        return Probe()
+
+    return routes

@@ -1,0 +1,1 @@
+"""Decides when work runs, and on which thread."""

@@ -1,0 +1,55 @@
+"""Every setting. Each is the variable `GEMM_<NAME>` and, but for the key, a flag of `serve`."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import ByteSize, Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+Bytes = Annotated[ByteSize, Field(gt=0)]
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def _half_of_memory() -> ByteSize:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # Absent, or "max".
+            limits.append(int(Path(path).read_text()))
+    return ByteSize(min(limits) // 2)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="GEMM_", env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """The port to listen on."""
+    data_dir: Path | None = None
+    """The folder for what the server keeps."""
+    cache_dir: Path | None = None
+    """The folder for compiled code and measured rates."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """The most threads that the CPU engine uses."""
+    api_key: SecretStr | None = None
+    """If set, callers send it as a bearer token."""
+    max_body_bytes: Bytes = ByteSize(1 << 30)
+    """The largest request body."""
+    max_result_bytes: Bytes = ByteSize(2 << 30)
+    """The largest result."""
+    max_memory_bytes: Bytes = Field(default_factory=_half_of_memory)
+    """What all requests in progress may hold together."""
+    body_timeout_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
+    """How long a body may take to arrive."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """At debug, every request is logged."""
+
+    @property
+    def engine_cache_dir(self) -> Path | None:
+        """None leaves the choice to the engines, which take the user's cache folder."""
+        return self.cache_dir or (self.data_dir and self.data_dir / "cache")

@@ -1,0 +1,1 @@
+"""From bytes to a call of an operation, and from its result to bytes."""

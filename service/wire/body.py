@@ -1,0 +1,90 @@
+"""A request's body: held to its limit, and reserved before it is read."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
+
+from starlette.types import Receive
+
+from engines.ops.request import Arrays
+from service.errors import HttpError, unreadable
+from service.scheduling.budget import Reservation
+
+T = TypeVar("T")
+
+INLINE_TEXT_BYTES = 64 << 10  # Parsed in about a millisecond.
+
+
+class Message(NamedTuple):
+    """What every form of body comes down to."""
+
+    document: bytes | None  # JSON text.
+    attachments: Arrays
+
+
+async def parse_aside(size: int, parse: Callable[[], T]) -> T:
+    """Parse `size` bytes of text, on another thread if it would hold up the event loop."""
+    return parse() if size <= INLINE_TEXT_BYTES else await asyncio.to_thread(parse)
+
+
+class Body:
+    def __init__(self, receive: Receive) -> None:
+        self.size = 0
+        self._receive = receive
+        self._arrived: deque[bytes] = deque()
+        self._more = True
+
+    @classmethod
+    async def open(
+        cls, receive: Receive, content_length: bytes | None, limit: int, reservation: Reservation
+    ) -> Self:
+        """Learn the body's size. Without a Content-Length, that means receiving all of it."""
+        body = cls(receive)
+        if content_length is not None:
+            body._admit(int(content_length), limit, reservation)
+            return body
+        while chunk := await body._next_from_socket():
+            body._admit(len(chunk), limit, reservation)
+            body._arrived.append(chunk)
+        return body
+
+    async def read(self) -> bytes:
+        """The next chunk, or nothing at the end."""
+        if not self._arrived:
+            return await self._next_from_socket()
+        await asyncio.sleep(0)  # Other requests go on while a backlog is copied.
+        return self._arrived.popleft()
+
+    async def read_at_least(self, size: int) -> bytes:
+        """Fewer bytes come back only if the body ends first."""
+        chunks, count = [], 0
+        while count < size and (chunk := await self.read()):
+            chunks.append(chunk)
+            count += len(chunk)
+        return b"".join(chunks)
+
+    async def read_into(self, rest: memoryview) -> None:
+        """Fill `rest`, which is as long as what remains of the body."""
+        filled = 0
+        while chunk := await self.read():
+            rest[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+
+    def _admit(self, size: int, limit: int, reservation: Reservation) -> None:
+        self.size += size
+        if self.size > limit:
+            message = f"the body has at least {self.size} bytes; the limit is {limit}"
+            raise HttpError("body.too_large", message)
+        reservation.add(size, "the body")
+
+    async def _next_from_socket(self) -> bytes:
+        while self._more:
+            event = await self._receive()
+            if event["type"] == "http.disconnect":
+                raise unreadable("the connection closed before the body was complete")
+            self._more = event.get("more_body", False)
+            chunk: bytes = event.get("body", b"")
+            if chunk:
+                return chunk
+        return b""

@@ -1,0 +1,83 @@
+"""Which form a body has, and which form its reply takes."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from python_multipart.multipart import parse_options_header
+
+from engines.ops.rules import one_of
+from service.errors import HttpError, show
+from service.scheduling.budget import Reservation
+from service.wire import json, multipart, npy, safetensors
+from service.wire.body import Body, Message
+
+# For each form of request, the forms of reply in the order that we prefer them.
+REPLIES = {
+    json.MEDIA_TYPE: (json.MEDIA_TYPE, safetensors.MEDIA_TYPE, npy.MEDIA_TYPE),
+    multipart.MEDIA_TYPE: (npy.MEDIA_TYPE, safetensors.MEDIA_TYPE, json.MEDIA_TYPE),
+    safetensors.MEDIA_TYPE: (safetensors.MEDIA_TYPE, npy.MEDIA_TYPE, json.MEDIA_TYPE),
+}
+_TAKEN_AS_JSON = ("", "application/x-www-form-urlencoded")  # The second is curl's default.
+
+
+class Form(NamedTuple):
+    media_type: str
+    boundary: bytes | None
+
+    async def read(self, body: Body, reservation: Reservation) -> Message:
+        if self.media_type == safetensors.MEDIA_TYPE:
+            return await safetensors.read(body, reservation)
+        if self.media_type == multipart.MEDIA_TYPE:
+            message = await multipart.read(body, self.boundary)
+            reservation.add(len(message.document or b"") * json.EXPANSION, "the parsed document")
+            return message
+        reservation.add(body.size * json.EXPANSION, "the parsed JSON (binary forms need less)")
+        return Message(await body.read_at_least(body.size + 1), {})
+
+
+def request_form(headers: Mapping[bytes, bytes]) -> Form:
+    if (coding := headers.get(b"content-encoding", b"identity")).lower() != b"identity":
+        message = f"Content-Encoding is {show(coding.decode('latin-1'))}; send it uncompressed"
+        raise HttpError("body.type", message, "Content-Encoding")
+    media_type, options = _parse_media_type(headers.get(b"content-type", b""))
+    if media_type in _TAKEN_AS_JSON:
+        media_type = json.MEDIA_TYPE
+    if media_type not in REPLIES:
+        message = f"Content-Type is {show(media_type)}; use {one_of(REPLIES)}"
+        raise HttpError("body.type", message, "Content-Type")
+    return Form(media_type, options.get(b"boundary"))
+
+
+@lru_cache(256)
+def reply_form(accept: bytes, request_type: str, dtype: str) -> str:
+    """The form that `accept` weighs highest; then the one it names most exactly; then ours."""
+    weights = _weights(accept) if accept.strip() else {"*/*": 1.0}
+
+    def merit(media_type: str) -> tuple[float, int]:
+        for vagueness, pattern in enumerate((media_type, "application/*", "*/*")):
+            if pattern in weights:
+                return weights[pattern], -vagueness
+        return 0.0, 0
+
+    able = [each for each in REPLIES[request_type] if each != npy.MEDIA_TYPE or npy.can_hold(dtype)]
+    best = max(able, key=merit)
+    if merit(best)[0] > 0:
+        return best
+    message = f"Accept is {show(accept.decode('latin-1'))}; {dtype} comes as {one_of(able)}"
+    raise HttpError("accept.unmet", message, "Accept")
+
+
+def _weights(accept: bytes) -> dict[str, float]:
+    weights = {}
+    for item in accept.split(b","):
+        media_type, options = _parse_media_type(item)
+        with suppress(ValueError):  # A range with an unreadable weight counts for nothing.
+            weights[media_type] = float(options.get(b"q", 1))
+    return weights
+
+
+def _parse_media_type(value: bytes) -> tuple[str, dict[bytes, bytes]]:
+    media_type, options = parse_options_header(value)
+    return media_type.decode("latin-1").strip(), options

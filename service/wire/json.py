@@ -1,0 +1,117 @@
+"""JSON text, both ways.
+
+A parser written in C keeps the GIL until it is done, which would stop the event loop and the lanes
+even from another thread. So large texts are parsed, and large results written, in pieces.
+"""
+
+import json
+import json.decoder
+import json.scanner
+import math
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import orjson
+
+from engines.ops.dtypes import Array, name_of
+from service.errors import unreadable
+
+MEDIA_TYPE = "application/json"
+EXPANSION = 16  # Bytes of Python objects for a byte of text, when numbers are short.
+PIECE_BYTES = 256 << 10
+PIECE_VALUES = 32 << 10
+
+
+def parse(text: bytes, what: str) -> Any:
+    """Parse JSON as Python's `json` does, with its bare NaN and Infinity, but faster."""
+    if len(text) <= PIECE_BYTES:
+        try:
+            return orjson.loads(text)
+        except orjson.JSONDecodeError:
+            pass  # It may be what only Python writes.
+    try:
+        return json.loads(text, cls=_PiecewiseDecoder)
+    except RecursionError:
+        raise unreadable(f"{what} is nested too deeply") from None
+    except ValueError as error:
+        raise unreadable(f"{what} is not valid JSON: {error}") from None
+
+
+class _PiecewiseDecoder(json.JSONDecoder):
+    """Walks the structure in Python, and leaves the innermost lists to orjson."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parse_array = _parse_array
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+
+def _parse_array(position: tuple[str, int], scan_once: Any) -> Any:
+    text, start = position
+    stop = text.find("]", start)
+    if stop > start and text.find("[", start, stop) < 0:
+        values: list[Any] = []
+        try:
+            while start <= stop:
+                comma = text.find(",", start + PIECE_BYTES, stop)
+                end = stop if comma < 0 else comma
+                # A cut inside a string or an object leaves a piece that does not parse.
+                if not (piece := orjson.loads(f"[{text[start:end]}]")):
+                    break
+                values += piece
+                start = end + 1
+            else:
+                return values, start
+        except orjson.JSONDecodeError:
+            pass
+    return json.decoder.JSONArray(position, scan_once)  # type: ignore[attr-defined]
+
+
+def is_one_piece(array: Array) -> bool:
+    return _weight(array.shape) <= PIECE_VALUES
+
+
+def write_result(array: Array, engine: str, kernel: str) -> Iterator[bytes]:
+    description = orjson.dumps({"dtype": name_of(array.dtype), "shape": array.shape})
+    yield b'{"out":' + description[:-1] + b',"data":'
+    if array.dtype.kind == "c":
+        array = array[..., np.newaxis].view(np.float32)
+    yield from _write_nested(array)
+    yield b"}," + orjson.dumps({"engine": engine, "kernel": kernel})[1:]
+
+
+def _weight(shape: tuple[int, ...]) -> int:
+    """Empty lists take room too."""
+    return math.prod(extent or 1 for extent in shape)
+
+
+def _write_nested(array: Array) -> Iterator[bytes]:
+    if array.ndim == 0:
+        yield _write(array.reshape(1))[1:-1]
+    elif is_one_piece(array) or not len(array):
+        yield _write(array)
+    elif step := PIECE_VALUES // _weight(array.shape[1:]):
+        for start in range(0, len(array), step):
+            yield (b"," if start else b"[") + _write(array[start : start + step])[1:-1]
+        yield b"]"
+    else:
+        for index, part in enumerate(array):
+            yield b"," if index else b"["
+            yield from _write_nested(part)
+        yield b"]"
+
+
+def _write(array: Array) -> bytes:
+    if array.dtype.itemsize == 2 and array.dtype.kind != "i":
+        array = array.astype(np.float32)  # Exact, for both 16-bit floats.
+    text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+    if b"n" not in text:
+        return text
+    # orjson writes null for whatever is not finite.
+    names = (
+        b'"Infinity"' if value > 0 else b'"-Infinity"' if value < 0 else b'"NaN"'
+        for value in array[~np.isfinite(array)].tolist()
+    )
+    return b"".join(chain.from_iterable(zip(text.split(b"null"), [*names, b""], strict=True)))

@@ -1,0 +1,126 @@
+"""From the nested lists of a JSON document to an array, refusing what NumPy would guess at."""
+
+import math
+from typing import Any, NoReturn
+
+import ml_dtypes
+import numpy as np
+
+from engines.ops.dtypes import DTYPES, Array, DType
+from engines.ops.request import Shape
+from engines.ops.rules import MAX_RANK
+from service.errors import invalid, show
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+SLICE = 32 << 10  # Values converted in one call. Other threads get the GIL between calls.
+
+
+def to_array(data: Any, dtype_name: str, field: str, shape: Shape | None = None) -> Array:
+    """`shape`, if given, must be that of `data`, unless `data` is flat or empty."""
+    dtype = DTYPES[dtype_name]
+    values, nesting = _flatten(data, field)
+    found = nesting
+    if dtype.kind == "complex" and values:
+        if nesting[-1:] != (2,):
+            message = f"{field} has shape {list(nesting)}; write complex numbers as [re, im] pairs"
+            raise invalid("field.value", field, message)
+        found = nesting[:-1]
+
+    real = DTYPES["float32"] if dtype.kind == "complex" else dtype
+    flat = np.empty(len(values), real.numpy)
+    for start in range(0, len(values), SLICE):
+        part = values[start : start + SLICE]
+        if (converted := _convert(part, real)) is None:
+            _refuse(part, start, nesting, real, field)
+        flat[start : start + SLICE] = converted
+    return _reshape(flat.view(dtype.numpy), found, found if shape is None else shape, field)
+
+
+def _flatten(data: Any, field: str) -> tuple[list[Any], Shape]:
+    level: list[Any] = [data]
+    shape: Shape = ()
+    while level and type(level[0]) is list:
+        if len(shape) > MAX_RANK:  # One more is for complex pairs.
+            raise invalid("shape.too_large", field, f"{field} has more than {MAX_RANK} axes")
+        length = len(level[0])
+        values: list[Any] = []
+        for index, row in enumerate(level):
+            if type(row) is not list or len(row) != length:
+                seen = f"has length {len(row)}" if type(row) is list else f"is {show(row)}"
+                message = (
+                    f"{_place(field, index, shape)} {seen} but {_place(field, 0, shape)} "
+                    f"has length {length}; lists along an axis must be equally long"
+                )
+                raise invalid("field.value", field, message)
+            values += row
+        level, shape = values, (*shape, length)
+    return level, shape
+
+
+def _convert(values: list[Any], dtype: DType) -> Array | None:
+    """Return None if any value is not one of the dtype."""
+    types = set(map(type, values))
+    try:
+        if dtype.kind == "integer":
+            if types != {int}:
+                values = [int(x) if type(x) is float and x.is_integer() else x for x in values]
+                types = set(map(type, values))
+            return np.array(values, dtype.numpy) if types == {int} else None
+        if str in types:
+            values = [NON_FINITE.get(x, x) if type(x) is str else x for x in values]
+            types = set(map(type, values))
+        return _narrow(np.array(values, np.float64), dtype) if types <= {int, float} else None
+    except OverflowError:
+        return None
+
+
+def _narrow(wide: Array, dtype: DType) -> Array | None:
+    if dtype.name == "float64":
+        return wide
+    with np.errstate(over="ignore", invalid="ignore"):
+        source = _round_to_odd(wide) if dtype.name == "bfloat16" else wide
+        narrow = source.astype(dtype.numpy)
+        overflowed = np.count_nonzero(np.isinf(narrow)) > np.count_nonzero(np.isinf(wide))
+    return None if overflowed else narrow
+
+
+def _round_to_odd(wide: Array) -> Array:
+    """To float32, with a sticky last bit: rounding that again is as good as rounding once."""
+    narrow = wide.astype(np.float32)
+    inexact, grew = narrow != wide, np.abs(narrow) > np.abs(wide)
+    rounded: Array = ((narrow.view(np.uint32) - grew) | inexact).view(np.float32)
+    return rounded
+
+
+def _refuse(values: list[Any], start: int, shape: Shape, dtype: DType, field: str) -> NoReturn:
+    while len(values) > 1:  # Halve towards the first bad value.
+        half = len(values) // 2
+        if _convert(values[:half], dtype) is None:
+            values = values[:half]
+        else:
+            values, start = values[half:], start + half
+    if dtype.kind == "integer":
+        wanted = "whole numbers from {} to {}".format(*dtype.limits)
+    else:
+        greatest = float(ml_dtypes.finfo(dtype.numpy).max)
+        wanted = f'numbers up to ±{greatest:.5g}, "NaN", "Infinity" and "-Infinity"'
+    message = f"{_place(field, start, shape)} is {show(values[0])}; {dtype.name} takes {wanted}"
+    raise invalid("field.value", field, message)
+
+
+def _reshape(flat: Array, found: Shape, shape: Shape, field: str) -> Array:
+    if math.prod(shape) != flat.size or (found != shape and len(found) > 1 and flat.size):
+        message = (
+            f"{field} has shape {list(found)}, but the shape given is {list(shape)}; "
+            f"nest it that way, or give a flat list of {math.prod(shape)} values"
+        )
+        raise invalid("field.value", field, message)
+    try:
+        return flat.reshape(shape)
+    except ValueError:
+        message = f"no array can have the shape {list(shape)}, even an empty one"
+        raise invalid("shape.too_large", field, message) from None
+
+
+def _place(field: str, index: int, shape: Shape) -> str:
+    return field + "".join(f"[{each}]" for each in np.unravel_index(index, shape))

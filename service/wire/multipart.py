@@ -1,0 +1,93 @@
+"""multipart/form-data: one .npy part for each tensor, and the document in the part `request`."""
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from engines import memory
+from service.errors import clip, unreadable
+from service.wire import npy
+from service.wire.body import Body, Message
+
+MEDIA_TYPE = "multipart/form-data"
+MAX_PARTS = 64
+
+
+async def read(body: Body, boundary: bytes | None) -> Message:
+    if not boundary:
+        raise unreadable("the Content-Type names no boundary; let the HTTP client set that header")
+    parts = _Parts(body.size)
+    try:
+        parser = parts.parser(boundary)
+        while chunk := await body.read():
+            parser.write(chunk)
+    except FormParserError as error:
+        raise unreadable(f"the multipart body is damaged: {error}") from None
+    if not parts.complete:
+        raise unreadable("the multipart body ends before its closing boundary")
+    document = parts.contents.pop("request", None)
+    tensors = {name: npy.read(content, name) for name, content in parts.contents.items()}
+    return Message(None if document is None else bytes(document), tensors)
+
+
+class _Parts:
+    """Copies parts into one buffer as they arrive.
+
+    Each starts on a cache line, and so does its data, as NumPy pads its header to 64 bytes.
+    """
+
+    def __init__(self, body_size: int) -> None:
+        self.contents: dict[str, memoryview] = {}
+        self.complete = False
+        self._buffer = memory.empty((body_size + MAX_PARTS * memory.ALIGNMENT,)).data
+        self._count = self._start = self._end = 0
+        self._header_name = self._header_value = self._disposition = b""
+
+    def parser(self, boundary: bytes) -> MultipartParser:
+        return MultipartParser(
+            boundary,
+            {
+                "on_part_begin": self._begin_part,
+                "on_header_field": self._add_to_header_name,
+                "on_header_value": self._add_to_header_value,
+                "on_header_end": self._end_header,
+                "on_part_data": self._add_to_part,
+                "on_part_end": self._end_part,
+                "on_end": self._end_body,
+            },
+        )
+
+    def _begin_part(self) -> None:
+        self._count += 1
+        if self._count > MAX_PARTS:
+            raise unreadable(f"the multipart body has more than {MAX_PARTS} parts")
+        self._start = self._end = self._end + -self._end % memory.ALIGNMENT
+        self._disposition = b""
+
+    def _add_to_header_name(self, chunk: bytes, start: int, end: int) -> None:
+        self._header_name += chunk[start:end]
+
+    def _add_to_header_value(self, chunk: bytes, start: int, end: int) -> None:
+        self._header_value += chunk[start:end]
+
+    def _end_header(self) -> None:
+        if self._header_name.lower() == b"content-disposition":
+            self._disposition = self._header_value
+        self._header_name = self._header_value = b""
+
+    def _add_to_part(self, chunk: bytes, start: int, end: int) -> None:
+        piece = memoryview(chunk)[start:end]
+        self._buffer[self._end : self._end + len(piece)] = piece
+        self._end += len(piece)
+
+    def _end_part(self) -> None:
+        _, options = parse_options_header(self._disposition)
+        name = options.get(b"name", b"").decode(errors="replace")
+        if not name:
+            raise unreadable(f"part {self._count} has no name; name it after its operand")
+        if name in self.contents:
+            raise unreadable(f"two parts are named {clip(name)}; send each once", name)
+        if self._end > self._start or options.get(b"filename"):  # Else a form's blank field.
+            self.contents[name] = self._buffer[self._start : self._end]
+
+    def _end_body(self) -> None:
+        self.complete = True

@@ -1,0 +1,70 @@
+"""NumPy's .npy format. NumPy reads and writes the header; the data is never copied."""
+
+import io
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from engines.ops.dtypes import Array
+from engines.ops.request import Shape
+from service.errors import clip, unreadable
+
+MEDIA_TYPE = "application/x-npy"
+MAX_HEADER_BYTES = 10_000  # NumPy's own limit.
+
+
+def can_hold(dtype: str) -> bool:
+    return dtype != "bfloat16"
+
+
+def read(file: memoryview, name: str) -> Array:
+    """Return a view of the array in `file`."""
+    start = bytes(file[:12])
+    if not start.startswith(npy_format.MAGIC_PREFIX) or len(start) < 12:
+        message = f"{name} is not a .npy file: it begins with {start!r}; write it with numpy.save"
+        raise unreadable(message, name)
+    length_end = 10 if start[6] == 1 else 12
+    offset = length_end + int.from_bytes(start[8:length_end], "little")
+    try:
+        shape, fortran_order, dtype = _parse_header(bytes(file[: min(offset, MAX_HEADER_BYTES)]))
+    except Exception as error:  # The header is a Python literal, and fails in as many ways.
+        message = f"the .npy header of {name} is damaged: {clip(str(error), 200)}"
+        raise unreadable(message, name) from None
+    if dtype.kind not in "biufc":
+        hint = "; .npy cannot name bfloat16, so use safetensors" if dtype == "V2" else ""
+        raise unreadable(f"{name} holds {clip(str(dtype))}, which is not a number{hint}", name)
+    needed, present = math.prod(shape) * dtype.itemsize, len(file) - offset
+    if needed != present:
+        message = f"{name} is {dtype.name} {list(shape)}, or {needed} bytes, but has {present}"
+        raise unreadable(message, name)
+    try:
+        return np.ndarray(shape, dtype, file[offset:], order="F" if fortran_order else "C")
+    except (ValueError, TypeError) as error:
+        raise unreadable(f"{name} cannot have the shape {list(shape)}: {error}", name) from None
+
+
+@lru_cache(256)
+def _parse_header(header: bytes) -> tuple[Shape, bool, np.dtype[Any]]:
+    stream = io.BytesIO(header)
+    version = npy_format.read_magic(stream)
+    if version not in ((1, 0), (2, 0), (3, 0)):  # 3.0 differs from 2.0 only in names of fields.
+        raise ValueError("its version is {}.{}, not 1.0, 2.0 or 3.0".format(*version))
+    reader = (
+        npy_format.read_array_header_1_0 if version[0] == 1 else npy_format.read_array_header_2_0
+    )
+    shape, fortran_order, dtype = reader(stream)
+    if len(shape) > 64 or not all(0 <= extent < 2**63 for extent in shape):
+        raise ValueError("no array has such a shape")
+    return shape, fortran_order, dtype
+
+
+@lru_cache(256)
+def header(dtype: np.dtype[Any], shape: Shape) -> bytes:
+    """What comes before the data of a C-ordered array."""
+    stream = io.BytesIO()
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    npy_format.write_array_header_1_0(stream, fields)
+    return stream.getvalue()

@@ -1,0 +1,132 @@
+"""The safetensors format: a header's length in 8 bytes, that header as JSON, then the data.
+
+The safetensors library copies every tensor and cannot give NumPy a bfloat16, so we read it here.
+"""
+
+import math
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import orjson
+from pydantic import BaseModel, Field, ValidationError
+
+from engines import memory
+from engines.ops.request import Shape
+from service.errors import clip, show, unreadable
+from service.scheduling.budget import Reservation
+from service.wire import json
+from service.wire.body import Body, Message, parse_aside
+
+MEDIA_TYPE = "application/x-safetensors"
+PREFIX_BYTES = 8
+REMEMBERED_HEADER_BYTES = 4096
+
+# More than operations take, so that a rule can name what was sent.
+_TYPES = {
+    "F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "C64": np.complex64,
+    "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "BOOL": np.bool_,
+    "U64": np.uint64, "U32": np.uint32, "U16": np.uint16, "U8": np.uint8,
+}  # fmt: skip
+_CODES = {np.dtype(scalar): code for code, scalar in _TYPES.items()}
+
+_Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+
+
+class _Entry(BaseModel):
+    dtype: Literal[tuple(_TYPES)]  # type: ignore[valid-type]
+    shape: tuple[_Count, ...] = Field(max_length=64, fail_fast=True)
+    data_offsets: tuple[_Count, _Count]
+
+
+class _Layout(NamedTuple):
+    document: bytes | None
+    tensors: dict[str, tuple[Shape, np.dtype[Any], int]]  # Shape, dtype and offset.
+    data_bytes: int
+
+
+async def read(body: Body, reservation: Reservation) -> Message:
+    start = await body.read_at_least(PREFIX_BYTES)
+    data_start = PREFIX_BYTES + int.from_bytes(start[:PREFIX_BYTES], "little")
+    if data_start > body.size:
+        message = (
+            f"the body is cut short, or is not safetensors: it has {body.size} bytes "
+            f"and begins with {start[:PREFIX_BYTES]!r}, which should be the length of a header"
+        )
+        raise unreadable(message)
+    reservation.add(data_start * json.EXPANSION, "the safetensors header")
+
+    shift = -data_start % memory.ALIGNMENT  # Puts the first tensor on a cache line.
+    file = memory.empty((shift + body.size,)).data[shift:]
+    file[: len(start)] = start
+    await body.read_into(file[len(start) :])
+
+    text, data = bytes(file[PREFIX_BYTES:data_start]), file[data_start:]
+    if len(text) <= REMEMBERED_HEADER_BYTES:
+        layout = _remembered_layout(text)
+    else:
+        layout = await parse_aside(len(text), lambda: _layout(text))
+    if layout.data_bytes != len(data):
+        raise unreadable(f"the header lists {layout.data_bytes} bytes, but {len(data)} follow it")
+    try:
+        tensors = {
+            name: np.ndarray(shape, dtype, data, offset)
+            for name, (shape, dtype, offset) in layout.tensors.items()
+        }
+    except ValueError as error:
+        raise unreadable(f"a tensor has a shape that no array can have: {error}") from None
+    return Message(layout.document, tensors)
+
+
+def _layout(text: bytes) -> _Layout:
+    fields = json.parse(text, "the safetensors header")
+    if not isinstance(fields, dict):
+        raise unreadable(f"the safetensors header is {show(fields)}; it must be an object")
+    document = _document(fields.pop("__metadata__", None))
+    entries = {name: _entry(name, entry) for name, entry in fields.items()}
+    tensors, position = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda pair: pair[1].data_offsets):
+        dtype = np.dtype(_TYPES[entry.dtype])
+        end = position + math.prod(entry.shape) * dtype.itemsize
+        if entry.data_offsets != (position, end):
+            message = (
+                f"{clip(name)} has data_offsets {list(entry.data_offsets)}; as {entry.dtype} "
+                f"{list(entry.shape)}, right after the tensor before it, it has [{position}, {end}]"
+            )
+            raise unreadable(message, name)
+        tensors[name], position = (entry.shape, dtype, position), end
+    return _Layout(document, tensors, position)
+
+
+_remembered_layout = lru_cache(256)(_layout)
+
+
+def _entry(name: str, fields: object) -> _Entry:
+    try:
+        return _Entry.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join([clip(name), *map(str, first["loc"])])
+        message = f"in the safetensors header, {place} is {show(first['input'])}: {first['msg']}"
+        raise unreadable(message, name) from None
+
+
+def _document(metadata: object) -> bytes | None:
+    match metadata:
+        case {"request": str(text)}:
+            return text.encode(errors="surrogatepass")
+        case None | {} if "request" not in (metadata or ()):
+            return None
+    message = f"__metadata__ is {show(metadata)}; its request must be a string that holds JSON"
+    raise unreadable(message, "request")
+
+
+@lru_cache(256)
+def header(dtype: np.dtype[Any], shape: Shape) -> bytes:
+    """What comes before the data of a file whose one tensor is `out`."""
+    offsets = (0, math.prod(shape) * dtype.itemsize)
+    text = orjson.dumps({"out": {"dtype": _CODES[dtype], "shape": shape, "data_offsets": offsets}})
+    text += b" " * (-(PREFIX_BYTES + len(text)) % memory.ALIGNMENT)
+    return len(text).to_bytes(PREFIX_BYTES, "little") + text

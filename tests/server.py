@@ -1,0 +1,67 @@
+"""Starts a real `gemm-service serve` process, for tests and benchmarks."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).parent.parent
+START_SECONDS = 600  # A first start compiles and calibrates, perhaps on a busy machine.
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serve(*flags, env=None, until="/readyz", command=(sys.executable, "-m", "service"), cwd=ROOT):
+    """Yield the URL of a server on a free loopback port, once `until` answers 200.
+
+    `env` is added to this process's environment, and a value of None takes a variable out. Leaving
+    the block stops the server, and fails if it logged a traceback.
+    """
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    variables = {k: str(v) for k, v in (os.environ | (env or {})).items() if v is not None}
+    arguments = [*command, "serve", "--host", "127.0.0.1", "--port", port, *flags]
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(
+            list(map(str, arguments)), env=variables, cwd=cwd, stdout=log, stderr=log
+        )
+        try:
+            _wait_for(url + until, process)
+            yield url
+        finally:
+            _stop(process)
+            output = Path(log.name).read_text(errors="replace")
+            if "Traceback" in output or sys.exception():
+                print(output, file=sys.stderr)
+    assert "Traceback" not in output, "the server logged a traceback"
+
+
+def _wait_for(url, process):
+    deadline = time.monotonic() + START_SECONDS
+    with httpx.Client(timeout=START_SECONDS, trust_env=False) as client:
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if client.get(url).status_code == 200:
+                    return
+            time.sleep(0.05)
+    raise RuntimeError(f"{url} never answered 200; the server's exit status is {process.poll()}")
+
+
+def _stop(process):
+    process.terminate()
+    try:
+        process.wait(30)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
