@@ -49,6 +49,12 @@ class Pool:
         self._idle: deque[Block] = deque()
         self._lock = threading.RLock()  # A finalizer may run while its own thread is in `take`.
 
+    def switch(self, source: Callable[[int], Block], idle_limit: int) -> None:
+        """Take blocks from another source from now on."""
+        with self._lock:
+            self.source, self.idle_limit = source, idle_limit
+            self._idle.clear()
+
     def take(self, size: int) -> Array:
         wanted = size_class(size)
         with self._lock:

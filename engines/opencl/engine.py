@@ -1,9 +1,93 @@
 """One engine for each OpenCL device."""
 
+import logging
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
+import pyopencl as cl
+
+from engines import memory
+from engines.errors import DeviceError
 from engines.kernel import Engine
+from engines.opencl.acl import Native, Reshaped, ReshapedOnlyRhs
+from engines.opencl.calibration import measure_rates
+from engines.opencl.cost import Rates
+from engines.opencl.device import Device, device_errors, find_devices
+from engines.opencl.elementwise import Elementwise
+from engines.opencl.tiled import Tiled
+from engines.planner.calibration import calibrated
+
+PINNED_IDLE_BYTES = 2 << 30  # Pinning takes longer than multiplying, so more blocks are kept.
+
+log = logging.getLogger(__name__)
+
+
+class OpenClEngine(Engine):
+    def __init__(self, name: str, device: Device) -> None:
+        super().__init__(name, device.name)
+        self.hardware = device
+        self.hertz = device.hertz
+        self.rates = Rates()
+        self.tiled = Tiled(self)
+        self.acl_kernels = Native(self), Reshaped(self), ReshapedOnlyRhs(self)
+        self.elementwise = Elementwise(self)
+        self.kernels = (self.tiled, *self.acl_kernels, self.elementwise)
+        self._unpinned = memory.POOL.source, memory.POOL.idle_limit
+
+    def pin_host_memory(self) -> None:
+        """Have request bodies and results allocated where this device reaches them by DMA."""
+        if self.hardware.pinned:
+            memory.POOL.switch(self.hardware.pinned.allocate, PINNED_IDLE_BYTES)
+
+    def calibrate(self) -> None:
+        # A device that pins the pool has other transfer rates than its twin that does not.
+        path = self.hardware.cache_dir / f"rates-{self.name.replace(':', '-')}.json"
+        self.rates = calibrated(path, Rates, lambda: measure_rates(self))
+
+    def describe_rates(self) -> Mapping[str, float]:
+        return {name: rate for name, rate in vars(self.rates).items() if isinstance(rate, float)}
+
+    def close(self) -> None:
+        pinned = self.hardware.pinned
+        if pinned and memory.POOL.source == pinned.allocate:
+            memory.POOL.switch(*self._unpinned)
+        self.hardware.pool.free_held()
 
 
 def open_engines(cache_dir: Path) -> list[Engine]:
-    return [Engine("opencl", reason="this build has no OpenCL kernels")]
+    """Return an engine for each device that works, or one that says why there is none."""
+    # PoCL reads these when it starts. Left alone, it writes to the home folder, and compiles each
+    # kernel again for every kind of launch, while the engine's lock is held.
+    os.environ.setdefault("POCL_CACHE_DIR", str(cache_dir / "opencl" / "pocl"))
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    try:
+        handles = find_devices()
+    except cl.Error as error:
+        advice = "install a GPU driver, or gemm-service[pocl] to run OpenCL on the CPU"
+        return [Engine("opencl", reason=f"no OpenCL runtime was found ({error}); {advice}")]
+
+    engines: list[Engine] = []
+    failures = []
+    for handle in handles:
+        try:
+            engines.append(_open(len(engines), handle, cache_dir))
+        except DeviceError as error:
+            log.warning("Leaving out %s: %s", handle.name, error)
+            failures.append(f"{handle.name}: {error}")
+    reason = "; ".join(failures) or "the OpenCL runtime lists no device"
+    return engines or [Engine("opencl", reason=reason)]
+
+
+def _open(place: int, handle: cl.Device, cache_dir: Path) -> OpenClEngine:
+    with device_errors():
+        engine = OpenClEngine(f"opencl:{place}" if place else "opencl", Device(handle, cache_dir))
+    if not place:
+        engine.pin_host_memory()
+    try:
+        with device_errors():
+            engine.calibrate()
+    except DeviceError:
+        engine.close()
+        raise
+    return engine

@@ -1,0 +1,125 @@
+"""Measures a device's rates, by running the kernels as jobs do."""
+
+import math
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import pyopencl as cl
+
+from engines import memory
+from engines.job import Job
+from engines.kernel import Kernel, Plan, Window
+from engines.opencl.acl import DEFAULT_SIZE, GROUP_M, GROUP_N, AclKernel
+from engines.opencl.cost import EPILOGUE_DEPTH, Pace, Rates, Shape
+from engines.opencl.device import Device
+from engines.opencl.pipeline import Pipeline
+from engines.opencl.tiles import Tile
+from engines.ops.configs import Config, Gemm, GemmLowp, Mul
+from engines.ops.request import Request, TensorSpec
+from engines.ops.resolve import resolve
+from engines.planner.probe import time_plan
+
+if TYPE_CHECKING:
+    from engines.opencl.engine import OpenClEngine
+
+REPEAT = 3
+CROWD = 16  # Groups for each compute unit.
+PARTS = 8
+
+
+def measure_rates(engine: "OpenClEngine") -> Rates:
+    device, tiled = engine.hardware, engine.tiled
+    tiles = [tile for tile in tiled.tiles if tile.fits(device, "float32")]
+    depth = 256 if device.is_cpu else 1024
+
+    def run_tile(tile: Tile, crowd: int, dtype: str = "float32") -> Job:
+        problem = _product(tile.m * device.units, tile.n * crowd, depth, dtype)
+        return _time(tiled.plan_tile(problem, tile))
+
+    def run_acl(kernel: AclKernel, crowd: int) -> Job:
+        m, n = DEFAULT_SIZE * GROUP_M * device.units, DEFAULT_SIZE * GROUP_N * crowd
+        return _time(kernel.estimate(_product(m, n, depth))[0])
+
+    def pace(alone: Job, crowded: Job) -> Pace:
+        steps = depth + EPILOGUE_DEPTH
+        return Pace(alone.phases.kernel / steps, crowded.phases.kernel / steps / CROWD)
+
+    crowded = {tile: run_tile(tile, CROWD) for tile in tiles}
+    paces = {tile.name: pace(run_tile(tile, 1), job) for tile, job in crowded.items()}
+    packed = packing_seconds = 0.0
+    for kernel in engine.acl_kernels:
+        job = run_acl(kernel, CROWD)
+        paces[kernel.name] = pace(run_acl(kernel, 1), job)
+        packed += sum(packing.size for packing in job.plan.detail.config.packings)
+        packing_seconds += job.phases.pack
+
+    slowdowns = {"complex64": 4.0}
+    for accumulator, dtype in (("int32", "uint8"), ("float64", "float64")):
+        if dtype != "float64" or device.has_float64:
+            tile = next(tile for tile in tiles if tile.fits(device, accumulator))
+            seconds = run_tile(tile, CROWD, dtype).phases.kernel
+            slowdowns[accumulator] = seconds / crowded[tile].phases.kernel
+
+    tiny = tiled.plan_tile(_product(PARTS * 4, 4, 4), tiles[-1])
+    launch = _time(tiny, repeat=25).seconds
+    in_parts = _time(tiny, (1, 4, 4), repeat=25).seconds
+    elements = 1 << (18 if device.is_cpu else 24)
+    return Rates(
+        launch,
+        max(in_parts - launch, 0.0) / (PARTS - 1),
+        *_measure_bandwidths(device),
+        elements_per_second=elements / _time_mul(engine.elementwise, elements),
+        packed_per_second=packed / packing_seconds,
+        macs_per_second=max(
+            job.plan.problem.operations / 2 / job.phases.kernel for job in crowded.values()
+        ),
+        paces=paces,
+        slowdowns=slowdowns,
+    )
+
+
+def _problem(config: Config, a: TensorSpec, b: TensorSpec) -> Any:
+    return resolve(Request.of(config, {"a": a, "b": b})).problem
+
+
+def _product(m: int, n: int, k: int, dtype: str = "float32") -> Any:
+    config = GemmLowp() if dtype == "uint8" else Gemm()
+    return _problem(config, TensorSpec(dtype, (m, k)), TensorSpec(dtype, (k, n)))
+
+
+def in_one_window(plan: Plan[Any, Any], part_shape: Shape | None = None) -> Plan[Any, Any]:
+    """The same plan as one window, and as one launch unless `part_shape` cuts it."""
+    whole = plan.problem.batch, plan.problem.m, plan.problem.n
+    detail = plan.detail._replace(part_shape=part_shape or whole)
+    return replace(plan, window_shape=whole, detail=detail)
+
+
+def _time(plan: Plan[Any, Any], part_shape: Shape | None = None, repeat: int = REPEAT) -> Job:
+    return time_plan(in_one_window(plan, part_shape), repeat)
+
+
+def _time_mul(kernel: Kernel[Any, Any], elements: int) -> float:
+    spec = TensorSpec("float32", (elements,))
+    return _time(kernel.estimate(_problem(Mul(), spec, spec))[0]).phases.kernel
+
+
+def _measure_bandwidths(device: Device) -> tuple[float, float, float]:
+    """Bytes per second up, down and within the device, where a copy counts twice."""
+    size = min((16 if device.is_unified else 128) << 20, device.max_buffer_bytes)
+    host = memory.empty((1, 1, size))
+    host.fill(1)
+    source, target = device.allocate(size), device.allocate(size)
+    up = down = within = math.inf
+    for _ in range(1 + REPEAT):
+        started = time.perf_counter()
+        with Pipeline(device, overlap=False) as pipeline:
+            pipeline.upload(source, host[0, 0], 0, size)
+        uploaded = time.perf_counter()
+        with Pipeline(device, overlap=False) as pipeline:
+            pipeline.download(host, Window(*map(range, host.shape)), source)
+        up, down = min(up, uploaded - started), min(down, time.perf_counter() - uploaded)
+        copy = cl.enqueue_copy(device.launches, target, source, byte_count=size)
+        copy.wait()
+        within = min(within, 1e-9 * (copy.profile.end - copy.profile.start))
+    return size / up, size / down, 2 * size / within

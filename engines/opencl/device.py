@@ -1,0 +1,85 @@
+"""Finds the devices, and holds what all kernels of one device share."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+from engines.errors import DeviceError
+from engines.opencl.pinned import PinnedMemory
+from engines.opencl.programs import Programs
+from engines.planner.calibration import fingerprint
+
+VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel", 0x13B5: "arm"}
+
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise DeviceError(f"OpenCL failed: {error}") from error
+
+
+def find_devices() -> list[cl.Device]:
+    """Every device once, GPUs first. A platform may be installed twice."""
+    found: dict[tuple[str, str, str, int], cl.Device] = {}
+    for platform in cl.get_platforms():
+        try:
+            devices = platform.get_devices()
+        except cl.Error:  # A driver without its hardware must not hide the other platforms.
+            continue
+        for place, device in enumerate(devices):
+            found.setdefault((platform.name, platform.version, device.name, place), device)
+    return sorted(
+        found.values(), key=lambda each: (not each.type & cl.device_type.GPU, _is_unified(each))
+    )
+
+
+def _is_unified(device: cl.Device) -> bool:
+    return bool(device.type & cl.device_type.CPU or device.host_unified_memory)
+
+
+class Device:
+    def __init__(self, handle: cl.Device, cache_dir: Path) -> None:
+        self.name = handle.name.strip()
+        self.vendor = VENDORS.get(handle.vendor_id, "other")
+        self.is_cpu = bool(handle.type & cl.device_type.CPU)
+        self.is_unified = _is_unified(handle)  # Its buffers take the host's memory.
+        self.units = handle.max_compute_units
+        self.hertz = handle.max_clock_frequency * 1e6 or 1e9
+        self.has_float64 = "cl_khr_fp64" in handle.extensions.split()
+        self.max_threads = handle.max_work_group_size
+        self.flat_threads = min(self.max_threads, 128)  # A group of items that do not cooperate.
+        self.local_bytes = handle.local_mem_size
+        self.memory_bytes = handle.global_mem_size
+        self.max_buffer_bytes = handle.max_mem_alloc_size
+        self.max_image = (
+            (handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None
+        )
+
+        self.context = cl.Context([handle])
+        # A queue each, so that both directions of the bus and the arithmetic can be busy at once.
+        self.uploads, self.launches, self.downloads = (
+            cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+            for _ in range(3)
+        )
+        self.launch_lock = threading.Lock()  # A kernel object holds its arguments.
+        self.pinned = None if self.is_unified else PinnedMemory(self.context)
+        self.pool = MemoryPool(ImmediateAllocator(self.uploads))
+        self.idle_limit = min(self.memory_bytes // 8, (256 << 20) if self.is_unified else 4 << 30)
+
+        facts = handle.platform.version, self.name, handle.driver_version, self.units
+        self.cache_dir = cache_dir / "opencl" / fingerprint(Path(__file__).parent, *facts)
+        self.programs = Programs(self.context, self.cache_dir)
+
+    def allocate(self, size: int) -> cl.MemoryObjectHolder:
+        """A buffer that returns to the pool when it is dropped."""
+        if self.pool.managed_bytes - self.pool.active_bytes > self.idle_limit:
+            self.pool.free_held()
+        if size > self.max_buffer_bytes // 2:  # The pool rounds sizes up, perhaps past the limit.
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+        return self.pool.allocate(size)

@@ -1,0 +1,66 @@
+// What every program shares: the problem's geometry, and the 16-bit formats.
+//
+// Records are passed by value and hold only longs, so that no compiler pads them.
+// arguments.py writes them. The prelude defines FLOAT32, UINT8 and so on, one code for each dtype.
+
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")  // For long bodies, which would take seconds to compile.
+#define PASTE(x, y) x##y
+#define JOIN(x, y) PASTE(x, y)
+
+// The outputs that one launch computes. They are stored densely, as [batches, rows, columns].
+typedef struct {
+  long batch, row, column;
+  long batches, rows, columns;
+} Box;
+
+// An operand's stored matrices, and which of them each batch reads.
+typedef struct {
+  long dtype, rows, columns, transposed;
+  struct { long inner, length, stride; } runs[MAX_BATCH_RUNS];
+} Stack;
+
+INLINE long matrix_of(const Stack stack, const long batch) {
+  long matrix = 0;
+  UNROLL for (int i = 0; i < MAX_BATCH_RUNS; i++)
+    if (stack.runs[i].length > 1)
+      matrix += batch / stack.runs[i].inner % stack.runs[i].length * stack.runs[i].stride;
+  return matrix;
+}
+
+// The element of an operand that is broadcast along any axis of length 1.
+INLINE long broadcast_index(const Stack stack, long matrix, long row, long column) {
+  return (matrix * stack.rows + (stack.rows > 1 ? row : 0)) * stack.columns +
+         (stack.columns > 1 ? column : 0);
+}
+
+INLINE float from_bfloat16(const ushort bits) { return as_float((uint)bits << 16); }
+
+INLINE ushort to_bfloat16(const float x) {
+  const uint bits = as_uint(x);
+  // Rounding could carry a NaN's payload into its sign, and truncating could leave infinity.
+  return isnan(x) ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// vload_half and vstore_half need no extension, unlike arithmetic on halves.
+INLINE float from_float16(const ushort bits) { return vload_half(0, (const half *)&bits); }
+
+INLINE ushort to_float16(const float x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (half *)&bits);
+  return bits;
+}
+
+#ifdef cl_khr_fp64
+// Rounds to odd, after which rounding to 16 bits gives what rounding the double itself would.
+INLINE float to_odd_float(const double x) {
+  const float nearest = (float)x;
+  if (nearest == x || isnan(x)) return nearest;
+  return as_float((as_uint(nearest) - (fabs((double)nearest) > fabs(x))) | 1);
+}
+#endif

@@ -1,0 +1,59 @@
+// The types of a product, and its arithmetic on quads: four neighbouring elements.
+//
+//   STORED   the dtype of A and B; both 8-bit types are UINT8 here, and differ at run time
+//
+//   stored, stored4   elements as they lie in memory
+//   sum, sum4         what they are widened to, and summed in
+//   real, real4       a component of a sum
+
+#if STORED == FLOAT64
+typedef double stored, sum, real;
+typedef double4 stored4, sum4, real4;
+#define REAL(literal) literal
+#elif STORED == COMPLEX64
+typedef float2 stored, sum;
+typedef float8 stored4, sum4;
+typedef float real;
+#elif STORED == UINT8
+typedef uchar stored;
+typedef uchar4 stored4;
+typedef uint sum;  // Unsigned, since a sum may wrap before its zero points are subtracted.
+typedef uint4 sum4;
+#else
+#if STORED == FLOAT32
+typedef float stored;
+typedef float4 stored4;
+#else
+typedef ushort stored;
+typedef ushort4 stored4;
+#endif
+typedef float sum, real;
+typedef float4 sum4, real4;
+#define REAL(literal) literal##f
+#endif
+
+typedef union { stored4 all; stored lane[4]; } StoredQuad;
+typedef union { sum4 all; sum lane[4]; } Quad;
+
+INLINE sum4 widen(const stored4 x, const long dtype) {
+#if STORED == FLOAT16
+  return vload_half4(0, (const half *)&x);
+#elif STORED == BFLOAT16
+  return as_float4(convert_uint4(x) << 16);
+#elif STORED == UINT8
+  const uint sign = dtype == INT8 ? 0x80 : 0;
+  return (convert_uint4(x) ^ sign) - sign;
+#else
+  return x;
+#endif
+}
+
+// total + x · y
+INLINE sum4 multiply_add(const sum x, const sum4 y, const sum4 total) {
+#if STORED == COMPLEX64
+  const sum4 turned = (sum4)(-y.s1, y.s0, -y.s3, y.s2, -y.s5, y.s4, -y.s7, y.s6);
+  return x.y * turned + (x.x * y + total);
+#else
+  return x * y + total;  // Compilers fuse this; fma() would be emulated where they cannot.
+#endif
+}

@@ -1,0 +1,107 @@
+"""ACL's packed layout, and operands that are packed into it on the device."""
+
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from engines.kernel import Operand
+from engines.opencl import arguments, mirrors
+from engines.opencl.device import Device
+from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.programs import source_of
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import Stack
+from engines.planner.tiling import ceil_div, round_up
+
+CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
+
+
+class Packing(NamedTuple):
+    """One operand in the layout of kernels/packed.cl. Its lines are A's rows or B's columns."""
+
+    stack: Stack
+    lines_are_rows: bool  # As the operand is stored.
+    tile_lines: int
+    tile_depth: int
+    tiles: int
+    interleave: bool
+    along_k: bool
+    image: bool = False
+
+    @property
+    def rows(self) -> int:
+        lines = self.stack.rows if self.lines_are_rows else self.stack.columns
+        return ceil_div(lines, self.tile_lines * self.tiles)
+
+    @property
+    def width(self) -> int:
+        depth = self.stack.columns if self.lines_are_rows else self.stack.rows
+        return round_up(depth, self.tile_depth) * self.tile_lines * self.tiles
+
+    @property
+    def size(self) -> int:
+        return self.stack.count * self.rows * self.width
+
+    @property
+    def buffer_sizes(self) -> list[int]:
+        return [self.size * DTYPES[self.stack.dtype].size] * (1 + self.image)
+
+    @property
+    def record(self) -> bytes:
+        tile = self.tile_lines, self.tile_depth, self.tiles, self.interleave, self.along_k
+        return arguments.longs(*tile, self.rows, self.width)
+
+
+NO_PACKING = bytes(7 * 8)
+
+
+def build_packer(device: Device) -> cl.Kernel:
+    return device.programs.kernel("pack", source_of(["packed", "pack"], {}))
+
+
+class Packed:
+    """A packed copy on the device. Like a mirror, it is filled as far as windows have needed."""
+
+    def __init__(self, device: Device, packing: Packing) -> None:
+        self.packing = packing
+        self.buffer = device.allocate(packing.buffer_sizes[0])
+        self.image = None
+        if packing.image:
+            self.image = cl.create_image(
+                device.context,
+                cl.mem_flags.READ_ONLY,
+                cl.ImageFormat(cl.channel_order.RGBA, CHANNEL_TYPES[packing.stack.dtype]),
+                shape=(packing.width // 4, packing.stack.count * packing.rows),
+            )
+        self._filled = 0  # Packed rows, over all matrices.
+
+    @classmethod
+    def of(cls, device: Device, operand: Operand, packing: Packing) -> "Packed":
+        # How batches broadcast has no bearing on the layout, so one copy serves them all.
+        key = device, packing.stack.shape, packing[1:]
+        return operand.form(key, lambda: cls(device, packing))
+
+    def fill(
+        self, pipeline: Pipeline, packer: cl.Kernel, operand: Operand, matrix: int, lines: int
+    ) -> Buffer:
+        """Make sure of the first `lines` of that matrix, and of the matrices before it."""
+        packing, threads = self.packing, pipeline.device.flat_threads
+        stack, lines_per_row = packing.stack, packing.tile_lines * packing.tiles
+        lines = round_up(lines, lines_per_row)
+        if rows := range(self._filled, matrix * packing.rows + lines // lines_per_row):
+            pipeline.launch(
+                packer,
+                ceil_div(len(rows) * packing.width, threads),
+                threads,
+                packing.record,
+                arguments.stack_record(stack),
+                *map(arguments.longs, (packing.lines_are_rows, rows.start, len(rows))),
+                mirrors.lines(pipeline, operand, stack, matrix, lines, packing.lines_are_rows),
+                self.buffer,
+                phase="pack",
+            )
+            if self.image:
+                row_bytes = packing.width * DTYPES[stack.dtype].size
+                pipeline.copy_to_image(self.image, self.buffer, rows, row_bytes)
+            self._filled = rows.stop
+        return self.image or self.buffer

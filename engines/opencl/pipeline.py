@@ -1,0 +1,162 @@
+"""One window's commands: uploads, launches and downloads that overlap, and their times."""
+
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+import pyopencl as cl
+
+from engines import memory
+from engines.kernel import Phases, Window
+from engines.opencl.device import Device
+from engines.ops.dtypes import Array
+
+STAGED_CHUNK_BYTES = 4 << 20  # One chunk crosses the bus while the next is being copied.
+
+Buffer = cl.MemoryObjectHolder
+
+
+class Pipeline:
+    """A launch waits for the uploads before it, and a download for the launch before it.
+
+    Nothing else waits, until the `with` block ends.
+    """
+
+    def __init__(self, device: Device, overlap: bool) -> None:
+        """Without `overlap` there is one queue, which saves the hops between three."""
+        self.device = device
+        self._launches = device.launches
+        self._uploads = device.uploads if overlap else device.launches
+        self._downloads = device.downloads if overlap else device.launches
+        self._overlap = overlap
+        self._events: dict[str, list[cl.Event]] = {phase: [] for phase in Phases._fields}
+        self._uploaded: list[cl.Event] = []
+        self._launched: list[cl.Event] = []
+        self._scratch: list[Buffer] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        # After an error too: no buffer may return to its pool while the device still uses it.
+        if self._overlap:
+            self._uploads.finish()
+            self._launches.finish()
+        self._downloads.finish()
+        self._scratch.clear()
+
+    @property
+    def phases(self) -> Phases:
+        """The device's time in each kind of command. They overlap, so may exceed the wall time."""
+        return Phases(
+            *(
+                1e-9 * sum(event.profile.end - event.profile.start for event in events)
+                for events in self._events.values()
+            )
+        )
+
+    def scratch(self, size: int) -> Buffer:
+        self._scratch.append(self.device.allocate(size))
+        return self._scratch[-1]
+
+    def upload(self, buffer: Buffer, host: Array, start: int, stop: int) -> None:
+        """Copy a range of the flat bytes `host` to the same place in `buffer`."""
+        staging = self._staging(host, stop - start)
+        step = STAGED_CHUNK_BYTES if staging else stop - start
+        for at in range(start, stop, step):
+            chunk = host[at : min(at + step, stop)]
+            self._write(buffer, _staged(chunk, staging) if staging else chunk, dst_offset=at)
+
+    def upload_columns(self, buffer: Buffer, host: Array, rows: range, columns: range) -> None:
+        """Copy a rectangle of the byte matrix `host` to the same place in `buffer`."""
+        width, pitch = len(columns), host.shape[1]
+        staging = self._staging(host, len(rows) * width)
+        step = max(STAGED_CHUNK_BYTES // width, 1) if staging else len(rows)
+        for row in rows[::step]:
+            chunk = host[row : min(row + step, rows.stop)]
+            if staging:
+                chunk = _staged(chunk[:, columns.start : columns.stop], staging)
+            self._write(
+                buffer,
+                chunk,
+                buffer_origin=(columns.start, row),
+                host_origin=(0 if staging else columns.start, 0),
+                region=(width, len(chunk)),
+                buffer_pitches=(pitch,),
+                host_pitches=(chunk.shape[1],),
+            )
+
+    def launch(
+        self, kernel: cl.Kernel, groups: int, threads: int, *args: object, phase: str = "kernel"
+    ) -> None:
+        with self.device.launch_lock:
+            kernel.set_args(*args)
+            event = cl.enqueue_nd_range_kernel(
+                self._launches, kernel, (groups * threads,), (threads,), wait_for=self._uploaded
+            )
+        self._launched = self._record(phase, event, self._launches)
+
+    def copy_to_image(self, image: cl.Image, buffer: Buffer, rows: range, row_bytes: int) -> None:
+        event = cl.enqueue_copy(
+            self._launches,
+            image,
+            buffer,
+            offset=rows.start * row_bytes,
+            origin=(0, rows.start),
+            region=(image.width, len(rows)),
+        )
+        self._record("pack", event, self._launches)
+
+    def download(self, out: Array, window: Window, buffer: Buffer) -> None:
+        """Copy the dense `buffer` into that window of `out`."""
+        target = out[tuple(slice(axis.start, axis.stop) for axis in window)]
+        if target.flags.c_contiguous:
+            self._read(target.view(np.uint8), buffer)
+            return
+        width = len(window.columns) * out.itemsize
+        self._read(
+            out.view(np.uint8),
+            buffer,
+            buffer_origin=(0, 0, 0),
+            host_origin=(
+                window.columns.start * out.itemsize,
+                window.rows.start,
+                window.batches.start,
+            ),
+            region=(width, len(window.rows), len(window.batches)),
+            buffer_pitches=(width, width * len(window.rows)),
+            host_pitches=(out.shape[2] * out.itemsize, out[0].nbytes),
+        )
+
+    def _staging(self, host: Array, size: int) -> memory.Pool | None:
+        """The pool to copy through, unless the driver is as quick by itself."""
+        pinned = self.device.pinned
+        if pinned is None or size < memory.POOLED_FROM_BYTES or pinned.holds(host):
+            return None
+        return pinned.staging
+
+    def _write(self, buffer: Buffer, host: Array, **where: object) -> None:
+        event = cl.enqueue_copy(self._uploads, buffer, host, is_blocking=False, **where)
+        self._uploaded = self._record("transfer", event, self._uploads)
+
+    def _read(self, host: Array, buffer: Buffer, **where: object) -> None:
+        event = cl.enqueue_copy(
+            self._downloads, host, buffer, is_blocking=False, wait_for=self._launched, **where
+        )
+        self._record("transfer", event, self._downloads)
+
+    def _record(self, phase: str, event: cl.Event, queue: cl.CommandQueue) -> list[cl.Event]:
+        """Keep the event, which keeps its host array alive. Return what other queues wait for."""
+        self._events[phase].append(event)
+        if not self._overlap:
+            return []
+        queue.flush()
+        return [event]
+
+
+def _staged(chunk: Array, pool: memory.Pool) -> Array:
+    copy = pool.take(max(chunk.size, STAGED_CHUNK_BYTES))[: chunk.size].reshape(chunk.shape)
+    copy[...] = chunk
+    return copy

@@ -1,0 +1,101 @@
+"""`tiled`: any product, through local memory and registers."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pyopencl as cl
+
+from engines.kernel import Operands, Plan, Window
+from engines.opencl import arguments, mirrors
+from engines.opencl.base import Detail, DeviceKernel, addend_bytes
+from engines.opencl.cost import Load, Pace, Shape, Work
+from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.programs import gemm_source
+from engines.opencl.tiles import Tile, tiles_for
+from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import GemmProblem
+from engines.ops.rules import Violation
+from engines.planner.tiling import ceil_div, round_up
+
+if TYPE_CHECKING:
+    from engines.opencl.engine import OpenClEngine
+
+TiledPlan = Plan[GemmProblem, Detail[Tile]]
+
+
+class Tiled(DeviceKernel[GemmProblem, Tile]):
+    name = "tiled"
+    operations = ("gemm", "gemmlowp")
+
+    def __init__(self, engine: "OpenClEngine") -> None:
+        super().__init__(engine)
+        self.tiles = tiles_for(self.device)
+        # A GPU gains from a program for each layout. On a CPU, compiling them would cost more.
+        self.specialize = not self.device.is_cpu
+
+    def validate(self, problem: GemmProblem) -> Iterator[Violation]:
+        yield from self.check_float64("float64" in (problem.accumulator, problem.out_dtype))
+        yield from self.check_memory(problem, [addend_bytes(problem)])
+
+    def estimate(self, problem: GemmProblem) -> list[TiledPlan]:
+        tiles = (tile for tile in self.tiles if tile.fits(self.device, problem.accumulator))
+        return [self.plan_tile(problem, tile) for tile in tiles]
+
+    def plan_tile(self, problem: GemmProblem, tile: Tile) -> TiledPlan:
+        pace = self.engine.rates.paces.get(tile.name, Pace())
+        depth = round_up(problem.sections * problem.k, tile.k)
+
+        def work(shape: Shape) -> Work:
+            return self.loop_work(problem, shape, _groups(shape, tile), pace, depth)
+
+        info = KernelInfo(
+            name=self.name,
+            lhs_info=LhsInfo(m0=tile.item_m, k0=tile.k, v0=tile.m // tile.item_m),
+            rhs_info=RhsInfo(n0=tile.item_n, k0=tile.k, h0=tile.n // tile.item_n),
+        )
+        return self.plan(problem, tile, info, Load(work, tile.m, tile.n, addend_bytes(problem)))
+
+    def build(self, problem: GemmProblem, config: Tile) -> cl.Kernel:
+        defines = arguments.epilogue_defines(problem) | {
+            "TILE_M": config.m,
+            "TILE_N": config.n,
+            "TILE_K": config.k,
+            "ITEM_M": config.item_m,
+            "ITEM_N": config.item_n,
+            "THREADS": config.threads,
+            "CONVOLUTION": problem.patches is not None,
+        }
+        if self.specialize:
+            for side, stack in (("A", problem.a), ("B", problem.b)):
+                defines[f"{side}_TRANSPOSED"] = stack.transposed
+                defines[f"{side}_ALIGNED"] = stack.columns % 4 == 0
+        options = []
+        narrow = DTYPES[problem.accumulator].size == 4
+        if config.registers and narrow and self.device.vendor == "nvidia":
+            options.append(f"-cl-nv-maxrregcount={config.registers}")
+        source = gemm_source(["panels", "tiled"], defines)
+        return self.device.programs.kernel("tiled", source, options)
+
+    def enqueue(
+        self, pipeline: Pipeline, plan: TiledPlan, operands: Operands, part: Window, out: Buffer
+    ) -> None:
+        problem, tile = plan.problem, plan.detail.config
+        pipeline.launch(
+            plan.program,
+            _groups((len(part.batches), len(part.rows), len(part.columns)), tile),
+            tile.threads,
+            arguments.box_record(part),
+            arguments.stack_record(problem.a),
+            arguments.stack_record(problem.b),
+            arguments.patches_record(problem.patches),
+            mirrors.a_rows(pipeline, problem, operands["a"], part),
+            mirrors.b_columns(pipeline, problem, operands["b"], part),
+            arguments.epilogue_record(problem),
+            *mirrors.epilogue_buffers(pipeline, problem, operands, part),
+            out,
+        )
+
+
+def _groups(shape: Shape, tile: Tile) -> int:
+    return shape[0] * ceil_div(shape[1], tile.m) * ceil_div(shape[2], tile.n)
