@@ -1,0 +1,178 @@
+"""What is done to one block of B: pack it, and multiply rows of A by it.
+
+A block is some columns of B over one block of K, as panels of [step][panel_columns] words. Each
+panel ends with one more row, for its column sums. A *strip* is the TILE_ROWS rows of A that meet
+every panel of the block in turn; the block stays in L2 while the strips pass.
+
+A worker's scratch begins with a strip's row sums, and then a table of addresses.
+"""
+
+from typing import Any
+
+from engines.cpu.epilogue import finish_box
+from engines.cpu.machine import ISA, TILE_ROWS
+from engines.cpu.native import call, compiled, write
+from engines.cpu.work import batch_offset, ceil_div, out_address
+
+TABLE_AT = 64
+STRIP_PITCH = 8  # Words from one step of a packed strip to the next.
+PANEL_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
+
+
+@compiled
+def k_range(work: Any, k_index: int) -> tuple[int, int, int, int]:
+    """First section and first element of a block of K, each with its count.
+
+    A block is a part of one section, or several whole ones.
+    """
+    if work.k_block < work.k:
+        section, part = divmod(k_index, ceil_div(work.k, work.k_block))
+        return section, 1, part * work.k_block, min(work.k_block, work.k - part * work.k_block)
+    section = k_index * work.section_block
+    return section, min(work.section_block, work.sections - section), 0, work.k
+
+
+@compiled
+def pack_block(
+    work: Any, own: int, b: int, k_index: int, column: int, columns: int, target: int,
+    panel_stride: int,
+) -> None:  # fmt: skip
+    section, sections, first, k = k_range(work, k_index)
+    steps, table = ceil_div(k, work.depth), own + TABLE_AT
+    for each in range(sections):
+        source = b + ((section + each) * work.k + first) * work.b_row_stride
+        source += column * work.b_column_stride
+        packed = target + each * steps * PANEL_ROW_BYTES
+        if not work.b_along:
+            call(work.pack_b, source, work.b_row_stride, columns, k, packed, panel_stride)
+            continue
+        for group in range(0, columns, work.b_group):
+            count = min(work.b_group, columns - group)
+            for line in range(count):
+                write(table + 8 * line, source + (group + line) * work.b_column_stride)
+            panel, within = divmod(group, work.panel_columns)
+            call(
+                work.pack_b, table, count, k, packed + panel * panel_stride + within * work.sum_size
+            )
+
+    if work.needs_column_sums:  # They are the product of a row of ones with the panel.
+        write(table, work.ones)
+        for index in range(ceil_div(columns, work.panel_columns)):
+            panel = target + index * panel_stride
+            count = min(work.panel_columns, columns - index * work.panel_columns)
+            sums = panel + work.panel_bytes - PANEL_ROW_BYTES
+            call(work.tile, 1, count, table, 1, sections * steps, 0, panel, sums, 0, 0, panel, 0)
+
+
+@compiled
+def _point_at_rows(
+    work: Any, table: int, a: int, row: int, rows: int, section: int, sections: int, first: int
+) -> None:
+    """Fill the table with where each section of each row begins."""
+    if not work.convolving:
+        start = a + row * work.a_row_stride + first * work.a_column_stride
+        for i in range(rows):
+            write(table + 8 * i, start + i * work.a_row_stride)
+        return
+    line, x = divmod(row, work.out_width)
+    image, y = divmod(line, work.out_height)
+    first_tap_y, first_tap_x = divmod(section, work.filter_width)
+    for i in range(rows):
+        tap_y, tap_x = first_tap_y, first_tap_x
+        for each in range(sections):
+            pixel_y = y * work.stride_y + tap_y * work.dilation_y - work.top
+            pixel_x = x * work.stride_x + tap_x * work.dilation_x - work.left
+            start = work.padding
+            if 0 <= pixel_y < work.height and 0 <= pixel_x < work.width:
+                pixel = (image * work.height + pixel_y) * work.width + pixel_x
+                start = a + pixel * work.a_row_stride + first * work.a_size
+            write(table + 8 * (each * TILE_ROWS + i), start)
+            tap_y, tap_x = (tap_y, tap_x + 1) if tap_x + 1 < work.filter_width else (tap_y + 1, 0)
+        x += 1
+        if x == work.out_width:
+            x, y = 0, y + 1
+            if y == work.out_height:
+                y, image = 0, image + 1
+
+
+@compiled
+def _pack_strip(
+    work: Any, own: int, strip: int, a: int, row: int, rows_left: int, sections: int, first: int,
+    k: int,
+) -> None:  # fmt: skip
+    """Interleave the strip's rows, and point the table at the copy."""
+    table, place = own + TABLE_AT, strip % work.strips_per_pack
+    packed = own + work.strips_at + place * work.strip_bytes
+    if work.a_along:
+        section_bytes = ceil_div(k, work.depth) * STRIP_PITCH * work.sum_size
+        for each in range(sections):
+            entry, rows = table + each * TILE_ROWS * 8, min(TILE_ROWS, rows_left)
+            call(work.pack_a, entry, rows, k, packed + each * section_bytes)
+    elif place == 0:  # Several strips at once, so that whole cache lines of A are used.
+        source = a + row * work.a_row_stride + first * work.a_column_stride
+        rows = min(work.strips_per_pack * TILE_ROWS, rows_left)
+        call(work.pack_a, source, work.a_column_stride, rows, k, packed, work.strip_bytes)
+    for i in range(TILE_ROWS):
+        write(table + 8 * i, packed + i * work.sum_size)
+
+
+@compiled
+def multiply_block(
+    address: int, work: Any, own: int, block: int, panel_stride: int, partial_sums: int,
+    batch: int, k_index: int, first_row: int, row_count: int, column: int, columns: int,
+) -> None:  # fmt: skip
+    """Add the block's terms to a box of sums, and after the last block of K, finish the box.
+
+    Sums that cannot wait in `out` for the next block wait at `partial_sums`.
+    """
+    section, sections, first, k = k_range(work, k_index)
+    table, a = own + TABLE_AT, work.a + batch_offset(work.a_runs, batch)
+    runs, steps, a_step = sections, ceil_div(k, work.depth), work.sum_size
+    if work.pack_a:
+        runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
+    stride = work.n * work.out_size if work.sums_in_out else work.task_columns * work.sum_size
+    panels = ceil_div(columns, work.panel_columns)
+
+    for strip in range(ceil_div(row_count, TILE_ROWS)):
+        row, rows_left = first_row + strip * TILE_ROWS, row_count - strip * TILE_ROWS
+        rows = min(TILE_ROWS, rows_left)
+        _point_at_rows(work, table, a, row, rows, section, sections, first)
+        if work.pack_a:
+            _pack_strip(work, own, strip, a, row, rows_left, sections, first, k)
+        if work.sums_in_out:
+            sums = out_address(work, batch, row, column)
+        else:
+            sums = (
+                partial_sums + strip * TILE_ROWS * stride
+                if work.k_blocks > 1
+                else own + work.sums_at
+            )
+        if work.needs_row_sums:
+            ones = work.ones
+            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, ones, 0)
+
+        for index in range(panels):
+            panel, within = block + index * panel_stride, index * work.panel_columns
+            count, tile = min(work.panel_columns, columns - within), sums + within * work.sum_size
+            call(
+                work.tile,
+                rows,
+                count,
+                table,
+                runs,
+                steps,
+                a_step,
+                panel,
+                tile,
+                stride,
+                k_index,
+                panel,
+                0,
+            )
+            if work.subtract_zero_points:
+                call(
+                    work.subtract_zero_points, address, tile, stride, row, column + within, rows,
+                    count, own, panel + work.panel_bytes - PANEL_ROW_BYTES, sections * k,
+                )  # fmt: skip
+        if work.finish and k_index == work.k_blocks - 1:
+            finish_box(address, work, sums, stride, batch, row, column, rows, columns)

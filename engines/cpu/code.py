@@ -1,0 +1,279 @@
+"""A thin layer over llvmlite's builder, so that vector code reads like the arithmetic it does.
+
+Addresses are 64-bit integers, and integers are signed. A scalar or a Python number that meets a
+vector is broadcast to it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar, cast
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from engines.cpu.machine import ISA
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+Vector = ir.VectorType
+Type = Any
+CaseT = TypeVar("CaseT")
+
+CACHE_LINE = 64
+
+
+def element_of(kind: Type) -> Type:
+    return kind.element if isinstance(kind, Vector) else kind
+
+
+def size_of(kind: Type) -> int:
+    if isinstance(kind, Vector):
+        return int(kind.count) * size_of(kind.element)
+    return 4 if kind == F32 else 8 if kind == F64 else int(kind.width) // 8
+
+
+def suffix(kind: Type) -> str:
+    """How the name of an overloaded LLVM intrinsic spells a type."""
+    return (
+        f"v{kind.count}{suffix(kind.element)}" if isinstance(kind, Vector) else kind.intrinsic_name
+    )
+
+
+Operator = Callable[["Value", "Value | float"], "Value"]
+
+
+def _operator(integer: str, real: str = "", reflected: bool = False) -> Operator:
+    def apply(self: "Value", other: "Value | float") -> "Value":
+        x, y = self.code.alike(other, self) if reflected else self.code.alike(self, other)
+        return Value(x.code, getattr(x.code.builder, real if x.real else integer)(x.ir, y.ir))
+
+    return apply
+
+
+def _comparison(relation: str) -> Operator:
+    def apply(self: "Value", other: "Value | float") -> "Value":
+        x, y = self.code.alike(self, other)
+        compare = x.code.builder.fcmp_ordered if x.real else x.code.builder.icmp_signed
+        return Value(x.code, compare(relation, x.ir, y.ir))
+
+    return apply
+
+
+class Value:
+    def __init__(self, code: "Code", value: Any) -> None:
+        self.code, self.ir, self.type = code, value, value.type
+        self.element = element_of(value.type)
+        self.lanes: int = getattr(value.type, "count", 1)
+        self.real = self.element in (F32, F64)
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", reflected=True)
+    __floordiv__ = _operator("udiv")  # Of values that are not negative.
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", reflected=True)
+    __rshift__ = _operator("ashr")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    equals, differs = _comparison("=="), _comparison("!=")  # Both are false beside NaN.
+
+    def __neg__(self) -> "Value":
+        return Value(self.code, self.code.builder.fneg(self.ir)) if self.real else 0 - self
+
+    def _with_element(self, element: Type) -> Type:
+        return Vector(element, self.lanes) if isinstance(self.type, Vector) else element
+
+    def cast(self, instruction: str, element: Type) -> "Value":
+        """Apply one of LLVM's conversions to every lane."""
+        convert = getattr(self.code.builder, instruction)
+        return Value(self.code, convert(self.ir, self._with_element(element)))
+
+    def to(self, element: Type, signed: bool = True) -> "Value":
+        """Convert by value. Integers wrap, and reals must fit."""
+        wider, to_real = size_of(element) > size_of(self.element), element in (F32, F64)
+        if self.real:
+            instruction = ("fpext" if wider else "fptrunc") if to_real else "fptosi"
+        else:
+            instruction = "sitofp" if to_real else "trunc"
+            if wider and not to_real:
+                instruction = "sext" if signed else "zext"
+        return self.cast(instruction, element)
+
+    def view(self, element: Type) -> "Value":
+        """The same bits, as a vector of another element."""
+        kind = Vector(element, size_of(self.type) // size_of(element))
+        return Value(self.code, self.code.builder.bitcast(self.ir, kind))
+
+    def splat(self, lanes: int) -> "Value":
+        one = self.code.builder.insert_element(Vector(self.type, 1)(None), self.ir, I32(0))
+        return Value(self.code, one).pick([0] * lanes)
+
+    def pick(self, lanes: Iterable[int], second: "Value | None" = None) -> "Value":
+        """Choose lanes of this vector followed by `second`."""
+        chosen = list(lanes)
+        mask = Vector(I32, len(chosen))(chosen)
+        return Value(
+            self.code, self.code.builder.shuffle_vector(self.ir, (second or self).ir, mask)
+        )
+
+    def zip(self, other: "Value") -> "Value":
+        """Alternate the lanes of two vectors."""
+        return self.pick((i // 2 + i % 2 * self.lanes for i in range(2 * self.lanes)), other)
+
+
+class Variable:
+    """A value that changes in a loop. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._code = initial.code
+        self._slot = cgutils.alloca_once(self._code.builder, initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._code, self._code.builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._code.builder.store(new.ir, self._slot)
+
+
+class Code:
+    """The body of one function."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def constant(self, kind: Type, number: Any) -> Value:
+        if isinstance(kind, Vector) and not isinstance(number, list):
+            number = [number] * kind.count
+        return Value(self, kind(number))
+
+    def alike(self, x: Value | float, y: Value | float) -> tuple[Value, Value]:
+        """Bring two operands to one type. Two Python numbers become int64."""
+        values = [each for each in (x, y) if isinstance(each, Value)]
+        kind = next((each.type for each in values if isinstance(each.type, Vector)), None)
+        kind = kind or (values[0].type if values else I64)
+
+        def fit(each: Value | float) -> Value:
+            if not isinstance(each, Value):
+                return self.constant(kind, each)
+            return each if each.type == kind else each.splat(kind.count)
+
+        return fit(x), fit(y)
+
+    def call(self, name: str, result: Type, *arguments: Value) -> Value:
+        signature = ir.FunctionType(result, [each.type for each in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return Value(self, self.builder.call(function, [each.ir for each in arguments]))
+
+    def lanewise(self, intrinsic: str, first: Value, *others: Value | float) -> Value:
+        """Call an LLVM intrinsic whose operands and result share one type."""
+        rest = (self.alike(first, each)[1] for each in others)
+        return self.call(f"llvm.{intrinsic}.{suffix(first.type)}", first.type, first, *rest)
+
+    def where(self, condition: Value, then: Value | float, otherwise: Value | float) -> Value:
+        x, y = self.alike(then, otherwise)
+        return Value(self, self.builder.select(condition.ir, x.ir, y.ir))
+
+    def clip(self, x: Value, low: Value | float, high: Value | float) -> Value:
+        """NaN stays NaN."""
+        raised = self.where(x < low, low, x)
+        return self.where(raised > high, high, raised)
+
+    def least(self, x: Value, y: Value | int) -> Value:
+        return self.where(x < y, x, y)
+
+    def lanes_below(self, count: Value, lanes: int) -> Value:
+        return self.constant(Vector(I32, lanes), list(range(lanes))) < count.to(I32)
+
+    # Control flow
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        first, last = self.alike(start, stop)
+        builder, index = self.builder, Variable(first)
+        body, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch((first < last).ir, body, after)
+        builder.position_at_end(body)
+        yield index.value
+        index.value += step
+        latch = builder.cbranch((index.value < last).ir, body, after)
+        latch.set_metadata("llvm.loop", self._as_written())
+        builder.position_at_end(after)
+
+    def _as_written(self) -> Any:
+        """Loop metadata that stops LLVM's unrolling and vectorising, which only cost time here."""
+        module = self.builder.module
+        hint = module.add_metadata(["llvm.loop.disable_nonforced"])
+        node = ir.MDValue(module, [], name=str(len(module.metadata)))
+        node.operands = (node, hint)
+        return node
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        return cast(AbstractContextManager[None], self.builder.if_then(condition.ir))
+
+    def cases(self, selector: Value, cases: dict[int, CaseT]) -> Iterator[CaseT]:
+        """Iterate at compile time over what `selector` may be at run time."""
+        after = self.builder.append_basic_block()
+        switch = self.builder.switch(selector.ir, after)
+        for number, case in cases.items():
+            block = self.builder.append_basic_block()
+            switch.add_case(selector.type(number), block)
+            self.builder.position_at_end(block)
+            yield case
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    def branches(self, condition: Value) -> Iterator[bool]:
+        return self.cases(condition, {1: True, 0: False})
+
+    def chunks(self, count: Value, size: int) -> Iterator[tuple[Value, Value | None]]:
+        """Yield (start, None) inside a loop over whole chunks, then (start, rest) for any rest."""
+        whole = count // size * size
+        with self.loop(0, whole, size) as start:
+            yield start, None
+        with self.when(whole < count):
+            yield whole, count - whole
+
+    # Memory. With a `count`, only that many lanes are touched, and the others load as zero.
+
+    def _pointer(self, base: Value, offset: Value | int, kind: Type) -> Value:
+        start = self.builder.inttoptr(base.ir, I8.as_pointer())
+        byte = self.builder.gep(start, [self.alike(base, offset)[1].ir])
+        return Value(self, self.builder.bitcast(byte, kind.as_pointer()))
+
+    def load(
+        self, kind: Type, base: Value, offset: Value | int = 0, count: Value | None = None
+    ) -> Value:
+        pointer, zero = self._pointer(base, offset, kind), self.constant(kind, 0)
+        if count is None:
+            return Value(self, self.builder.load(pointer.ir, align=1))
+        if size_of(kind.element) >= ISA.masked_bytes:
+            mask, name = self.lanes_below(count, kind.count), f"llvm.masked.load.{suffix(kind)}.p0"
+            return self.call(name, kind, pointer, self.constant(I32, 1), mask, zero)
+        bounce = cgutils.alloca_once_value(self.builder, zero.ir)
+        self._copy(bounce, pointer.ir, count, kind)
+        return Value(self, self.builder.load(bounce))
+
+    def store(
+        self, value: Value, base: Value, offset: Value | int = 0, count: Value | None = None
+    ) -> None:
+        pointer = self._pointer(base, offset, value.type)
+        if count is None:
+            self.builder.store(value.ir, pointer.ir, align=1)
+        elif size_of(value.element) >= ISA.masked_bytes:
+            mask = self.lanes_below(count, value.lanes)
+            name = f"llvm.masked.store.{suffix(value.type)}.p0"
+            self.call(name, ir.VoidType(), value, pointer, self.constant(I32, 1), mask)
+        else:
+            bounce = cgutils.alloca_once_value(self.builder, value.ir)
+            self._copy(pointer.ir, bounce, count, value.type)
+
+    def _copy(self, target: Any, source: Any, count: Value, kind: Type) -> None:
+        cgutils.raw_memcpy(self.builder, target, source, count.ir, size_of(kind.element))
+
+    def prefetch(self, base: Value, offset: Value | int = 0, level: int = 1) -> None:
+        """Ask for a cache line in L1 or L2. Any address will do: a prefetch never faults."""
+        options = (self.constant(I32, each) for each in (0, 4 - level, 1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(base, offset, I8), *options)

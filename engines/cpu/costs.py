@@ -1,0 +1,92 @@
+"""The CPU's cycle model.
+
+A plan counts what its busiest thread does, in the units below. Calibration finds the cycles that
+each unit takes on this machine, and a term is the sum over its units.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from engines.cpu.epilogue import finish_for, only_copies
+from engines.cpu.machine import Caches
+from engines.kernel import Terms
+from engines.ops.problem import FloatEpilogue, GemmProblem
+
+Counts = Mapping[str, float]
+
+_TRANSCENDENTAL = {"soft_relu", "elu", "logistic", "tanh", "swish", "gelu", "gelu_tanh"}
+
+
+class Unit(NamedTuple):
+    term: str
+    typical_cycles: float  # Where calibration starts from.
+
+
+UNITS = {
+    # Vector multiply-adds in a tile, by arithmetic.
+    "mac.float32": Unit("mac", 0.8),
+    "mac.float64": Unit("mac", 0.8),
+    "mac.complex64": Unit("mac", 1.7),
+    "mac.bfloat16": Unit("mac", 1.0),
+    "mac.int8": Unit("mac", 0.8),
+    "mac.int16": Unit("mac", 1.2),
+    # Vectors of B that `gemv` loads, its multiply-adds, and the dot products that it closes.
+    "stream.load": Unit("mac", 1.0),
+    "stream.mac": Unit("mac", 1.0),
+    "stream.dot": Unit("merge", 4.0),
+    "multiply": Unit("mac", 2.0),
+    # Vectors packed, and elements of A copied by NumPy.
+    "pack.across": Unit("prepare", 3.0),
+    "pack.along": Unit("prepare", 6.0),
+    "stage": Unit("prepare", 4.0),
+    # Calls of a routine, vectors of sums stored, and vectors finished.
+    "call": Unit("merge", 40.0),
+    "merge": Unit("merge", 2.0),
+    "finish": Unit("merge", 2.0),
+    "finish.costly": Unit("merge", 25.0),
+    # Cache lines that come from L3, and from memory, without arithmetic to hide behind.
+    "line.l3": Unit("transfer", 2.0),
+    "line.memory": Unit("transfer", 10.0),
+    # The same for strips of A and of sums, which tiles mostly hide.
+    "line.l3.passing": Unit("transfer", 1.0),
+    "line.memory.passing": Unit("transfer", 3.0),
+    # A window's Python, and bringing in other threads.
+    "window": Unit("launch", 30e3),
+    "team": Unit("launch", 30e3),
+}
+
+
+@dataclass(frozen=True)
+class Rates:
+    hertz: float
+    cycles: dict[str, float]  # For each unit.
+
+    def terms(self, counts: Counts) -> Terms:
+        totals: dict[str, float] = defaultdict(float, mac=0.0)
+        for name, count in counts.items():
+            totals[UNITS[name].term] += count * self.cycles[name]
+        return Terms(**totals)
+
+
+TYPICAL_RATES = Rates(3e9, {name: unit.typical_cycles for name, unit in UNITS.items()})
+
+
+def line_counts(caches: Caches, footprint: float, moved: float) -> dict[str, float]:
+    """Split `moved` bytes by where they come from, given the `footprint` of the whole job."""
+    beyond_l2 = min(max(2 * footprint / caches.l2 - 1, 0), 1)
+    beyond_l3 = min(max(2 * footprint / caches.l3 - 0.75, 0), 1)
+    lines = moved / 64 * beyond_l2
+    return {"line.l3": lines * (1 - beyond_l3), "line.memory": lines * beyond_l3}
+
+
+def finish_counts(problem: GemmProblem, vectors: float) -> dict[str, float]:
+    if only_copies(finish_for(problem)):
+        return {}
+    epilogue = problem.epilogue
+    if isinstance(epilogue, FloatEpilogue):
+        costly = epilogue.activation in _TRANSCENDENTAL
+    else:
+        costly = epilogue.stage is not None
+    return {"finish.costly" if costly else "finish": vectors}

@@ -1,0 +1,35 @@
+"""The CPU engine and its list of kernels."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numba
+
+from engines import ops
+from engines.cpu import machine
+from engines.cpu.blocked import Hybrid, Interleaved
+from engines.cpu.calibrate import measure_rates
+from engines.cpu.costs import Rates
+from engines.cpu.elementwise import Elementwise
+from engines.cpu.gemv import Gemv
+from engines.cpu.host import Host
+from engines.planner.calibration import calibrated, fingerprint
+
+KERNELS = (Interleaved, Hybrid, Gemv, Elementwise)
+
+
+class CpuEngine(Host):
+    def __init__(self, cache_dir: Path, threads: int | None = None) -> None:
+        threads = threads or machine.usable_threads()
+        tables = fingerprint(Path(ops.__file__).parent)  # Activations are compiled in.
+        version = fingerprint(Path(__file__).parent, machine.TARGET, numba.__version__, tables)
+        folder = cache_dir / "cpu" / version
+        super().__init__(folder, threads)
+        self.kernels = [kernel(self) for kernel in KERNELS]
+        self.rates = calibrated(
+            folder / f"rates-{threads}.json", Rates, lambda: measure_rates(self)
+        )
+        self.hertz = self.rates.hertz
+
+    def describe_rates(self) -> Mapping[str, float]:
+        return {"hertz": self.hertz} | {f"cycles.{k}": v for k, v in self.rates.cycles.items()}

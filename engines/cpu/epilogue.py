@@ -1,0 +1,232 @@
+"""Routines that turn sums into results, a strip at a time, while the strip is still in L1."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from engines.cpu import elements
+from engines.cpu.arithmetic import Arithmetic
+from engines.cpu.code import F32, I32, I64, Code, Value, Vector
+from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as, store_as
+from engines.cpu.jit import Routine
+from engines.cpu.native import call, compiled
+from engines.cpu.transcendental import math_for
+from engines.cpu.work import Work, batch_offset, field, out_address
+from engines.ops.activations import ACTIVATIONS
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import FloatEpilogue, GemmProblem, StageKind
+
+Loader = Callable[[str, str], Value]  # (operand, dtype) to the lanes that match the sums.
+
+
+@dataclass(frozen=True)
+class _Finish(Routine):
+    """out[:rows, :columns] = epilogue(sums), where `column` is the first column's place in N.
+
+    `sums` may be `out` itself.
+    """
+
+    accumulator: str
+    dtype: str
+    bias: bool
+
+    def emit(
+        self, code: Code, work: Value, sums: Value, sums_stride: Value, out: Value, c: Value,
+        column: Value, rows: Value, columns: Value,
+    ) -> None:  # fmt: skip
+        element, width = STORAGE[self.accumulator], elements.lanes_per_element(self.accumulator)
+        lanes = lanes_of(element)
+        out_stride = field(work, "n") * DTYPES[self.dtype].size
+        c_stride = field(work, "c_row_stride")
+        starts = {
+            name: field(work, name) + column * DTYPES[self.accumulator].size
+            for name in ("bias", "multiplier", "shift")
+        }
+        apply = self._prepare(code, work)
+        with code.loop(0, rows) as row:
+            starts["sums"], starts["c"] = sums + row * sums_stride, c + row * c_stride
+            for first, rest in code.chunks(columns * width, lanes):
+
+                def load(name: str, dtype: str, first: Value = first, rest: Any = rest) -> Value:
+                    if name == "c of the row":
+                        return broadcast_as(element, dtype, lanes, starts["c"], 0)
+                    return load_as(STORAGE[dtype], dtype, lanes, starts[name], first, rest)
+
+                store_as(self.dtype, apply(load), out + row * out_stride, first, rest)
+
+    def _prepare(self, code: Code, work: Value) -> Callable[[Loader], Value]:
+        """Read the scalars, ahead of the loops, and return what emits one vector of results."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FloatFinish(_Finish):
+    alpha: str | None  # "real", "complex", or None for 1.
+    beta: str | None  # Likewise, but None for no `c`.
+    c_is_column: bool
+    activation: str
+
+    def _prepare(self, code: Code, work: Value) -> Callable[[Loader], Value]:
+        dtype = self.accumulator
+        names = (
+            "alpha_real",
+            "alpha_imaginary",
+            "beta_real",
+            "beta_imaginary",
+            "activation_a",
+            "activation_b",
+        )
+        element = STORAGE[dtype]
+        scalars = {name: field(work, name).to(element).splat(lanes_of(element)) for name in names}
+
+        def scaled(x: Value, name: str, kind: str | None) -> Value:
+            real, imaginary = scalars[f"{name}_real"], scalars[f"{name}_imaginary"]
+            if kind == "complex":
+                return elements.complex_product(x, real, imaginary)
+            return x * real if kind else x
+
+        def apply(load: Loader) -> Value:
+            x = scaled(load("sums", dtype), "alpha", self.alpha)
+            if self.beta:
+                x += scaled(
+                    load("c of the row" if self.c_is_column else "c", dtype), "beta", self.beta
+                )
+            if self.bias:
+                x += load("bias", dtype)
+            formula = ACTIVATIONS[self.activation].formula
+            result: Value = formula(
+                math_for(x), x, scalars["activation_a"], scalars["activation_b"]
+            )
+            return result
+
+        return apply
+
+
+@dataclass(frozen=True)
+class IntegerFinish(_Finish):
+    stage: StageKind | None
+
+    def _prepare(self, code: Code, work: Value) -> Callable[[Loader], Value]:
+        offset, low, high = (field(work, name) for name in ("offset", "low", "high"))
+
+        def apply(load: Loader) -> Value:
+            x = load("sums", "int32")
+            if self.bias:
+                x = code.lanewise("sadd.sat", x, load("bias", "int32"))
+            if self.stage is None:
+                return x
+            if self.stage == "integer":
+                y = (x + offset.to(I32)) * load("multiplier", "int32") >> load("shift", "int32")
+            elif self.stage in ("double", "single"):
+                scale = _round_twice if self.stage == "double" else _round_once
+                y = scale(x, load("multiplier", "int32"), load("shift", "int32"))
+                y = code.lanewise("sadd.sat", y, offset.to(I32)) if y.element == I32 else y + offset
+            else:
+                y = _scale_real(self.stage, x.to(F32) * load("multiplier", "float32"), offset)
+            return code.clip(y, low.to(y.element), high.to(y.element))
+
+        return apply
+
+
+def _round_once(x: Value, multiplier: Value, shift: Value) -> Value:
+    bits = shift.to(I64) + 31
+    return (x.to(I64) * multiplier.to(I64) + (1 << bits - 1)) >> bits
+
+
+def _round_twice(x: Value, multiplier: Value, shift: Value) -> Value:
+    code = x.code
+    left, right = code.lanewise("smax", -shift, 0), code.lanewise("smax", shift, 0)
+    high = code.least(((x << left).to(I64) * multiplier.to(I64) + 2**30) >> 31, 2**31 - 1).to(I32)
+    # Ties go away from zero, so a negative value needs one more to round up.
+    mask = (1 << right) - 1
+    threshold = (mask >> 1) - (high >> 31)
+    return code.where(high & mask > threshold, (high >> right) + 1, high >> right)
+
+
+def _scale_real(stage: StageKind, y: Value, zero_point: Value) -> Value:
+    code = y.code
+    if stage == "half_even":  # In integers from here: float32 would round a large zero point.
+        return code.lanewise("rint", code.clip(y, -(2.0**40), 2.0**40)).to(I64) + zero_point
+    y += zero_point.to(F32)
+    return code.lanewise("round", y) if stage == "half_away" else y
+
+
+@dataclass(frozen=True)
+class SubtractZeroPoints(Routine):
+    """Correct the sums of one block of `k` terms, by Σ(a − α)(b − β) = Σab − αΣb − β(Σa − kα).
+
+    `row_sums` holds Σa, and each panel's Σb stands in its row at `column_sums`. `shift` is what
+    packing added to B.
+    """
+
+    arithmetic: Arithmetic
+    of_a: bool
+    of_b: bool
+    shift: int
+
+    def emit(
+        self, code: Code, work: Value, sums: Value, sums_stride: Value, row: Value, column: Value,
+        rows: Value, columns: Value, row_sums: Value, column_sums: Value, k: Value,
+    ) -> None:  # fmt: skip
+        vector = Vector(I32, lanes_of(I32))
+        a_points, b_points = field(work, "a_zero_point"), field(work, "b_zero_point")
+        for first, rest in code.chunks(columns, vector.count):
+            b_point = code.constant(vector, self.shift)
+            if self.of_b:
+                b_point += code.load(vector, b_points, (column + first) * 4, rest)
+            with code.loop(0, rows) as i:
+                a_point = code.constant(I32, 0)
+                target = sums + i * sums_stride
+                x = code.load(vector, target, first * 4, rest)
+                if self.of_a:
+                    a_point = code.load(I32, a_points, (row + i) * 4)
+                    x -= a_point * code.load(vector, column_sums, first * 4)
+                if self.of_b or self.shift:
+                    x -= b_point * (code.load(I32, row_sums, i * 4) - k.to(I32) * a_point)
+                code.store(x, target, first * 4, rest)
+
+
+def finish_for(problem: GemmProblem) -> _Finish:
+    epilogue = problem.epilogue
+    common = problem.accumulator, epilogue.dtype, epilogue.bias
+    if not isinstance(epilogue, FloatEpilogue):
+        return IntegerFinish(*common, epilogue.stage)
+
+    def kind(scalar: complex) -> str:
+        return "complex" if scalar.imag else "real"
+
+    alpha = None if epilogue.alpha == 1 else kind(epilogue.alpha)
+    beta = kind(epilogue.beta) if epilogue.c else None
+    c_is_column = epilogue.c is not None and epilogue.c.columns == 1
+    return FloatFinish(*common, alpha, beta, c_is_column, epilogue.activation)
+
+
+def only_copies(finish: _Finish) -> bool:
+    plain = finish.accumulator, finish.accumulator, False
+    return finish in (
+        FloatFinish(*plain, None, None, False, "identity"),
+        IntegerFinish(*plain, None),
+    )
+
+
+def describe_epilogue(work: Work, problem: GemmProblem) -> None:
+    epilogue = problem.epilogue
+    if isinstance(epilogue, FloatEpilogue):
+        work.alpha_real, work.alpha_imaginary = epilogue.alpha.real, epilogue.alpha.imag
+        work.beta_real, work.beta_imaginary = epilogue.beta.real, epilogue.beta.imag
+        work.activation_a, work.activation_b = epilogue.activation_a, epilogue.activation_b
+        if epilogue.c:
+            work.describe("c", epilogue.c)
+    else:
+        work.offset, work.low, work.high = epilogue.offset, epilogue.low, epilogue.high
+
+
+@compiled
+def finish_box(
+    address: int, work: Any, sums: int, stride: int, batch: int, row: int, column: int, rows: int,
+    columns: int,
+) -> None:  # fmt: skip
+    c = work.c + batch_offset(work.c_runs, batch)
+    c += row * work.c_row_stride + column * work.c_column_stride
+    out = out_address(work, batch, row, column)
+    call(work.finish, address, sums, stride, out, c, column, rows, columns)

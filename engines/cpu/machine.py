@@ -1,0 +1,99 @@
+"""What the engine needs to know of its host: instruction set, caches and usable cores."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from numba.core.registry import cpu_target
+
+CPUS = Path("/sys/devices/system/cpu")
+TILE_ROWS = 6
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    vector_bytes: int
+    registers: int
+    masked_bytes: float  # The narrowest element that loads and stores can mask.
+    features: frozenset[str]
+
+    @property
+    def tile_vectors(self) -> int:
+        """A tile keeps TILE_ROWS × this many sums in registers, beside a row of B and one of A."""
+        return (self.registers - 1) // (TILE_ROWS + 1)
+
+    def __contains__(self, feature: str) -> bool:
+        return feature in self.features
+
+
+# Numba's target rather than the host's, so that NUMBA_CPU_FEATURES narrows ours too.
+TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
+
+
+def _instruction_set(triple: str, flags: str) -> InstructionSet:
+    features = frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
+    if {"avx512f", "avx512bw", "avx512vl"} <= features:
+        return InstructionSet("avx512", 64, 32, 1, features)
+    if {"avx2", "fma"} <= features:
+        return InstructionSet("avx2", 32, 16, 4, features)
+    if triple.startswith(("aarch64", "arm64")):
+        return InstructionSet("generic", 16, 32, math.inf, features | {"neon"})
+    return InstructionSet("generic", 16, 16, math.inf, features)
+
+
+ISA = _instruction_set(TARGET[0], TARGET[2])
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Bytes of data cache. The defaults are modest, for systems that do not say."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10  # A thread's share.
+    l3: int = 8 << 20
+
+
+def read_caches(cpu: Path = CPUS / "cpu0") -> Caches:
+    sizes = {}
+    for folder in cpu.glob("cache/index*"):
+        level, size = _read(folder / "level"), _read(folder / "size")
+        if level in ("1", "2", "3") and size and _read(folder / "type") != "Instruction":
+            sharers = int(_read(folder / "shared_cpu_map").replace(",", "") or "1", 16).bit_count()
+            sizes[f"l{level}"] = (int(size.rstrip("K")) << 10) // (sharers if level == "2" else 1)
+    return Caches(**sizes)
+
+
+def usable_threads(root: Path = Path("/")) -> int:
+    """The CPUs in the affinity mask, or as many as the cgroup's quota keeps busy."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.floor(min([cpus or 1, *_quotas(root)])))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """CPU quotas of this process's cgroup and of its ancestors, in cgroup v2 and v1."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents)):
+            legacy = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+            quota, period = _read(folder / "cpu.max").split() or legacy
+            if quota.isdigit():
+                yield int(quota) / int(period)
+
+
+def describe_cpu() -> str:
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, 'CPU')} ({TARGET[1]}, {ISA.name})"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,123 @@
+"""Routines that lay A and B out as tiles read them: [step][line] words, in the packed dtype.
+
+A *line* is a column of B or a row of A. Whichever operand it is, either its lines lie side by side
+in memory (B, or A transposed) or each line is contiguous along K (A, or B transposed). The last
+word of a line is padded with zeros.
+"""
+
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from engines.cpu.arithmetic import packing_shift
+from engines.cpu.code import CACHE_LINE, I64, Code, Value, Vector, size_of
+from engines.cpu.elements import STORAGE, widen
+from engines.cpu.jit import Routine
+from engines.cpu.machine import ISA
+from engines.ops.dtypes import DTYPES
+
+PREFETCH_ROWS = 8  # Hardware prefetchers do not follow short runs a long stride apart.
+
+
+@dataclass(frozen=True)
+class _Packer(Routine):
+    source: str
+    packed: str
+    depth: int
+    lines: int  # Of one panel or group.
+    pitch: int  # Words from one step to the next.
+
+    @property
+    def source_bytes(self) -> int:
+        return DTYPES[self.source].size
+
+    @property
+    def word_bytes(self) -> int:
+        return self.depth * DTYPES[self.packed].size
+
+    def _load(self, base: Value, first: Value, length: int, count: Value | None) -> Value:
+        """Load and convert `length` elements, as integers of the packed dtype's width."""
+        element = ir.IntType(8 * self.source_bytes)
+        raw = base.code.load(Vector(element, length), base, first * self.source_bytes, count)
+        if packing_shift(self.source, self.packed):
+            return raw ^ -128
+        if self.source == self.packed:
+            return raw
+        packed = STORAGE[self.packed]
+        return widen(raw, self.source, packed).view(ir.IntType(8 * size_of(packed)))
+
+
+@dataclass(frozen=True)
+class PackAcross(_Packer):
+    """Pack `count` adjacent lines, `k` deep, into panels that lie `panel_bytes` apart."""
+
+    def emit(
+        self, code: Code, source: Value, stride: Value, count: Value, k: Value, target: Value,
+        panel_bytes: Value,
+    ) -> None:  # fmt: skip
+        panels = (count + (self.lines - 1)) // self.lines
+        for first, rest in code.chunks(k, self.depth):
+            step = target + first * (self.pitch * self.word_bytes // self.depth)
+            present = [
+                first + d if rest is None else code.least(first + d, k - 1)
+                for d in range(self.depth)
+            ]
+            rows = [source + stride * row for row in present]
+            with code.loop(0, panels) as panel:
+                line = panel * self.lines
+                for whole in code.branches(count - line >= self.pitch):
+                    for row in rows:
+                        soon = (
+                            row + stride * (PREFETCH_ROWS * self.depth) + line * self.source_bytes
+                        )
+                        for offset in range(0, self.pitch * self.source_bytes, CACHE_LINE):
+                            code.prefetch(soon, offset)
+                    left = None if whole else count - line
+                    parts = [self._load(row, line, self.pitch, left) for row in rows]
+                    if rest is not None:
+                        parts = [code.where(rest > d, part, 0) for d, part in enumerate(parts)]
+                    code.store(_interleave(parts), step, panel * panel_bytes)
+
+
+@dataclass(frozen=True)
+class PackAlong(_Packer):
+    """Pack `k` elements of each of `count` lines, whose addresses stand in `table`.
+
+    It transposes `lines` at once, a power of two; those past `count` repeat the last. Where a
+    vector holds two steps, it may write one step too many.
+    """
+
+    def emit(self, code: Code, table: Value, count: Value, k: Value, target: Value) -> None:
+        starts = [code.load(I64, table, code.least(count - 1, i) * 8) for i in range(self.lines)]
+        words = ISA.vector_bytes // self.word_bytes
+        length, word = words * self.depth, ir.IntType(8 * self.word_bytes)
+        for first, rest in code.chunks(k, length):
+            vectors = [self._load(start, first, length, rest) for start in starts]
+            if rest is not None:
+                vectors = [code.where(code.lanes_below(rest, length), x, 0) for x in vectors]
+            chunk = target + first * (self.pitch * self.word_bytes // self.depth)
+            for index, vector in enumerate(_transpose([x.view(word) for x in vectors])):
+                step, line = divmod(index * words, self.lines)
+                offset = (step * self.pitch + line) * self.word_bytes
+                if rest is None:
+                    code.store(vector, chunk, offset)
+                else:
+                    with code.when(rest > step * self.depth):
+                        code.store(vector, chunk, offset)
+
+
+def _interleave(rows: list[Value]) -> Value:
+    """Join the i-th elements of 1, 2 or 4 rows into the i-th word."""
+    while len(rows) > 1:
+        wider = ir.IntType(16 * size_of(rows[0].element))
+        rows = [x.zip(y).view(wider) for x, y in zip(rows[::2], rows[1::2], strict=True)]
+    return rows[0]
+
+
+def _transpose(vectors: list[Value]) -> list[Value]:
+    """Reorder [line][step] into [step][line], by one perfect shuffle for each halving."""
+    half, lanes = len(vectors) // 2, vectors[0].lanes
+    for _ in range(half.bit_length()):
+        zipped = [x.zip(y) for x, y in zip(vectors[:half], vectors[half:], strict=True)]
+        vectors = [x.pick(range(first, first + lanes)) for x in zipped for first in (0, lanes)]
+    return vectors

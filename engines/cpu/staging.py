@@ -1,0 +1,28 @@
+"""A plain copy of A, for kernels that read A where it lies and cannot read this one."""
+
+import numpy as np
+
+from engines import memory
+from engines.kernel import Operand
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import Stack
+from engines.planner.tiling import round_up
+
+
+def staged_stack(a: Stack, dtype: str, depth: int = 1) -> Stack | None:
+    """A as rows of `dtype`, padded with zeros to a multiple of `depth`; None if it is so already."""
+    rows, k = (a.columns, a.rows) if a.transposed else (a.rows, a.columns)
+    plain = Stack(dtype, a.count, rows, round_up(k, depth), a.runs)
+    return None if plain == a else plain
+
+
+def staged(a: Operand, stack: Stack, plain: Stack) -> Operand:
+    def copy() -> Operand:
+        source = a.host.reshape(stack.shape)
+        source = source.mT if stack.transposed else source
+        target = memory.empty(plain.shape, DTYPES[plain.dtype].numpy)
+        np.copyto(target[..., : source.shape[-1]], source)
+        target[..., source.shape[-1] :] = 0
+        return Operand(target)
+
+    return a.form(plain, copy)

@@ -1,0 +1,192 @@
+"""Products of a few rows, which read B once where it lies and are bound by memory.
+
+Elements are widened to the accumulator's type as they are loaded, and zero points subtracted.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from engines.cpu.code import I32, Code, Value, Variable, Vector, size_of
+from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as
+from engines.cpu.epilogue import finish_box
+from engines.cpu.jit import Routine
+from engines.cpu.machine import ISA
+from engines.cpu.native import call
+from engines.cpu.work import batch_offset, claim, field, own_scratch, task_box, task_count, work_at
+from engines.ops.dtypes import DTYPES
+
+STREAM_ROWS = 4 if ISA.registers > 16 else 2
+
+
+@dataclass(frozen=True)
+class _Stream(Routine):
+    """sums[:rows, :columns] = A @ B over all of K, for up to STREAM_ROWS rows.
+
+    `row` and `column` are the box's place in the output. `sums` has room for whole vectors.
+    """
+
+    a: str
+    b: str
+    a_zero_point: bool
+    b_zero_point: bool
+
+    @property
+    def vector(self) -> Vector:
+        element = STORAGE[DTYPES[self.a].accumulator]
+        return Vector(element, lanes_of(element))
+
+    def emit(
+        self, code: Code, work: Value, a: Value, b: Value, sums: Value, sums_stride: Value,
+        row: Value, column: Value, rows: Value, columns: Value,
+    ) -> None:  # fmt: skip
+        a_stride, b_points = field(work, "a_row_stride"), field(work, "b_zero_point") + column * 4
+        for height in code.cases(rows, {count: count for count in range(1, STREAM_ROWS + 1)}):
+            points = field(work, "a_zero_point") + row * 4
+            lines = [
+                _Row(
+                    a + a_stride * i,
+                    sums + sums_stride * i,
+                    code.load(I32, points, 4 * i) if self.a_zero_point else 0,
+                )
+                for i in range(height)
+            ]
+            self._multiply(code, work, lines, b, b_points, columns)
+
+    def _multiply(
+        self, code: Code, work: Value, rows: "list[_Row]", b: Value, b_points: Value, columns: Value
+    ) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Row:
+    a: Value
+    sums: Value
+    zero_point: Value | int
+
+
+def _multiply_add(total: Value, x: Value, y: Value) -> Value:
+    return total.code.lanewise("fmuladd", x, y, total) if total.real else total + x * y
+
+
+@dataclass(frozen=True)
+class StreamAcross(_Stream):
+    """For a row-major B: add several of its rows at a time into sums that wait in L1."""
+
+    def _multiply(
+        self, code: Code, work: Value, rows: list[_Row], b: Value, b_points: Value, columns: Value
+    ) -> None:
+        vector, k, stride = self.vector, field(work, "k"), field(work, "b_row_stride")
+        element, lanes, size = vector.element, vector.count, size_of(vector.element)
+        with code.loop(0, columns, lanes) as first:
+            for row in rows:
+                code.store(code.constant(vector, 0), row.sums, first * size)
+
+        def add_rows(start: Value, depth: int) -> None:
+            offsets = [(start + d) * DTYPES[self.a].size for d in range(depth)]
+            xs = [
+                [broadcast_as(element, self.a, lanes, row.a, at) - row.zero_point for at in offsets]
+                for row in rows
+            ]
+            lines = [b + (start + d) * stride for d in range(depth)]
+            for first, rest in code.chunks(columns, lanes):
+                for line in lines:
+                    code.prefetch(line + stride * depth, first * DTYPES[self.b].size, level=2)
+                ys = [load_as(element, self.b, lanes, line, first, rest) for line in lines]
+                if self.b_zero_point:
+                    points = code.load(vector, b_points, first * 4, rest)
+                    ys = [y - points for y in ys]
+                for row, x in zip(rows, xs, strict=True):
+                    # Adding the group's terms up first keeps the chain of roundings short.
+                    pairs = zip(x[1:], ys[1:], strict=True)
+                    group = reduce(
+                        lambda total, pair: _multiply_add(total, *pair), pairs, x[0] * ys[0]
+                    )
+                    code.store(
+                        code.load(vector, row.sums, first * size) + group, row.sums, first * size
+                    )
+
+        depth = min(8, ISA.registers // 2 // len(rows))
+        whole = k // depth * depth
+        with code.loop(0, whole, depth) as start:
+            add_rows(start, depth)
+        with code.loop(whole, k) as start:
+            add_rows(start, 1)
+
+
+@dataclass(frozen=True)
+class StreamAlong(_Stream):
+    """For a transposed B: dot products of the rows with a few columns at a time."""
+
+    def _multiply(
+        self, code: Code, work: Value, rows: list[_Row], b: Value, b_points: Value, columns: Value
+    ) -> None:
+        vector, k, stride = self.vector, field(work, "k"), field(work, "b_column_stride")
+        element, lanes = vector.element, vector.count
+
+        def dot_columns(column: Value, width: int) -> None:
+            lines = [b + (column + j) * stride for j in range(width)]
+            points = [
+                code.load(I32, b_points, (column + j) * 4) if self.b_zero_point else 0
+                for j in range(width)
+            ]
+            totals = [[Variable(code.constant(vector, 0)) for _ in lines] for _ in rows]
+            for first, rest in code.chunks(k, lanes):
+                for line in lines:
+                    code.prefetch(line + stride * width, first * DTYPES[self.b].size, level=2)
+                ys = [
+                    load_as(element, self.b, lanes, line, first, rest) - point
+                    for line, point in zip(lines, points, strict=True)
+                ]
+                for row, row_totals in zip(rows, totals, strict=True):
+                    x = load_as(element, self.a, lanes, row.a, first, rest) - row.zero_point
+                    if rest is not None:  # The lanes past K were zero before the zero point.
+                        x = code.where(code.lanes_below(rest, lanes), x, 0)
+                    for total, y in zip(row_totals, ys, strict=True):
+                        total.value = _multiply_add(total.value, x, y)
+            for row, row_totals in zip(rows, totals, strict=True):
+                sums = _add_lanes([total.value for total in row_totals])
+                code.store(sums, row.sums, column * size_of(element))
+
+        width = min(4, lanes)
+        whole = columns // width * width
+        with code.loop(0, whole, width) as column:
+            dot_columns(column, width)
+        with code.loop(whole, columns) as column:
+            dot_columns(column, 1)
+
+
+def _add_lanes(vectors: list[Value]) -> Value:
+    """Return a vector with the sum of each vector's lanes. Pairs share their shuffles."""
+    count = len(vectors)
+    while len(vectors) > 1:
+        half = len(vectors) // 2
+        vectors = [_fold(x.zip(y)) for x, y in zip(vectors[:half], vectors[half:], strict=True)]
+    total = vectors[0]
+    while total.lanes > count:
+        total = _fold(total)
+    return total
+
+
+def _fold(x: Value) -> Value:
+    return x.pick(range(x.lanes // 2)) + x.pick(range(x.lanes // 2, x.lanes))
+
+
+def walk_streams(address: int, worker: int) -> int:
+    work = work_at(address)
+    sums, stride = own_scratch(work, worker), work.task_columns * work.sum_size
+    tasks = task_count(work)
+    while True:
+        task = claim(work)
+        if task >= tasks:
+            break
+        first_batch, batches, first_row, row_count, column, columns = task_box(work, task)
+        for batch in range(first_batch, first_batch + batches):
+            b = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
+            a = work.a + batch_offset(work.a_runs, batch)
+            for row in range(first_row, first_row + row_count, STREAM_ROWS):
+                rows = min(STREAM_ROWS, first_row + row_count - row)
+                start = a + row * work.a_row_stride
+                call(work.tile, address, start, b, sums, stride, row, column, rows, columns)
+                finish_box(address, work, sums, stride, batch, row, column, rows, columns)
+    return 0

@@ -1,0 +1,118 @@
+"""The record that tells compiled loops and routines about one window of one problem."""
+
+import ctypes
+from typing import Any
+
+from engines.cpu.code import F64, I64, Value
+from engines.cpu.native import atomic_add, compiled, record_reader
+from engines.ops.problem import MAX_BATCH_RUNS, Stack
+
+OPERANDS = ("a", "b", "c", "bias", "a_zero_point", "b_zero_point", "multiplier", "shift")
+
+_INTEGERS = (
+    # The window, and addresses that change with every run.
+    "first_batch", "batches", "first_row", "rows", "first_column", "columns",
+    *OPERANDS, "out", "prepared", "scratch",
+    # The problem. Strides are in bytes, and 0 along a broadcast axis.
+    "m", "n", "k", "sections", "a_size", "b_size", "sum_size", "out_size",
+    "a_row_stride", "a_column_stride", "b_row_stride", "b_column_stride",
+    "c_row_stride", "c_column_stride",
+    # Patches, if `convolving`. `padding` is a section of the fill value.
+    "convolving", "padding", "height", "width", "out_height", "out_width", "filter_height",
+    "filter_width", "stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left",
+    # Tasks and blocks.
+    "task_batches", "task_rows", "task_columns", "k_block", "section_block", "k_blocks",
+    "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
+    "a_along", "b_along", "sums_in_out",
+    # Offsets in a worker's scratch, which starts at shared_bytes + worker · worker_bytes.
+    "shared_bytes", "worker_bytes", "slot_bytes", "strips_at", "slot_at", "sums_at",
+    # Routines; 0 where there is nothing to do.
+    "tile", "pack_a", "pack_b", "subtract_zero_points", "finish",
+    # Zero points: which sums they need, and a panel of ones to take them with.
+    "needs_row_sums", "needs_column_sums", "ones",
+    "offset", "shift_by", "zero_a", "zero_b", "zero_out",
+    "packing_ticks",
+)  # fmt: skip
+_REALS = (
+    "alpha_real", "alpha_imaginary", "beta_real", "beta_imaginary",
+    "activation_a", "activation_b", "low", "high", "scale",
+)  # fmt: skip
+
+
+class Work(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _INTEGERS),
+        *((name, ctypes.c_double) for name in _REALS),
+        # For each batch run: inner, length, and stride in bytes.
+        *((f"{name}_runs", ctypes.c_int64 * (3 * MAX_BATCH_RUNS)) for name in "abc"),
+    )
+
+    def describe(self, name: str, stack: Stack) -> None:
+        """Fill in the strides of operand `name`, by its logical rows and columns."""
+        matrix_bytes = stack.nbytes // stack.count
+        size = matrix_bytes // (stack.rows * stack.columns)
+        strides = [stack.columns * size * (stack.rows > 1), size * (stack.columns > 1)]
+        row, column = reversed(strides) if stack.transposed else strides
+        setattr(self, f"{name}_row_stride", row)
+        setattr(self, f"{name}_column_stride", column)
+        runs = [x for run in stack.runs for x in (run.inner, run.length, run.stride * matrix_bytes)]
+        getattr(self, f"{name}_runs")[: len(runs)] = runs
+
+
+work_at = record_reader(Work)
+
+# The scratch begins with counters that threads share, a cache line or two apart. They start at 0.
+COUNTER_BYTES = 128
+
+
+def field(work: Value, name: str) -> Value:
+    """Read a field from inside a routine."""
+    return work.code.load(F64 if name in _REALS else I64, work, getattr(Work, name).offset)
+
+
+@compiled
+def batch_offset(runs: Any, batch: int) -> int:
+    offset = 0
+    for run in range(0, 3 * MAX_BATCH_RUNS, 3):
+        if runs[run]:
+            offset += batch // runs[run] % runs[run + 1] * runs[run + 2]
+    return offset
+
+
+@compiled
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@compiled
+def claim(work: Any) -> int:
+    return atomic_add(work.scratch, 1)
+
+
+@compiled
+def task_count(work: Any) -> int:
+    tasks = ceil_div(work.rows, work.task_rows) * ceil_div(work.columns, work.task_columns)
+    return tasks * ceil_div(work.batches, work.task_batches)
+
+
+@compiled
+def task_box(work: Any, task: int) -> tuple[int, int, int, int, int, int]:
+    """First batch, row and column of a task, each with its count. Rows change fastest."""
+    rest, row = divmod(task, ceil_div(work.rows, work.task_rows))
+    batch, column = divmod(rest, ceil_div(work.columns, work.task_columns))
+    batch, row, column = batch * work.task_batches, row * work.task_rows, column * work.task_columns
+    return (
+        work.first_batch + batch, min(work.task_batches, work.batches - batch),
+        work.first_row + row, min(work.task_rows, work.rows - row),
+        work.first_column + column, min(work.task_columns, work.columns - column),
+    )  # fmt: skip
+
+
+@compiled
+def out_address(work: Any, batch: int, row: int, column: int) -> int:
+    return int(work.out + ((batch * work.m + row) * work.n + column) * work.out_size)
+
+
+@compiled
+def own_scratch(work: Any, worker: int) -> int:
+    return int(work.scratch + work.shared_bytes + worker * work.worker_bytes)
