@@ -53,8 +53,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         return TILE_ROWS, 4 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Blocking]:
-        stages = self._staged_a(problem) is not None
-        return blockings(problem, window, threads, self.engine.caches, self.packs_a, stages)
+        plain = self._staged_a(problem)
+        return blockings(problem, window, threads, self.engine.caches, self.packs_a, plain)
 
     def copied_bytes(self, problem: GemmProblem) -> int:
         stack = self._staged_a(problem)
@@ -80,9 +80,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         if problem.patches:
             for name, value in asdict(problem.patches).items():
                 setattr(work, name, value)
-            constants.append(
-                np.full(work.k_block + work.depth, problem.patches.fill, DTYPES[a.dtype].numpy)
-            )
+            constants.append(np.zeros(a.columns, DTYPES[a.dtype].numpy))
+            constants[-1][: problem.k] = problem.patches.fill
             work.convolving, work.padding = True, constants[-1].ctypes.data
             work.a_row_stride, work.a_runs[0] = a.columns * work.a_size, 0
         body = compiler.loop(walks.walk_ring if blocking.ring else walks.walk_alone).address
@@ -132,11 +131,11 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     def run(self, plan: BlockedPlan, operands: Operands, window: Window, out: Operand) -> Phases:
         problem, body, work = plan.problem, plan.program.body, plan.program.work
         work.prepared = 0
-        if (forms := operands["b"].forms) and (packed := forms.get(_packed_form(work))):
+        if isinstance(packed := operands["b"].forms.get(_packed_form(work)), Operand):
             operands = {**operands, "prepared": packed}
             body = self.engine.compiler.loop(walks.walk_alone).address
-        if plan.detail.stages_a:
-            operands = {**operands, "a": staged(operands["a"], problem.a, self._staged_a(problem))}
+        if plain := plan.detail.staged_a:
+            operands = {**operands, "a": staged(operands["a"], problem.a, plain)}
         return self.launch(plan, body, operands, window, out)
 
 

@@ -11,7 +11,7 @@ from engines.cpu.host import Box, Split, busiest_share
 from engines.cpu.machine import ISA, TILE_ROWS, Caches
 from engines.cpu.walks import MAX_RING_CHUNKS, RING_AT, RING_SLOTS
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GemmProblem, IntegerEpilogue
+from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.planner.tiling import balance, ceil_div, round_up
 
 L2_SHARE = 0.5  # For a block of B. Strips of A and of sums pass through the rest.
@@ -40,13 +40,13 @@ class Layout(NamedTuple):
 class Blocking(Split):
     layout: Layout
     ring: bool
-    stages_a: bool
+    staged_a: Stack | None
 
 
 class KBlocks(NamedTuple):
     elements: int  # Of a section, in one block.
     sections: int  # In one block.
-    count: int
+    blocks: int
     steps: int  # In one block.
     total_steps: int
 
@@ -68,7 +68,12 @@ def k_blocks(problem: GemmProblem, arithmetic: Arithmetic, caches: Caches) -> KB
 
 
 def blockings(
-    problem: GemmProblem, window: Box, threads: int, caches: Caches, packs_a: bool, stages_a: bool
+    problem: GemmProblem,
+    window: Box,
+    threads: int,
+    caches: Caches,
+    packs_a: bool,
+    staged_a: Stack | None,
 ) -> Iterator[Blocking]:
     arithmetic = arithmetic_for(problem.a.dtype)
     depth, width = k_blocks(problem, arithmetic, caches), arithmetic.panel_columns
@@ -78,7 +83,7 @@ def blockings(
         return
     widest = max(int(caches.l2 * L2_SHARE) // (depth.steps * PANEL_ROW_BYTES), 1)
     sums_in_out = DTYPES[problem.out_dtype].size == arithmetic.word_bytes
-    tallest = rows if sums_in_out or depth.count == 1 else min(rows, MAX_PARTIAL_ROWS)
+    tallest = rows if sums_in_out or depth.blocks == 1 else min(rows, MAX_PARTIAL_ROWS)
 
     def blocking(task: Box, ring: bool) -> Blocking:
         panel_bytes = (depth.steps + 1) * PANEL_ROW_BYTES
@@ -91,20 +96,20 @@ def blockings(
         slot_at = strips_at + strips_per_pack * strip_bytes
         sums_at = slot_at + (0 if ring else slot_bytes)
         row_bytes = 0 if sums_in_out else task[2] * arithmetic.word_bytes
-        waiting_rows = TILE_ROWS if depth.count == 1 else round_up(task[1], TILE_ROWS)
-        ring_bytes = RING_SLOTS * slot_bytes + (depth.count > 1) * rows * row_bytes
+        waiting_rows = TILE_ROWS if depth.blocks == 1 else round_up(task[1], TILE_ROWS)
+        ring_bytes = RING_SLOTS * slot_bytes + (depth.blocks > 1) * rows * row_bytes
         layout = Layout(
-            depth.elements, depth.sections, depth.count, panel_bytes, slot_bytes, strip_bytes,
+            depth.elements, depth.sections, depth.blocks, panel_bytes, slot_bytes, strip_bytes,
             strips_per_pack, sums_in_out, strips_at, slot_at, sums_at,
         )  # fmt: skip
         box = batches, rows, columns
         counts = _counts(problem, arithmetic, depth, caches, box, task, threads, ring, packs_a)
-        if stages_a:
+        if staged_a:
             covered = batches * rows * columns / (problem.batch * problem.m * problem.n)
             counts["stage"] = problem.a.nbytes / DTYPES[problem.a.dtype].size * covered
         return Blocking(
             task, counts, round_up(sums_at + waiting_rows * row_bytes, 128),
-            RING_AT + ring * ring_bytes, layout=layout, ring=ring, stages_a=stages_a,
+            RING_AT + ring * ring_bytes, layout=layout, ring=ring, staged_a=staged_a,
         )  # fmt: skip
 
     if threads == 1 or batches >= 4 * threads:
@@ -133,7 +138,7 @@ def _counts(
     batches, rows, columns = window
     row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
     tasks = ceil_div(batches, task[0]) * row_tasks * column_tasks
-    share = batches * busiest_share(tasks * (depth.count if ring else 1), threads)
+    share = batches * busiest_share(tasks * (depth.blocks if ring else 1), threads)
 
     vectors, strips = ceil_div(columns, arithmetic.words_per_vector), ceil_div(rows, TILE_ROWS)
     macs = sum(
@@ -142,20 +147,20 @@ def _counts(
         for width, across in _pieces(vectors, ISA.tile_vectors)
     )
     epilogue = problem.epilogue
-    if isinstance(epilogue, IntegerEpilogue):
-        if epilogue.b_zero_point or packing_shift(problem.b.dtype, arithmetic.b):
-            macs += strips * column_tasks * SUMS_IN_FLIGHT
+    shifted = packing_shift(problem.b.dtype, arithmetic.b)
+    if shifted or (isinstance(epilogue, IntegerEpilogue) and epilogue.b_zero_point):
+        macs += strips * column_tasks * SUMS_IN_FLIGHT  # For the row sums.
 
     # A thread packs a block again for each of its tasks, unless its slot still holds it.
-    packings = row_tasks if depth.count > 1 else min(row_tasks, threads)
+    packings = row_tasks if depth.blocks > 1 else min(row_tasks, threads)
     panels = ceil_div(vectors, ISA.tile_vectors)
     b_vectors = (1 if ring else packings) * depth.total_steps
     counts = {
         f"mac.{arithmetic.name}": macs * depth.total_steps,
         "pack.across": 0.0 if problem.b.transposed else b_vectors * panels * ISA.tile_vectors,
         "pack.along": b_vectors * vectors if problem.b.transposed else 0.0,
-        "call": strips * depth.count * (panels + column_tasks * (1 + depth.sections)),
-        "merge": rows * vectors * depth.count,
+        "call": strips * depth.blocks * (panels + column_tasks * (1 + depth.sections)),
+        "merge": rows * vectors * depth.blocks,
     }
     if packs_a:
         a_vectors = strips * column_tasks * depth.total_steps
@@ -171,7 +176,7 @@ def _counts(
     counts |= line_counts(caches, footprint, b_bytes)
     a_bytes = column_tasks * rows * k * DTYPES[problem.a.dtype].size
     passing = line_counts(
-        caches, footprint, a_bytes + rows * vectors * depth.count * ISA.vector_bytes
+        caches, footprint, a_bytes + rows * vectors * depth.blocks * ISA.vector_bytes
     )
     counts |= {f"{name}.passing": count for name, count in passing.items()}
     return {name: count * share for name, count in counts.items()}

@@ -85,8 +85,8 @@ def _point_at_rows(
             start = work.padding
             if 0 <= pixel_y < work.height and 0 <= pixel_x < work.width:
                 pixel = (image * work.height + pixel_y) * work.width + pixel_x
-                start = a + pixel * work.a_row_stride + first * work.a_size
-            write(table + 8 * (each * TILE_ROWS + i), start)
+                start = a + pixel * work.a_row_stride
+            write(table + 8 * (each * TILE_ROWS + i), start + first * work.a_size)
             tap_y, tap_x = (tap_y, tap_x + 1) if tap_x + 1 < work.filter_width else (tap_y + 1, 0)
         x += 1
         if x == work.out_width:

@@ -77,7 +77,7 @@ def _probes(host: Host) -> Iterator[Request]:
 
 
 def measure_rates(host: Host) -> Rates:
-    """Every probe runs on every kernel that has a chance with it, which also fills the code cache."""
+    """Each probe runs on every kernel that has a chance with it. This fills the code cache too."""
     plans = []
     for request in _probes(host):
         offered = judge(request, [host], max_result_bytes=1 << 40).plans
@@ -105,7 +105,7 @@ def measure_rates(host: Host) -> Rates:
 
 
 def _fit(shares: np.ndarray) -> np.ndarray:
-    """Positive factors that bring every row of `shares @ factors` near 1, by Gauss-Newton on logs."""
+    """Positive factors that bring `shares @ factors` near 1, by Gauss-Newton on their logs."""
     logs, prior = np.zeros(shares.shape[1]), TRUST_IN_TYPICAL / math.log(2)
     for _ in range(40):
         parts = shares * np.exp(logs)

@@ -126,7 +126,7 @@ class Elementwise(CpuKernel[MulProblem, Split]):
         vectors = batches * rows * (ceil_div(columns, lanes) + 1)
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
         moved = footprint * total / (problem.batch * problem.m * problem.n)
-        counts = {
+        counts: dict[str, float] = {
             "multiply": vectors * (1 if problem.kind == "float" else 3),
             "call": batches + tasks,
         }

@@ -1,4 +1,4 @@
-"""What the CPU's kernels share: the compiler, the team, the scratch, and the way a window is run."""
+"""What the CPU's kernels share: the compiler, the team, the scratch, and how a window is run."""
 
 import ctypes
 from abc import abstractmethod

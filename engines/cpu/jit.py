@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-from abc import ABC
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from engines.cpu.code import I64, Code, Value
 LOOP_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
-class Routine(ABC):  # noqa: B024
+class Routine:
     """A frozen dataclass that describes one native function of int64 arguments.
 
     Its method `emit(code, *arguments)` writes the body.

@@ -1,0 +1,104 @@
+"""No kernel touches memory outside its operands: each buffer here borders a forbidden page."""
+
+import ctypes
+import math
+import mmap
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+from engines import memory
+from engines.ops.request import Request
+from engines.runtime import Runtime
+from tests.engines.harness import Subject, bytes_pair, tensors
+
+SIZES = [(1, 1, 1), (7, 1, 9), (1, 9, 7), *((1 + n % 13, n, 1 + n * 5 % 67) for n in range(2, 132))]
+
+
+def guarded(shape, dtype=np.uint8, at_end=True):
+    size, page = math.prod(shape) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    inner = -(-size // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for guard in (0, page + inner):
+        address = ctypes.c_void_p(pages.ctypes.data + guard)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    return np.ndarray(shape, dtype, pages, page + (inner - size) * at_end)
+
+
+class GuardedRuntime(Runtime):
+    at_end = True
+
+    def judge(self, request: Request):
+        verdict = super().judge(request)
+        self.engines[0]._scratch = np.empty(0)  # So that each job gets just what it asked for.
+
+        def bind(arrays):
+            bound = verdict.bind(arrays)
+            copies = {name: guarded(x.shape, x.dtype, self.at_end) for name, x in bound.items()}
+            for name, copy in copies.items():
+                copy[...] = bound[name]
+            return copies
+
+        return replace(verdict, bind=bind)
+
+
+@pytest.fixture(params=[True, False], ids=["end", "start"])
+def subject(request, cpu, monkeypatch):
+    runtime = GuardedRuntime(cpu.engines)
+    runtime.at_end = request.param
+    monkeypatch.setattr(memory, "empty", lambda *args: guarded(*args, at_end=request.param))
+    return lambda kernel: Subject(runtime, "cpu", kernel)
+
+
+def shapes(m, n, k, transposed):
+    return {"a": (k, m), "b": (n, k)} if transposed else {"a": (m, k), "b": (k, n)}
+
+
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16", "complex64"])
+def test_gemm(subject, kernel, dtype):
+    for (m, n, k), transposed in product(SIZES, [False, True]):
+        info = {"transpose_a": transposed, "transpose_b": transposed}
+        arrays = tensors(dtype, **shapes(m, n, k, transposed), c=(m, n), bias=(n,))
+        subject(kernel).gemm({"gemm_info": info}, **arrays)
+
+
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv"])
+def test_gemmlowp(subject, kernel):
+    for (m, n, k), transposed in product(SIZES, [False, True]):
+        stage = {"type": "fixed_point", "dtype": "int8", "real_multiplier": [0.001] * n}
+        info = {"transpose_a": transposed, "transpose_b": transposed, "output_stage": stage}
+        document = {"a_zero_point": [3] * m, "b_zero_point": [5] * n, "gemm_info": info}
+        arrays = bytes_pair(*shapes(m, n, k, transposed).values())
+        subject(kernel).gemmlowp(document, **arrays, bias=np.arange(n, dtype=np.int32))
+
+
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
+def test_convolution(subject, kernel):
+    document = {"gemm_info": {"convolution": {"padding": (1, 0, 0, 1)}}}
+    for channels in range(1, 20):
+        a, b = (1, 3, 4, channels), (2, 2, channels, 2 * channels)
+        subject(kernel).gemm(document, **tensors(a=a, b=b))
+        subject(kernel).gemmlowp(document | {"a_zero_point": 9}, **bytes_pair(a, b))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "complex64", "uint8", "int16"])
+def test_mul(subject, dtype):
+    for n in range(1, 70):
+        subject("elementwise").mul(**tensors(dtype, a=(3, n), b=(n,)))
+        subject("elementwise").mul(**tensors(dtype, a=(3, 1), b=(3, n)))
+
+
+def test_one_byte_too_far_is_caught():
+    script = (
+        "import ctypes, resource; from tests.cpu.test_bounds import guarded; "
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); "
+        "x = guarded((10,)); ctypes.string_at(x.ctypes.data, 11)"
+    )
+    code = subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
+    assert -code in (signal.SIGSEGV, signal.SIGBUS)

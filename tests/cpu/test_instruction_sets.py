@@ -1,0 +1,38 @@
+"""Runs the conformance and bounds suites again, with Numba's view of the CPU narrowed."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from engines.cpu.machine import ISA
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86")
+
+AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
+TARGETS = {
+    "avx512": ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"),  # No VNNI.
+    "avx2": ("haswell", AVX2),
+    "generic": ("x86-64", ""),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TARGETS)
+def test_narrower_instruction_set(name):
+    cpu, features = TARGETS[name]
+    if missing := [flag for flag in features.split(",") if flag and flag[1:] not in ISA]:
+        pytest.skip(f"this CPU cannot run {name}: it lacks {missing}")
+    env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+
+    def python(*arguments):
+        return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+
+    assert (
+        python("-c", "from engines.cpu.machine import ISA; print(ISA.name)").stdout == f"{name}\n"
+    )
+    suites = ["tests/engines", "tests/cpu/test_bounds.py", "-k", "conformance or bounds"]
+    result = python("-m", "pytest", "-q", "-x", "--engine=cpu", *suites)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]

@@ -1,0 +1,110 @@
+"""Every way of sharing work, on a team larger than most test machines, so that threads lag."""
+
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from engines.cpu.engine import CpuEngine
+from engines.cpu.team import Team
+from engines.ops.configs import Gemm, GemmLowp
+from engines.ops.request import Request, TensorSpec
+from tests import oracle
+from tests.engines.harness import bytes_pair, tensors
+
+THREADS = 5
+
+
+@pytest.fixture
+def crowded(cpu, monkeypatch):
+    engine = cpu.engines[0]
+    assert isinstance(engine, CpuEngine)
+    team = Team(engine.compiler, THREADS)
+    monkeypatch.setattr(engine, "team", team)
+    yield cpu
+    team.close()
+
+
+def every_split(runtime, config, arrays):
+    verdict = runtime.judge(Request.of(config, arrays))
+    plan = verdict.plans[0]
+    whole = plan.problem.batch, plan.problem.m, plan.problem.n
+    splits = list(plan.kernel.splits(plan.problem, whole, THREADS))
+    assert {split.ring for split in splits} == {False, True}
+    for split in splits:
+        variant = replace(plan, threads=THREADS, window_shape=whole, detail=split, program=None)
+        job = runtime.start(replace(verdict, plans=(variant,)), arrays)
+        job.result[...] = 99
+        yield job.finish()
+
+
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_float_splits(crowded, kernel, dtype):
+    arrays = tensors(dtype, a=(2, 151, 1500), b=(2, 1500, 601), bias=(601,))
+    expected = oracle.gemm({}, **arrays)
+    for result in every_split(crowded, Gemm(kernel=kernel), arrays):
+        oracle.assert_close(result, *expected, "float32")
+
+
+def test_integer_splits(crowded):
+    arrays = bytes_pair((151, 5000), (5000, 601), "uint8", "uint8")
+    stage = {"type": "fixed_point", "dtype": "int16", "real_multiplier": 0.01}
+    document = {"a_zero_point": 127, "b_zero_point": 128, "gemm_info": {"output_stage": stage}}
+    expected = oracle.gemmlowp(document, **arrays)
+    for result in every_split(crowded, GemmLowp(**document, kernel="hybrid"), arrays):
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_jobs_that_come_as_workers_fall_asleep(crowded):
+    arrays = tensors(a=(96, 64), b=(64, 256))
+    verdict = crowded.judge(Request.of(Gemm(kernel="hybrid"), arrays))
+    verdict = replace(verdict, plans=(replace(verdict.plans[0], threads=THREADS, program=None),))
+    first = crowded.start(verdict, arrays).finish().copy()
+    oracle.assert_close(first, *oracle.gemm({}, **arrays), "float32")
+    for pause in np.random.default_rng(0).uniform(0, 800e-6, 1000):
+        time.sleep(pause)
+        job = crowded.start(verdict, arrays)
+        job.result[...] = 0
+        np.testing.assert_array_equal(job.finish(), first)
+
+
+def test_idle_workers_sleep(crowded):
+    crowded.run(Gemm(), **tensors(a=(500, 500), b=(500, 500)))
+    workers = [t for t in threading.enumerate() if t.name.startswith("gemm-cpu")]
+    assert len(workers) >= THREADS - 1
+    for _ in range(500):
+        if all(psutil.Process(t.native_id).status() == "sleeping" for t in workers):
+            return
+        time.sleep(0.01)
+    pytest.fail("workers are still spinning")
+
+
+def test_callers_on_several_threads(cpu):
+    results = {}
+
+    def work(seed):
+        arrays = tensors(seed=seed, a=(200, 300), b=(300, 200))
+        results[seed] = arrays, [cpu.run(Gemm(), **arrays) for _ in range(20)]
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(results) == 4
+    for arrays, products in results.values():
+        for result in products:
+            oracle.assert_close(result, *oracle.gemm({}, **arrays), "float32")
+
+
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
+def test_scratch_does_not_grow_with_b(cpu, kernel):
+    engine = cpu.engines[0]
+    for size in (2048, 16384, 65536):
+        specs = {"a": TensorSpec("float32", (512, size)), "b": TensorSpec("float32", (size, size))}
+        for plan in cpu.judge(Request.of(Gemm(kernel=kernel), specs)).plans:
+            assert plan.scratch_bytes <= max(plan.threads, 3) * engine.caches.l2
