@@ -1,0 +1,157 @@
+"""The CPU engine beside its peers: `python -m benchmarks.cpu [float32] [dtypes] [mul]`.
+
+Ours is the `compute` timing: host operands to host result, with B packed on the way. "served" reads
+it from a real server's replies, whose caches and threads are cold from moving the bytes.
+"""
+
+import argparse
+import re
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
+
+import httpx
+import numpy as np
+import safetensors.numpy
+from rich.table import Table
+
+from benchmarks.peak import peak_timer
+from benchmarks.peers import give_numpy_its_best, installed_peers
+from benchmarks.turns import Timer, console, report, take_turns, timed
+from engines.cpu.engine import CpuEngine
+from engines.ops.configs import Config, Gemm, GemmLowp, Mul
+from engines.ops.dtypes import Array
+from engines.ops.request import Request, TensorSpec
+from engines.planner.probe import random_array
+from engines.runtime import Runtime, default_cache_dir
+from tests.server import serve
+
+SQUARES = [(size, size, size) for size in (256, 512, 1024, 2048)]
+ALEXNET = [
+    (3025, 96, 364), (729, 128, 1201), (169, 384, 2305), (169, 192, 1729), (169, 128, 1729),
+    (1, 4096, 9216), (1, 4096, 4096), (1, 1000, 4096),
+]  # fmt: skip
+GOOGLENET = [
+    (12544, 64, 147), (3136, 192, 576), (784, 128, 864), (784, 32, 192), (196, 256, 1152),
+    (196, 64, 512), (49, 384, 1728), (1, 1008, 1024),
+]  # fmt: skip
+
+
+def operands(m: int, n: int, k: int, a: str = "float32", b: str = "") -> dict[str, Array]:
+    specs = {"a": TensorSpec(a, (m, k)), "b": TensorSpec(b or a, (k, n))}
+    return {name: random_array(spec) for name, spec in specs.items()}
+
+
+def ours(runtime: Runtime, config: Config, arrays: dict[str, Array], threads: int = 0) -> Timer:
+    verdict = runtime.judge(Request.of(config, arrays))
+    plans = tuple(plan for plan in verdict.plans if threads in (0, plan.threads))
+    verdict = replace(verdict, plans=plans)
+
+    def timer() -> float:
+        job = runtime.start(verdict, arrays)
+        job.finish()
+        return job.seconds
+
+    return timer
+
+
+def served(client: httpx.Client, arrays: dict[str, Array]) -> Timer:
+    body = memoryview(safetensors.numpy.save(arrays, {"request": '{"engine": "cpu"}'}))
+    headers = {"content-type": "application/x-safetensors", "content-length": str(len(body))}
+
+    def timer() -> float:
+        slices = (body[start : start + 2**20] for start in range(0, len(body), 2**20))
+        reply = client.post("/v1/gemm", content=slices, headers=headers).raise_for_status()
+        return float(re.findall(r"compute;dur=([\d.]+)", reply.headers["server-timing"])[0]) / 1000
+
+    return timer
+
+
+def float32(runtime: Runtime, engine: CpuEngine) -> None:
+    peers = installed_peers()
+    names = ["ours", "served", *peers]
+    table = Table("M×N×K", "kernel", *names, "of peak", title="float32 with inline B, GFLOP/s")
+    results = {}
+    with serve() as url, httpx.Client(base_url=url, timeout=60) as client:
+        for shape in SQUARES + ALEXNET + GOOGLENET:
+            arrays = operands(*shape)
+            plan = runtime.judge(Request.of(Gemm(), arrays)).plans[0]
+            timers = {"ours": ours(runtime, Gemm(), arrays), "served": served(client, arrays)}
+            timers |= {n: peer(*arrays.values(), engine.team.size) for n, peer in peers.items()}
+            timers["peak"] = peak_timer(engine, plan.problem.operations)
+            results[shape] = seconds = take_turns(timers)
+            table.add_row(
+                "×".join(map(str, shape)),
+                f"{plan.kernel.name} ×{plan.threads}",
+                *(f"{plan.problem.operations / seconds[name] / 1e9:.1f}" for name in names),
+                f"{seconds['peak'] / seconds['ours']:.0%}",
+            )
+    console.print(table)
+
+    def speedup(name: str, over: str) -> float:
+        return geometric_mean(seconds[over] / seconds[name] for seconds in results.values())
+
+    for name in ("ours", "served"):
+        for peer in peers:
+            report(f"{name} over {peer}, geometric mean", speedup(name, peer), 1.0)
+        largest = results[SQUARES[-1]]
+        report(f"{name} at 2048³, share of peak", largest["peak"] / largest[name], 0.8)
+    console.print(f"Peak: {2 * 2048**3 / largest['peak'] / 1e9:.0f} GFLOP/s")
+
+
+def dtypes(runtime: Runtime, engine: CpuEngine) -> None:
+    size = (2048, 2048, 2048)
+    names = ("float32", "float64", "float16", "bfloat16")
+    timers = {name: ours(runtime, Gemm(), operands(*size, name)) for name in names}
+    for a, b in (("uint8", "int8"), ("uint8", "uint8")):
+        timers[f"{a} × {b}"] = ours(runtime, GemmLowp(), operands(*size, a, b))
+    timers["float64, NumPy"] = installed_peers()["NumPy"](*operands(*size, "float64").values(), 0)
+    seconds = take_turns(timers, turn=0.25)
+    table = Table("dtype", "G op/s", "× float32", title="2048³ with inline B")
+    for name, each in seconds.items():
+        table.add_row(name, f"{2 * 2048**3 / each / 1e9:.0f}", f"{seconds['float32'] / each:.2f}")
+    console.print(table)
+    report(
+        "uint8 × int8 over float32, with VNNI", seconds["float32"] / seconds["uint8 × int8"], 3.3
+    )
+    report(
+        "bfloat16 over float32, with its dot product", seconds["float32"] / seconds["bfloat16"], 1.7
+    )
+
+
+def mul(runtime: Runtime, engine: CpuEngine) -> None:
+    names = ("ours", "one thread", "NumPy")
+    table = Table("elements", "threads", *names, title="float32 mul, µs")
+    over_numpy, over_one = [], []
+    for power in range(16, 27):
+        arrays = {name: random_array(TensorSpec("float32", (1 << power,))) for name in "ab"}
+        plan = runtime.judge(Request.of(Mul(), arrays)).plans[0]
+        timers = [
+            ours(runtime, Mul(), arrays),
+            ours(runtime, Mul(), arrays, threads=1),
+            timed(partial(np.multiply, *arrays.values())),
+        ]
+        seconds = take_turns(dict(zip(names, timers, strict=True)), settle=0.01)
+        over_numpy.append(seconds["NumPy"] / seconds["ours"])
+        over_one += [seconds["one thread"] / seconds["ours"]] * (plan.threads > 1)
+        table.add_row(f"2^{power}", str(plan.threads), *(f"{seconds[n] * 1e6:.1f}" for n in names))
+    console.print(table)
+    report("mul over NumPy, at its worst size", min(over_numpy), 1.0)
+    report(
+        "threads over one thread, at the worst size that has them", min(over_one, default=1), 1.0
+    )
+
+
+def main() -> None:
+    sections = {each.__name__: each for each in (float32, dtypes, mul)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", default=list(sections), metavar="|".join(sections))
+    chosen = parser.parse_args().sections
+    engine = CpuEngine(default_cache_dir())
+    console.print(f"{engine.device}; {give_numpy_its_best(engine.team.size)}")
+    for name in chosen:
+        sections[name](Runtime([engine]), engine)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""How well the planner chooses, on random shapes: `python -m benchmarks.planner [--seed N]`.
+
+Every candidate within reach of the chosen one is timed, on all engines.
+"""
+
+import argparse
+import math
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean, median
+from typing import Any
+
+import numpy as np
+from rich.table import Table
+
+from benchmarks.turns import console, report, take_turns
+from engines.kernel import Plan
+from engines.ops.configs import Gemm
+from engines.ops.request import Arrays, Request, TensorSpec
+from engines.planner.choice import Verdict
+from engines.planner.probe import random_operands
+from engines.runtime import Runtime
+
+HOPELESS = 20  # A candidate estimated at this many times the chosen one's seconds is not timed.
+
+
+def random_request(rng: np.random.Generator) -> Request:
+    m, n, k = (round(math.exp(rng.uniform(math.log(low), math.log(4096)))) for low in (1, 8, 8))
+    transposed = bool(rng.random() < 0.3)
+    b = TensorSpec("float32", (n, k) if transposed else (k, n))
+    config = Gemm.model_validate({"gemm_info": {"transpose_b": transposed}})
+    return Request.of(config, {"a": TensorSpec("float32", (m, k)), "b": b})
+
+
+def name_of(plan: Plan[Any, Any]) -> str:
+    tile = f"{plan.tiles.lhs_info.m0}×{plan.tiles.rhs_info.n0}"
+    engine = plan.kernel.engine.name
+    return f"{engine} {plan.kernel.name} {f'×{plan.threads}' if engine == 'cpu' else tile}"
+
+
+def run(runtime: Runtime, verdict: Verdict, arrays: Arrays) -> float:
+    job = runtime.start(verdict, arrays)
+    job.finish()
+    return job.seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shapes", type=int, default=50)
+    arguments = parser.parse_args()
+    runtime, rng = Runtime.open(), np.random.default_rng(arguments.seed)
+    table = Table("M×N×K", "chosen", "estimate µs", "took µs", "best", "over best")
+    regrets, errors = [], []
+    for _ in range(arguments.shapes):
+        request = random_request(rng)
+        verdict, arrays = runtime.judge(request), random_operands(request)
+        chosen = verdict.plans[0]
+        timers = {
+            f"{place} {name_of(plan)}": partial(
+                run, runtime, replace(verdict, plans=(plan,)), arrays
+            )
+            for place, plan in enumerate(verdict.plans)
+            if plan.seconds < HOPELESS * chosen.seconds
+        }
+        seconds = take_turns(timers, rounds=3, turn=0.005, settle=0)
+        took, best = seconds[f"0 {name_of(chosen)}"], min(seconds, key=seconds.__getitem__)
+        regrets.append(took / seconds[best])
+        errors.append(abs(chosen.seconds / took - 1))
+        problem = chosen.problem
+        table.add_row(
+            f"{problem.m}×{problem.n}×{problem.k}{'ᵀ' * problem.b.transposed}", name_of(chosen),
+            f"{chosen.seconds * 1e6:.0f}", f"{took * 1e6:.0f}", best.partition(" ")[2],
+            f"{regrets[-1]:.2f}",
+        )  # fmt: skip
+    console.print(table)
+    report("Chosen over best, geometric mean", geometric_mean(regrets), 1.1, at_most=True)
+    report("Chosen over best, at worst", max(regrets), 1.5, at_most=True)
+    report("Median error of the estimate", median(errors), 0.15, at_most=True)
+
+
+if __name__ == "__main__":
+    main()

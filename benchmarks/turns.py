@@ -1,0 +1,44 @@
+"""Contenders take turns in one run, so that a change in the machine's mood reaches them all."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+from rich.console import Console
+
+SETTLE_SECONDS = 0.12  # OpenBLAS's and OpenMP's threads spin for this long after their last job.
+
+Timer = Callable[[], float]  # Runs once, and returns the seconds that count.
+
+console = Console(width=140, highlight=False)
+
+
+def timed(function: Callable[[], object]) -> Timer:
+    def timer() -> float:
+        started = time.perf_counter()
+        function()
+        return time.perf_counter() - started
+
+    return timer
+
+
+def take_turns(
+    timers: Mapping[str, Timer], rounds: int = 5, turn: float = 0.08, settle: float = SETTLE_SECONDS
+) -> dict[str, float]:
+    """Each contender's median over its turns, of the median run within a turn."""
+    medians: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            time.sleep(settle)
+            timer()
+            ends, runs = time.perf_counter() + turn, [timer()]
+            while time.perf_counter() < ends:
+                runs.append(timer())
+            medians[name].append(statistics.median(runs))
+    return {name: statistics.median(each) for name, each in medians.items()}
+
+
+def report(what: str, value: float, target: float, *, at_most: bool = False) -> None:
+    met = value <= target if at_most else value >= target
+    verdict = "[green]met[/]" if met else "[red]missed[/]"
+    console.print(f"{what}: {value:.2f} (target {'≤' if at_most else '≥'} {target:g}, {verdict})")
