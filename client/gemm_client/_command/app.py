@@ -1,0 +1,132 @@
+"""The commands, and the one place where errors become lines and exit statuses."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Argument, Exit, Option, Typer
+
+from gemm_client._command import files, views
+from gemm_client._command.flags import AsJson, OperationFlags, Url, with_operation_flags
+from gemm_client._command.load import load
+from gemm_client._command.progress import connect
+from gemm_client._command.terminal import notes, print_json
+from gemm_client._errors import GemmError, InvalidRequestError
+from gemm_client._text import duration
+
+T = TypeVar("T")
+
+REFUSED, MISUSED, FAILED = 1, 2, 3
+
+File = Annotated[str, Argument(help="A .npy or .safetensors file.")]
+FileOrShape = Annotated[str, Argument(help="A file, or a shape such as 512x256 or 512x256:int8.")]
+
+app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def options(url: Url = None) -> None:
+    """Multiply matrices on a gemm-service server. A key, if it needs one, goes in GEMM_API_KEY."""
+    if url:
+        os.environ["GEMM_URL"] = url  # So that --url may also stand before the command.
+
+
+@app.command()
+@with_operation_flags
+def run(
+    a: File,
+    b: File,
+    flags: OperationFlags,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the result as .npy or .safetensors.")
+    ] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run an operation, and print or save its result."""
+    if output:
+        files.check_output(output, (".npy", ".safetensors"))
+    elif as_json:
+        raise files.UsageError("--json describes the result, so give its values a file with -o")
+    arguments = flags.arguments(a, b, lambda name: files.read_array(Path(name)))
+    with connect(url) as client:
+        result = client.run(flags.operation, **arguments)
+    out = result.out
+    if output:
+        files.write_array(output, out)
+    else:
+        print(out)
+    if as_json:
+        how = {"engine": result.engine, "kernel": result.kernel, "seconds": result.seconds}
+        print_json({"out": {"dtype": out.dtype.name, "shape": out.shape}, **how})
+    else:
+        where = f"{result.engine}, kernel {result.kernel}"
+        took = duration(result.seconds["compute"])
+        notes.print(f"{views.tensor(out.dtype, out.shape)} in {took} on {where}")
+
+
+@app.command()
+@with_operation_flags
+def validate(
+    a: FileOrShape, b: FileOrShape, flags: OperationFlags, url: Url = None, as_json: AsJson = False
+) -> None:
+    """List the rules that an operation would break."""
+    with connect(url) as client:
+        reply = client.validate(flags.operation, **flags.arguments(a, b))
+    _show(reply, views.validation, as_json)
+    if not reply["valid"]:
+        raise Exit(REFUSED)
+
+
+@app.command()
+@with_operation_flags
+def estimate(
+    a: FileOrShape, b: FileOrShape, flags: OperationFlags, url: Url = None, as_json: AsJson = False
+) -> None:
+    """Predict each kernel's time, and show which would run."""
+    with connect(url) as client:
+        reply = client.estimate(flags.operation, **flags.arguments(a, b))
+    _show(reply, views.estimate, as_json)
+
+
+@app.command()
+@with_operation_flags
+def benchmark(
+    a: FileOrShape,
+    b: FileOrShape,
+    flags: OperationFlags,
+    repeat: Annotated[int | None, Option(help="How many runs to time.")] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time an operation on operands that the server makes."""
+    with connect(url) as client:
+        reply = client.benchmark(flags.operation, **{"repeat": repeat, **flags.arguments(a, b)})
+    _show(reply, views.benchmark, as_json)
+
+
+@app.command()
+def engines(url: Url = None, as_json: AsJson = False) -> None:
+    """List the server's engines and their kernels."""
+    with connect(url) as client:
+        reply = client.engines()
+    _show({"engines": reply}, lambda _: views.engines(reply), as_json)
+
+
+app.command()(load)
+
+
+def _show(reply: T, view: Callable[[T], None], as_json: bool) -> None:
+    (print_json if as_json else view)(reply)
+
+
+def main() -> None:
+    try:
+        app(prog_name="gemm")
+    except (files.UsageError, GemmError) as error:
+        notes.print(f"gemm: {' '.join(str(error).splitlines())}", style="red")
+        if isinstance(error, GemmError):
+            sys.exit(REFUSED if isinstance(error, InvalidRequestError) else FAILED)
+        sys.exit(MISUSED)

@@ -1,0 +1,92 @@
+"""Arrays on disk: .npy, or .safetensors with one tensor, which can also hold bfloat16."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from gemm_client import _safetensors
+from gemm_client._options import Spec
+from gemm_client._safetensors import Array
+
+_DESCRIPTION = re.compile(r"(\d+(?:[x×]\d+)*)(?::(\w+))?")
+
+
+class UsageError(Exception):
+    """An argument or a local file is at fault."""
+
+
+@contextmanager
+def blaming(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{subject}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_array(path: Path) -> Array:
+    """Map a file, so that it is read only as it is sent."""
+    with blaming(path):
+        with path.open("rb") as file:
+            start = file.read(9)
+        if start.startswith(np.lib.format.MAGIC_PREFIX):
+            return _read_npy(path)
+        if not start.endswith(b"{"):
+            raise ValueError(
+                "not an array; give a .npy file, as numpy.save writes, or .safetensors"
+            )
+        tensors = _safetensors.decode(np.memmap(path, np.uint8, "r").data)
+        if len(tensors) != 1:
+            raise ValueError(f"holds {len(tensors)} tensors, and an operand is one")
+        return tensors.popitem()[1]
+
+
+def _read_npy(path: Path) -> Array:
+    try:
+        array: Array = np.load(path, mmap_mode="r")
+    except ValueError as error:
+        raise ValueError(f"damaged, or not an array of numbers ({error})") from error
+    if array.dtype == "V2":
+        raise ValueError("holds untyped 16-bit values; .npy cannot name bfloat16, .safetensors can")
+    return array
+
+
+def read_or_describe(text: str) -> Array | Spec:
+    """A file, or a description such as `512x256:float16`."""
+    match = _DESCRIPTION.fullmatch(text.lower())
+    if not match or Path(text).is_file():
+        return read_array(Path(text))
+    return Spec(match[2] or "float32", [int(each) for each in re.split("[x×]", match[1])])
+
+
+def check_output(path: Path, suffixes: Sequence[str]) -> None:
+    """Refuse a hopeless path before any work is done for it."""
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"{path}: the name must end in {' or '.join(suffixes)}")
+    with blaming(path):
+        if path.is_dir():
+            raise ValueError("is a folder")
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise ValueError(f"{path.parent} is not a folder that can be written to")
+
+
+def write_array(path: Path, array: Array) -> None:
+    """Replace `path` only once the array is whole: it may be an operand's file."""
+    npy = path.suffix.lower() == ".npy"
+    if npy and array.dtype.name == "bfloat16":
+        raise UsageError(f"{path}: .npy cannot hold bfloat16; use .safetensors or --out-dtype")
+    target = path.resolve()
+    partial = target.with_name(f".gemm-{os.getpid()}.partial")
+    with blaming(path):
+        try:
+            with partial.open("wb") as file:
+                if npy:
+                    np.save(file, array)
+                else:
+                    file.writelines(_safetensors.encode({"out": array}, {}))
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,59 @@
+"""Everything that a call raises.
+
+GemmError
+├── UnreachableError          no answer: a bad URL, a failed connection or a timeout
+├── UnexpectedReplyError      something answered, but not as the service does
+└── ServiceError              the service refused or failed; carries `status` and `violations`
+    ├── InvalidRequestError   400, 406, 413, 415, 422
+    ├── AccessError           401, 403
+    ├── BusyError             429, 503, once the retries have run out
+    └── DeadlineError         504
+"""
+
+from collections.abc import Sequence
+
+from gemm_client._replies import Violation
+
+
+class GemmError(Exception):
+    """The root of the tree."""
+
+
+class UnreachableError(GemmError):
+    pass
+
+
+class UnexpectedReplyError(GemmError):
+    pass
+
+
+class ServiceError(GemmError):
+    # The defaults let pickle rebuild an error that crosses to another process.
+    def __init__(self, message: str, status: int = 0, violations: Sequence[Violation] = ()) -> None:
+        super().__init__(message)
+        self.status = status
+        self.violations = list(violations)
+
+
+class InvalidRequestError(ServiceError):
+    pass
+
+
+class AccessError(ServiceError):
+    pass
+
+
+class BusyError(ServiceError):
+    pass
+
+
+class DeadlineError(ServiceError):
+    pass
+
+
+ERRORS_BY_STATUS: dict[int, type[ServiceError]] = {
+    **dict.fromkeys((400, 406, 413, 415, 422), InvalidRequestError),
+    **dict.fromkeys((401, 403), AccessError),
+    **dict.fromkeys((429, 503), BusyError),
+    504: DeadlineError,
+}

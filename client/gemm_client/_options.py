@@ -1,0 +1,79 @@
+"""What callers may say: the fields of the HTTP API, with `gemm_info` and `out` flattened."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from numpy.typing import ArrayLike, DTypeLike
+
+Op = Literal["gemm", "gemmlowp", "mul"]
+
+
+class Spec(NamedTuple):
+    """Stands for an operand in `validate`, `estimate` and `benchmark`, which need no data."""
+
+    dtype: DTypeLike
+    shape: Sequence[int]
+
+
+class Options(TypedDict, total=False):
+    engine: str | None
+    kernel: str | Mapping[str, Any] | None
+    out_dtype: DTypeLike | None
+    out_shape: Sequence[int] | None
+    timeout_ms: float | None
+
+
+class ProductOptions(Options, total=False):
+    bias: ArrayLike | None
+    transpose_a: bool
+    transpose_b: bool
+    reinterpret_input_as_3d: bool
+    depth_output_gemm3d: int
+    convolution: Mapping[str, Sequence[int]] | None
+
+
+class GemmOptions(ProductOptions, total=False):
+    c: ArrayLike | None
+    alpha: complex
+    beta: complex
+    activation: str | Mapping[str, Any] | None
+    broadcast_bias: bool | None
+    fp_mixed_precision: bool
+    fast_math: bool
+
+
+class GemmLowpOptions(ProductOptions, total=False):
+    a_zero_point: ArrayLike
+    b_zero_point: ArrayLike
+    output_stage: Mapping[str, Any] | None
+
+
+class MulOptions(Options, total=False):
+    scale: float
+    overflow: Literal["saturate", "wrap"]
+    rounding: Literal["to_zero", "nearest_up", "nearest_even"] | None
+    quantization: Mapping[str, Mapping[str, Any]] | None
+
+
+OPERANDS = ("a", "b", "c", "bias")
+
+# Where each flattened option belongs in the request's document.
+NESTED = {
+    "out_dtype": ("out", "dtype"),
+    "out_shape": ("out", "shape"),
+    **{
+        name: ("gemm_info", name)
+        for name in (
+            "activation",
+            "broadcast_bias",
+            "convolution",
+            "depth_output_gemm3d",
+            "fast_math",
+            "fp_mixed_precision",
+            "output_stage",
+            "reinterpret_input_as_3d",
+            "transpose_a",
+            "transpose_b",
+        )
+    },
+}
