@@ -1,0 +1,77 @@
+"""The compose file and the manifests, as their own tools read them."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from service.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+SETTINGS = {f"GEMM_{name.upper()}" for name in Settings.model_fields}
+
+
+def output_of(tool, *arguments):
+    if not shutil.which(tool) and not os.environ.get("CI"):
+        pytest.skip(f"{tool} is not installed")
+    return subprocess.check_output([tool, *arguments], cwd=ROOT, env={"PATH": os.environ["PATH"]})
+
+
+def compose(*options):
+    file = "--file=deploy/compose.yaml"
+    return json.loads(output_of("docker-compose", file, *options, "config", "--format=json"))
+
+
+def manifests(name):
+    documents = yaml.safe_load_all(output_of("kustomize", "build", f"deploy/kubernetes/{name}"))
+    return {each["kind"]: each for each in documents}
+
+
+def test_compose_runs_one_confined_server_on_loopback():
+    [server] = compose()["services"].values()
+    assert server["read_only"]
+    assert server["ports"][0]["host_ip"] == "127.0.0.1"
+    assert Path(server["build"]["context"]) == ROOT
+    assert set(server["environment"]) <= SETTINGS
+    assert not server.get("deploy")
+
+
+def test_the_gpu_profile_differs_only_by_its_devices():
+    services = compose("--profile=gpu")["services"]
+    [devices] = services["gemm-gpu"].pop("deploy")["resources"]["reservations"]["devices"]
+    assert devices["driver"] == "nvidia"
+    assert services["gemm-gpu"] == {**services["gemm"], "profiles": ["gpu"]}
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("base", None), ("gpu", 1)])
+def test_manifests_are_valid_and_fit_together(name, gpus):
+    found = manifests(name)
+    assert set(found) == {"Deployment", "Service", "PersistentVolumeClaim"}
+    for each in found.values():
+        kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
+
+    template = found["Deployment"]["spec"]["template"]
+    [server], [volume] = template["spec"]["containers"], template["spec"]["volumes"]
+    claim = found["PersistentVolumeClaim"]["metadata"]["name"]
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert found["Service"]["spec"]["selector"] == template["metadata"]["labels"]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim
+    assert server["image"] == f"gemm-service:{version}"
+    assert server["resources"]["limits"].get("nvidia.com/gpu") == gpus
+    assert {each["name"] for each in server["env"]} <= SETTINGS
+    assert template["spec"]["enableServiceLinks"] is False
+
+
+def test_the_dockerfile_names_real_settings_and_files():
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    assert set(re.findall(r"GEMM_\w+", dockerfile)) <= SETTINGS
+    copied = {name for line in re.findall(r"COPY (\w.*) \S+", dockerfile) for name in line.split()}
+    assert copied == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
+    assert all((ROOT / name).exists() for name in copied)
