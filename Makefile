@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: help run test lint format example test-install test-oclgrind image docs constraints
+.PHONY: help run test lint format example test-isa test-install test-oclgrind image docs constraints
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
@@ -27,6 +27,9 @@ format: $(VENV)/.dev  ## Format the code
 
 example: $(VENV)/.dev  ## Start a server and run examples/ against it (downloads 90 MB)
 	$(BIN)/python -m pytest -m download -s tests/service/test_examples.py
+
+test-isa: $(VENV)/.dev  ## Test the CPU engine on narrower instruction sets
+	$(BIN)/python -m pytest -m slow
 
 test-install: $(VENV)/.dev  ## Install from a wheel and from git, outside the checkout, and serve
 	$(BIN)/python -m pytest -m install tests/service/test_install.py

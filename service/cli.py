@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import signal
 import sys
 from importlib.metadata import version
@@ -10,6 +11,7 @@ import uvicorn
 from pydantic import ValidationError
 
 from service.settings import Settings
+from service.wire.connection import Connection
 
 KEEP_ALIVE_SECONDS = 75  # Longer than proxies keep an idle connection, so that they close first.
 SWITCH_INTERVAL_SECONDS = 0.0005  # By default a thread that decodes JSON keeps the GIL for 5 ms.
@@ -31,18 +33,21 @@ def main() -> None:
 
 
 def serve(settings: Settings) -> None:
+    # These apply before uvicorn starts, and when it raises the signal again once it has drained.
+    # An ordinary exit would wait for any compile that is under way.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
     from service.app import create_app  # Brings in Numba, which --help need not wait for.
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for name in ("engines", "service"):
         logging.getLogger(name).setLevel(settings.log_level.upper())
     sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
-    # Uvicorn raises the signal again once it has drained. Then Ctrl-C need not wait for a compile.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     uvicorn.run(
         create_app(settings),
         host=settings.host,
         port=settings.port,
+        http=Connection,
         ws="none",
         proxy_headers=False,
         server_header=False,

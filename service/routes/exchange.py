@@ -34,15 +34,16 @@ class Exchange:
         self.scheduler = endpoint.scheduler
         self.reservation = reservation
         self._operation = endpoint.operation
+        self._scope = scope
         self._receive = receive
 
     async def read(self, options: type[Frozen] | None = None) -> Call:
-        settings, length = self.scheduler.settings, self.headers.get(b"content-length")
+        settings = self.scheduler.settings
         self.form = request_form(self.headers)
         try:
             async with asyncio.timeout(settings.body_timeout_seconds):
                 limit = settings.max_body_bytes
-                body = await Body.open(self._receive, length, limit, self.reservation)
+                body = await Body.open(self._scope, self._receive, limit, self.reservation)
                 message = await self.form.read(body, self.reservation)
         except TimeoutError:
             text = f"the body did not arrive within {settings.body_timeout_seconds:g} seconds"

@@ -2,18 +2,21 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Self, TypeVar
 
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from engines.ops.request import Arrays
 from service.errors import HttpError, unreadable
 from service.scheduling.budget import Reservation
+from service.wire.connection import READ_INTO
 
 T = TypeVar("T")
 
 INLINE_TEXT_BYTES = 64 << 10  # Parsed in about a millisecond.
+
+_HUNG_UP = "the connection closed before the body was complete"
 
 
 class Message(NamedTuple):
@@ -31,18 +34,20 @@ async def parse_aside(size: int, parse: Callable[[], T]) -> T:
 class Body:
     def __init__(self, receive: Receive) -> None:
         self.size = 0
+        self._read_into: Callable[[memoryview], Awaitable[bool]] | None = None
         self._receive = receive
         self._arrived: deque[bytes] = deque()
         self._more = True
 
     @classmethod
     async def open(
-        cls, receive: Receive, content_length: bytes | None, limit: int, reservation: Reservation
+        cls, scope: Scope, receive: Receive, limit: int, reservation: Reservation
     ) -> Self:
         """Learn the body's size. Without a Content-Length, that means receiving all of it."""
         body = cls(receive)
-        if content_length is not None:
-            body._admit(int(content_length), limit, reservation)
+        if length := dict(scope["headers"]).get(b"content-length"):
+            body._admit(int(length.lstrip(b"0") or 0), limit, reservation)
+            body._read_into = scope.get(READ_INTO)
             return body
         while chunk := await body._next_from_socket():
             body._admit(len(chunk), limit, reservation)
@@ -66,6 +71,10 @@ class Body:
 
     async def read_into(self, rest: memoryview) -> None:
         """Fill `rest`, which is as long as what remains of the body."""
+        if self._more and self._read_into:
+            if not await self._read_into(rest):
+                raise unreadable(_HUNG_UP)
+            return
         filled = 0
         while chunk := await self.read():
             rest[filled : filled + len(chunk)] = chunk
@@ -82,7 +91,7 @@ class Body:
         while self._more:
             event = await self._receive()
             if event["type"] == "http.disconnect":
-                raise unreadable("the connection closed before the body was complete")
+                raise unreadable(_HUNG_UP)
             self._more = event.get("more_body", False)
             chunk: bytes = event.get("body", b"")
             if chunk:

@@ -43,6 +43,14 @@ def safetensors_file(arrays, document=None):
     return safetensors.numpy.save(arrays, document and {"request": json.dumps(document)})
 
 
+def long_job(filter_size=256, out_size=2000, channels=4, **fields):
+    """A convolution over padding: minutes of work, from a small body to a small result."""
+    a, b = np.ones((1, 1, 1, 1), np.float32), np.ones((filter_size, filter_size, 1, channels))
+    margin = filter_size + out_size - 2
+    document = {"engine": "cpu", "gemm_info": {"convolution": {"padding": [0, margin] * 2}}}
+    return safetensors_file({"a": a, "b": b.astype(np.float32)}, document | fields)
+
+
 def raw_safetensors(header, data=b""):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + data

@@ -169,7 +169,7 @@ UNREADABLE = {
     "deep field": (raw(b'{"alpha": ' + b"[" * 1020 + b"]" * 1020 + b"}"), "too deeply"),
     "endless integer": (raw(b'{"a": ' + b"1" * 5000 + b"}"), "digits"),
     "no boundary": (raw(b"x", MULTIPART), "boundary"),
-    "not multipart": (raw(b"{}", f"{MULTIPART}; boundary=x"), "damaged"),
+    "bad part header": (raw(b"--x\r\n{}\r\n", f"{MULTIPART}; boundary=x"), "damaged"),
     "cut multipart": (raw(b"--x\r\nA: b\r\n\r\nabc", f"{MULTIPART}; boundary=x"), "closing"),
     "nameless part": (raw(b"--x\r\nA: b\r\n\r\nc\r\n--x--", f"{MULTIPART}; boundary=x"), "no name"),
     "repeated part": (parts(NPY, ("a", NPY)), "two parts are named a"),

@@ -1,6 +1,10 @@
 """A server with tight limits, an API key and no OpenCL runtime."""
 
+import os
+import shutil
 import time
+from importlib.util import find_spec
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -11,6 +15,7 @@ from tests.service.bodies import (
     SAFETENSORS,
     begun,
     described,
+    long_job,
     post,
     refusal,
     reply_on,
@@ -26,13 +31,19 @@ SMALL = {"a": [[2]], "b": [[3]]}
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    # A package of that name which fails to load, as PyOpenCL does without an ICD loader.
-    shadow = tmp_path_factory.mktemp("no_opencl")
+    # PyOpenCL finds PoCL through a file in its own folder, so the server gets a copy without it.
+    shadow, package = (
+        tmp_path_factory.mktemp("no_opencl"),
+        Path(find_spec("pyopencl").origin).parent,
+    )
+    ignore = shutil.ignore_patterns("*.icd", "__pycache__")
+    shutil.copytree(package, shadow / "pyopencl", ignore=ignore, copy_function=os.symlink)
     env = {
         "GEMM_API_KEY": "sésame\n",
         "GEMM_MAX_BODY_BYTES": MAX_BODY,
         "GEMM_MAX_RESULT_BYTES": "4MB",
         "OCL_ICD_VENDORS": shadow,
+        "PYTHONPATH": shadow,
     }
     with serve("--max-memory-bytes", "6MB", "--body-timeout-seconds", "3", env=env) as address:
         yield address
@@ -47,6 +58,15 @@ def http(url):
 def outer_product(http, rows, columns, path="/v1/gemm"):
     arrays = {"a": np.ones((rows, 1), np.float32), "b": np.ones((1, columns), np.float32)}
     return post(http, path, SAFETENSORS, arrays)
+
+
+def wait_for_status(http, status):
+    """Of a request that needs two thirds of the memory budget."""
+    for _ in range(100):
+        if outer_product(http, 1000, 1000).status_code == status:
+            return
+        time.sleep(0.01)
+    pytest.fail(f"never got {status}")
 
 
 @pytest.mark.parametrize("header", ["", "Bearer", "Bearer wrong", "Basic sésame", "sésame"])
@@ -119,11 +139,21 @@ def test_a_full_server_says_when_to_retry_and_recovers_from_a_hang_up(http, url)
         assert "for the result" in refusal(reply, 503)["message"]
         assert int(reply.headers["Retry-After"]) > 0
         assert result(http.post("/v1/gemm", json=SMALL)) == 6
-    for _ in range(100):
-        if (reply := outer_product(http, 1000, 1000)).status_code != 503:
-            break
-        time.sleep(0.01)
-    assert reply.status_code == 200
+    wait_for_status(http, 200)
+
+
+def test_an_upload_cut_short_leaves_nothing_behind(http, url):
+    body = safetensors_file({"a": np.ones(900_000, np.float32), "b": np.ones(1, np.float32)})
+    with begun(url, "/v1/mul", UPLOAD | {"Content-Length": len(body)}, body[:-9]):
+        wait_for_status(http, 503)
+    wait_for_status(http, 200)
+
+
+def test_a_caller_that_hangs_up_gives_up_its_job(http, url):
+    body = long_job(filter_size=400, out_size=800, channels=1)
+    with begun(url, "/v1/gemm", UPLOAD | {"Content-Length": len(body)}, body):
+        wait_for_status(http, 503)
+    wait_for_status(http, 200)
 
 
 def test_a_stalled_upload_is_dropped(url):

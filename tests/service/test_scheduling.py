@@ -15,20 +15,10 @@ from engines.errors import DeviceError
 from engines.kernel import WINDOW_SECONDS
 from service.errors import problem
 from service.scheduling.lane import Lane
-from tests.service.bodies import SAFETENSORS, begun, post, refusal, result, safetensors_file
+from tests.service.bodies import SAFETENSORS, begun, long_job, post, refusal, result
 
 SMALL = {"a": np.eye(8, dtype=np.float32), "b": np.eye(8, dtype=np.float32)}
 CPU = {"engine": "cpu"}
-
-
-def long_job(images=1, **fields):
-    """A convolution of 10¹² multiplications for each image, from a small body to a small result."""
-    arrays = {
-        "a": np.ones((images, 1, 1, 1), np.float32),
-        "b": np.ones((256, 256, 1, 16), np.float32),
-    }
-    convolution = {"padding": [0, 1255, 0, 1255]}
-    return safetensors_file(arrays, CPU | {"gemm_info": {"convolution": convolution}} | fields)
 
 
 def send(url, body):
@@ -36,7 +26,7 @@ def send(url, body):
 
 
 def test_small_requests_pass_a_large_one(http, url):
-    with send(url, long_job(images=8)) as large:
+    with send(url, long_job()) as large:
         for _ in range(30):
             assert_array_equal(result(post(http, "/v1/gemm", SAFETENSORS, SMALL, CPU)), SMALL["a"])
             time.sleep(0.01)
@@ -44,7 +34,7 @@ def test_small_requests_pass_a_large_one(http, url):
 
 
 def test_a_deadline_drops_the_work(http):
-    body = long_job(images=8, timeout_ms=200)
+    body = long_job(timeout_ms=200)
     reply = http.post("/v1/gemm", content=body, headers={"Content-Type": SAFETENSORS})
     assert refusal(reply, 504)["field"] == "timeout_ms"
 

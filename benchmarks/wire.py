@@ -1,0 +1,168 @@
+"""What HTTP adds to a product, beside a bare socket, and how long the server takes to start.
+
+python -m benchmarks.wire [--size 1024] [--turns 50] [--seconds 3] [--skip-starts]
+"""
+
+import argparse
+import multiprocessing
+import re
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from tests.server import serve
+from tests.service.bodies import JSON, MULTIPART, SAFETENSORS, encode
+
+FORMS = {"safetensors": SAFETENSORS, "multipart .npy": MULTIPART, "JSON": JSON}
+SMALL = 16
+
+
+class Caller:
+    """Posts one prepared product over a plain socket, so that no client library is measured."""
+
+    def __init__(self, url: str, form: str, size: int) -> None:
+        a, b = np.random.default_rng(0).uniform(-1, 1, (2, size, size)).astype(np.float32)
+        request = httpx.Request("POST", url, **encode(form, {"a": a, "b": b}, {"engine": "cpu"}))
+        body = request.read()
+        head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+        self.request = f"POST /v1/gemm HTTP/1.1\r\n{head}\r\n".encode() + body
+        self.socket = connect((request.url.host, request.url.port or 80))
+        self._reply = bytearray(a.size * 20 + 4096)  # Room for the result as JSON.
+
+    def call(self) -> float:
+        """Make one round trip, and return the seconds of `compute` that the server reports."""
+        self.socket.sendall(self.request)
+        reply, view, filled = self._reply, memoryview(self._reply), 0
+        while (head_end := reply.find(b"\r\n\r\n", 0, filled)) < 0:
+            filled += receive(self.socket, view[filled:])
+        head = reply[:head_end].decode()
+        if not (compute := re.search(r"compute;dur=([\d.]+)", head)):
+            raise RuntimeError(head)
+        if length := re.search(r"content-length: (\d+)", head):
+            receive_all(self.socket, view[filled : head_end + 4 + int(length[1])])
+        else:
+            while not reply.endswith(b"\r\n0\r\n\r\n", 0, filled):
+                filled += receive(self.socket, view[filled:])
+        return float(compute[1]) / 1000
+
+
+def connect(address: tuple[str, int]) -> socket.socket:
+    connection = socket.create_connection(address)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def receive(connection: socket.socket, into: memoryview) -> int:
+    if count := connection.recv_into(into):
+        return count
+    raise ConnectionError("the peer hung up")
+
+
+def receive_all(connection: socket.socket, into: memoryview) -> None:
+    while into:
+        into = into[receive(connection, into) :]
+
+
+def answer(listener: socket.socket, request_bytes: int, reply_bytes: int) -> None:
+    """The least that any server could do, with buffers that it made beforehand."""
+    connection, _ = listener.accept()
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    request, reply = memoryview(bytearray(request_bytes)), b"x" * reply_bytes
+    while True:
+        receive_all(connection, request)
+        connection.sendall(reply)
+
+
+@contextmanager
+def bare_peer(request_bytes: int, reply_bytes: int) -> Iterator[socket.socket]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        peer = multiprocessing.Process(target=answer, args=(listener, request_bytes, reply_bytes))
+        peer.start()
+        with connect(listener.getsockname()) as connection:
+            try:
+                yield connection
+            finally:
+                peer.terminate()
+                peer.join()
+
+
+def round_trips(url: str, size: int, turns: int) -> Table:
+    callers = {name: Caller(url, form, size) for name, form in FORMS.items()}
+    request, reply = callers["safetensors"].request, memoryview(bytearray(4 * size * size))
+    bare: list[float] = []
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in callers}
+    with bare_peer(len(request), len(reply)) as peer:
+        for turn in range(1 + turns):
+            started = time.perf_counter()
+            peer.sendall(request)
+            receive_all(peer, reply)
+            bare.append(time.perf_counter() - started)
+            for name, caller in callers.items():
+                if name != "JSON" or turn <= 3:  # It takes a hundred times as long.
+                    started = time.perf_counter()
+                    compute = caller.call()
+                    samples[name].append((time.perf_counter() - started - compute, compute))
+
+    floor = statistics.median(bare[1:])
+    table = Table("form", "compute, ms", "beyond compute, ms", "× bare socket")
+    table.title = f"A {size}³ float32 round trip, medians"
+    table.add_row("bare socket", "", f"{floor * 1000:.2f}", "1.00")
+    for name, pairs in samples.items():
+        beyond, compute = np.median(pairs[1:], axis=0)
+        table.add_row(
+            name, f"{compute * 1000:.2f}", f"{beyond * 1000:.2f}", f"{beyond / floor:.2f}"
+        )
+    return table
+
+
+def small_requests(url: str, seconds: float) -> Table:
+    table = Table("form", "requests/s", title=f"{SMALL}³ float32, one caller")
+    for name, form in FORMS.items():
+        caller = Caller(url, form, SMALL)
+        caller.call()
+        count, started = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - started) < seconds:
+            caller.call()
+            count += 1
+        table.add_row(name, f"{count / elapsed:,.0f}")
+    return table
+
+
+def starts() -> Table:
+    table = Table("start", "ready, s", "first product, s", title="From an empty cache")
+    with tempfile.TemporaryDirectory() as cache:
+        # PoCL, PyOpenCL and NVIDIA's driver keep caches of their own.
+        names = ("GEMM_CACHE_DIR", "XDG_CACHE_HOME", "POCL_CACHE_DIR", "CUDA_CACHE_PATH")
+        for start in ("first", "later"):
+            started = time.perf_counter()
+            with serve(env=dict.fromkeys(names, cache)) as url:
+                ready = time.perf_counter()
+                Caller(url, SAFETENSORS, SMALL).call()
+                table.add_row(start, f"{ready - started:.1f}", f"{time.perf_counter() - ready:.2f}")
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=1024, help="M, N and K of the large product")
+    parser.add_argument("--turns", type=int, default=50, help="round trips of each binary form")
+    parser.add_argument("--seconds", type=float, default=3, help="for each form of small request")
+    parser.add_argument("--skip-starts", action="store_true")
+    arguments, console = parser.parse_args(), Console()
+    with serve() as url:
+        console.print(round_trips(url, arguments.size, arguments.turns))
+        console.print(small_requests(url, arguments.seconds))
+    if not arguments.skip_starts:
+        console.print(starts())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Uvicorn's HTTP/1.1 connection, with two additions.
+
+An application may have the socket fill its buffer. Through ASGI's events, every byte of a body is
+copied four more times on the way.
+
+An offer to upgrade is ignored, as HTTP allows. Java's client and `curl --http2` make one by
+default, and the parser would take it for the end of the request and lose the body.
+"""
+
+import asyncio
+from functools import partial
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+# A key of the ASGI scope. Its value takes a view as long as what remains of a body that has a
+# Content-Length, fills it, and returns False if the caller hung up first.
+READ_INTO = "gemm.read_into"
+
+
+class Connection(HttpToolsProtocol):
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self.scope[READ_INTO] = partial(self._read_into, self.cycle)  # type: ignore[literal-required]
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserUpgrade as upgrade:
+            self._parse_again_without_upgrade(data[upgrade.args[0] :])
+
+    def _should_upgrade(self) -> bool:
+        return True  # So that uvicorn starts no request until it has been parsed again.
+
+    def _parse_again_without_upgrade(self, rest: bytes) -> None:
+        kept = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(kept) == len(self.headers):
+            self.send_400_response("This server is not a proxy.")  # The method is CONNECT.
+            return
+        version = self.parser.get_http_version().encode()
+        first = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)
+        self._reset_parser()
+        self.data_received(b"\r\n".join([first, *kept, b"", rest]))
+
+    async def _read_into(self, cycle: RequestResponseCycle, view: memoryview) -> bool:
+        arrived, cycle.body = cycle.body, bytearray()
+        view[: len(arrived)] = arrived
+        if not cycle.more_body or cycle.disconnected:
+            return not cycle.more_body
+        filler, keep_alive = _Filler(self, view[len(arrived) :]), cycle.keep_alive
+        cycle.keep_alive = False  # If this is cancelled, the parser has lost its place.
+        self._hand_socket_to(filler)
+        try:
+            await filler.stopped.wait()
+        finally:
+            self._hand_socket_to(self)
+        if cycle.disconnected:
+            return False
+        self._reset_parser()  # It still waits for the bytes that it was never shown.
+        cycle.more_body, cycle.keep_alive = False, keep_alive
+        return True
+
+    def _hand_socket_to(self, protocol: asyncio.BaseProtocol) -> None:
+        if not self.transport.is_closing():
+            self.flow.pause_reading()  # The loop chooses its way of reading when it resumes.
+            self.transport.set_protocol(protocol)
+            self.flow.resume_reading()
+
+    def _reset_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's has.
+
+
+class _Filler(asyncio.BufferedProtocol):
+    """Stands in for a connection until `rest` is full."""
+
+    def __init__(self, connection: Connection, rest: memoryview) -> None:
+        self.stopped = asyncio.Event()
+        self._connection = connection
+        self._rest = rest
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._rest
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._rest = self._rest[nbytes:]
+        if not self._rest:
+            self._connection.flow.pause_reading()
+            self.stopped.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
+        self.stopped.set()
+
+    def resume_writing(self) -> None:  # The previous reply may still be on its way out.
+        self._connection.resume_writing()
