@@ -1,13 +1,12 @@
 """What HTTP adds to a product, beside a bare socket, and how long the server takes to start.
 
-python -m benchmarks.wire [--size 1024] [--turns 50] [--seconds 3] [--skip-starts]
+python -m benchmarks.wire [--size 1024] [--rounds 5] [--seconds 3] [--skip-starts]
 """
 
 import argparse
 import multiprocessing
 import re
 import socket
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,9 +14,9 @@ from contextlib import contextmanager
 
 import httpx
 import numpy as np
-from rich.console import Console
 from rich.table import Table
 
+from benchmarks.turns import console, report, take_turns, timed
 from tests.server import serve
 from tests.service.bodies import JSON, MULTIPART, SAFETENSORS, encode
 
@@ -52,6 +51,11 @@ class Caller:
             while not reply.endswith(b"\r\n0\r\n\r\n", 0, filled):
                 filled += receive(self.socket, view[filled:])
         return float(compute[1]) / 1000
+
+    def beyond_compute(self) -> float:
+        started = time.perf_counter()
+        compute = self.call()
+        return time.perf_counter() - started - compute
 
 
 def connect(address: tuple[str, int]) -> socket.socket:
@@ -94,37 +98,29 @@ def bare_peer(request_bytes: int, reply_bytes: int) -> Iterator[socket.socket]:
                 peer.join()
 
 
-def round_trips(url: str, size: int, turns: int) -> Table:
+def round_trips(url: str, size: int, rounds: int) -> None:
     callers = {name: Caller(url, form, size) for name, form in FORMS.items()}
     request, reply = callers["safetensors"].request, memoryview(bytearray(4 * size * size))
-    bare: list[float] = []
-    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in callers}
     with bare_peer(len(request), len(reply)) as peer:
-        for turn in range(1 + turns):
-            started = time.perf_counter()
+
+        def bare() -> None:
             peer.sendall(request)
             receive_all(peer, reply)
-            bare.append(time.perf_counter() - started)
-            for name, caller in callers.items():
-                if name != "JSON" or turn <= 3:  # It takes a hundred times as long.
-                    started = time.perf_counter()
-                    compute = caller.call()
-                    samples[name].append((time.perf_counter() - started - compute, compute))
 
-    floor = statistics.median(bare[1:])
-    table = Table("form", "compute, ms", "beyond compute, ms", "× bare socket")
-    table.title = f"A {size}³ float32 round trip, medians"
-    table.add_row("bare socket", "", f"{floor * 1000:.2f}", "1.00")
-    for name, pairs in samples.items():
-        beyond, compute = np.median(pairs[1:], axis=0)
-        table.add_row(
-            name, f"{compute * 1000:.2f}", f"{beyond * 1000:.2f}", f"{beyond / floor:.2f}"
-        )
-    return table
+        timers = {name: caller.beyond_compute for name, caller in callers.items()}
+        seconds = take_turns({"bare socket": timed(bare), **timers}, rounds, turn=0.2)
+
+    table = Table("form", "beyond compute, ms", "× bare socket")
+    table.title = f"A {size}³ float32 round trip"
+    for name, each in seconds.items():
+        table.add_row(name, f"{each * 1000:.2f}", f"{each / seconds['bare socket']:.2f}")
+    console.print(table)
+    ratio = seconds["safetensors"] / seconds["bare socket"]
+    report("safetensors over a bare socket", ratio, 3, at_most=True)
 
 
-def small_requests(url: str, seconds: float) -> Table:
-    table = Table("form", "requests/s", title=f"{SMALL}³ float32, one caller")
+def small_requests(url: str, seconds: float) -> None:
+    rates = {}
     for name, form in FORMS.items():
         caller = Caller(url, form, SMALL)
         caller.call()
@@ -132,36 +128,39 @@ def small_requests(url: str, seconds: float) -> Table:
         while (elapsed := time.perf_counter() - started) < seconds:
             caller.call()
             count += 1
-        table.add_row(name, f"{count / elapsed:,.0f}")
-    return table
+        rates[name] = count / elapsed
+    table = Table("form", "requests/s", title=f"{SMALL}³ float32, one caller")
+    for name, rate in rates.items():
+        table.add_row(name, f"{rate:,.0f}")
+    console.print(table)
+    report("safetensors requests/s", rates["safetensors"], 4000)
 
 
-def starts() -> Table:
-    table = Table("start", "ready, s", "first product, s", title="From an empty cache")
+def starts() -> None:
     with tempfile.TemporaryDirectory() as cache:
         # PoCL, PyOpenCL and NVIDIA's driver keep caches of their own.
         names = ("GEMM_CACHE_DIR", "XDG_CACHE_HOME", "POCL_CACHE_DIR", "CUDA_CACHE_PATH")
-        for start in ("first", "later"):
+        for start, target in (("first", 60), ("later", 5)):
             started = time.perf_counter()
             with serve(env=dict.fromkeys(names, cache)) as url:
-                ready = time.perf_counter()
-                Caller(url, SAFETENSORS, SMALL).call()
-                table.add_row(start, f"{ready - started:.1f}", f"{time.perf_counter() - ready:.2f}")
-    return table
+                ready = time.perf_counter() - started
+                waited = timed(Caller(url, SAFETENSORS, SMALL).call)()
+            report(f"{start} start, seconds until ready", ready, target, at_most=True)
+            report(f"{start} start, seconds of its first request", waited, 3, at_most=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=1024, help="M, N and K of the large product")
-    parser.add_argument("--turns", type=int, default=50, help="round trips of each binary form")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each form takes")
     parser.add_argument("--seconds", type=float, default=3, help="for each form of small request")
     parser.add_argument("--skip-starts", action="store_true")
-    arguments, console = parser.parse_args(), Console()
+    arguments = parser.parse_args()
     with serve() as url:
-        console.print(round_trips(url, arguments.size, arguments.turns))
-        console.print(small_requests(url, arguments.seconds))
+        round_trips(url, arguments.size, arguments.rounds)
+        small_requests(url, arguments.seconds)
     if not arguments.skip_starts:
-        console.print(starts())
+        starts()
 
 
 if __name__ == "__main__":

@@ -67,9 +67,9 @@ class Tensor(Description):
 
 
 class Result(Frozen):
-    out: Tensor
-    engine: str
-    kernel: str
+    out: Tensor = Field(examples=[{"dtype": "float64", "shape": [1, 2], "data": [[19.0, 22.0]]}])
+    engine: str = Field(examples=["cpu"])
+    kernel: str = Field(examples=["hybrid"])
 
 
 class Validation(Frozen):

@@ -88,7 +88,7 @@ def _as_list(name: str, operand: Array | TensorSpec) -> Any:
 
 def _config(operation: type[Config], document: dict[str, Any]) -> Config:
     try:
-        text = json.dumps(document) if document else "{}"
+        text = json.dumps(document) if document else "{}"  # Unlike a dict, it tells true from 1.
     except RecursionError:
         raise unreadable("the document is nested too deeply") from None
     if len(text) <= REMEMBERED_CONFIG_BYTES:

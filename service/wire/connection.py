@@ -8,6 +8,7 @@ default, and the parser would take it for the end of the request and lose the bo
 """
 
 import asyncio
+import weakref
 from functools import partial
 
 import httptools
@@ -21,7 +22,10 @@ READ_INTO = "gemm.read_into"
 class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
-        self.scope[READ_INTO] = partial(self._read_into, self.cycle)  # type: ignore[literal-required]
+        if not self.parser.should_upgrade():
+            # The cycle holds the scope, so a strong reference would leave both to the collector.
+            read_into = partial(self._read_into, weakref.proxy(self.cycle))
+            self.scope[READ_INTO] = read_into  # type: ignore[literal-required]
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()

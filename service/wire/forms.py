@@ -78,6 +78,7 @@ def _weights(accept: bytes) -> dict[str, float]:
     return weights
 
 
+@lru_cache(256)
 def _parse_media_type(value: bytes) -> tuple[str, dict[bytes, bytes]]:
     media_type, options = parse_options_header(value)
     return media_type.decode("latin-1").strip(), options

@@ -22,6 +22,7 @@ from service.wire.body import Body, Message, parse_aside
 MEDIA_TYPE = "application/x-safetensors"
 PREFIX_BYTES = 8
 REMEMBERED_HEADER_BYTES = 4096
+USED_IN_PLACE_BYTES = 16 << 10  # Aligning so little would cost more than it saves.
 
 # More than operations take, so that a rule can name what was sent.
 _TYPES = {
@@ -58,10 +59,13 @@ async def read(body: Body, reservation: Reservation) -> Message:
         raise unreadable(message)
     reservation.add(data_start * json.EXPANSION, "the safetensors header")
 
-    shift = -data_start % memory.ALIGNMENT  # Puts the first tensor on a cache line.
-    file = memory.empty((shift + body.size,)).data[shift:]
-    file[: len(start)] = start
-    await body.read_into(file[len(start) :])
+    if len(start) == body.size <= USED_IN_PLACE_BYTES:
+        file = memoryview(start)
+    else:
+        shift = -data_start % memory.ALIGNMENT  # Puts the first tensor on a cache line.
+        file = memory.empty((shift + body.size,)).data[shift:]
+        file[: len(start)] = start
+        await body.read_into(file[len(start) :])
 
     text, data = bytes(file[PREFIX_BYTES:data_start]), file[data_start:]
     if len(text) <= REMEMBERED_HEADER_BYTES:
