@@ -1,23 +1,21 @@
-"""ACL's kernels: `native`, `reshaped_only_rhs` and `reshaped`, which pack no, one and two operands."""
+"""ACL's kernels: `native` packs nothing, `reshaped_only_rhs` packs B, and `reshaped` both."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import product
-from typing import ClassVar, NamedTuple, TypeVar
-
-import pyopencl as cl
+from typing import ClassVar, NamedTuple, TypeVar, cast
 
 from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import acl_rules, arguments, mirrors
 from engines.opencl.base import Detail, DeviceKernel, addend_bytes
-from engines.opencl.cost import Load, Pace, Shape, Work
+from engines.opencl.cost import Load, Pace, Shape, Work, groups_of
 from engines.opencl.packing import NO_PACKING, Packed, Packing, build_packer
 from engines.opencl.pipeline import Buffer, Pipeline
-from engines.opencl.programs import gemm_source
+from engines.opencl.programs import Program, gemm_source
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
-from engines.planner.tiling import ceil_div, round_up
+from engines.planner.tiling import round_up
 
 GROUP_M, GROUP_N = 4, 16  # Work-items of a group.
 DEFAULT_SIZE = 4  # Of m0, n0, k0, v0 and h0. Paces are measured with it.
@@ -42,15 +40,10 @@ class Blocks(NamedTuple):
     def buffer_sizes(self) -> list[int]:
         return [size for packing in self.packings for size in packing.buffer_sizes]
 
-    def groups(self, window: Window) -> int:
-        down = window.rows[-1] // self.m0 - window.rows[0] // self.m0 + 1
-        across = window.columns[-1] // self.n0 - window.columns[0] // self.n0 + 1
-        return len(window.batches) * ceil_div(down, GROUP_M) * ceil_div(across, GROUP_N)
 
-
-class Programs(NamedTuple):
-    multiply: cl.Kernel
-    pack: cl.Kernel | None
+class AclPrograms(NamedTuple):
+    multiply: Program
+    pack: Program | None
 
 
 AclPlan = Plan[GemmProblem, Detail[Blocks]]
@@ -80,7 +73,7 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
         pace = Pace(measured.alone * effort, measured.crowded * effort)
 
         def work(shape: Shape) -> Work:
-            groups = blocks.groups(Window(*map(range, shape)))
+            groups = groups_of(shape, (1, m0 * GROUP_M, n0 * GROUP_N))
             return self.loop_work(problem, shape, groups, pace, depth)
 
         pack_seconds = sum(
@@ -91,7 +84,7 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
         tiles = KernelInfo(name=self.name, lhs_info=lhs, rhs_info=rhs)
         return [self.plan(problem, blocks, tiles, load, sum(blocks.buffer_sizes))]
 
-    def build(self, problem: GemmProblem, config: Blocks) -> Programs:
+    def build(self, problem: GemmProblem, config: Blocks) -> AclPrograms:
         a, b = config.a, config.b
         defines = arguments.epilogue_defines(problem) | {
             "M0": config.m0,
@@ -105,10 +98,8 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
             "GROUP_M": GROUP_M,
             "GROUP_N": GROUP_N,
         }
-        multiply = self.device.programs.kernel(
-            "blocked", gemm_source(["packed", "blocked"], defines)
-        )
-        return Programs(multiply, build_packer(self.device) if b else None)
+        multiply = self.device.programs.get("blocked", gemm_source(["packed", "blocked"], defines))
+        return AclPrograms(multiply, build_packer(self.device) if b else None)
 
     def make_resident(self, pipeline: Pipeline, plan: AclPlan, b: Operand) -> None:
         problem = plan.problem
@@ -121,7 +112,7 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
         problem, blocks = plan.problem, plan.detail.config
         pipeline.launch(
             plan.program.multiply,
-            blocks.groups(part),
+            groups_of(map(len, part), plan.detail.corner),
             GROUP_M * GROUP_N,
             arguments.box_record(part),
             arguments.stack_record(problem.a),
@@ -187,8 +178,7 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
             yield from self.check_memory(problem, [addend_bytes(problem), *blocks.buffer_sizes])
 
     def _blocks(self, problem: GemmProblem, lhs: LhsInfo, rhs: RhsInfo) -> Blocks:
-        m0, n0, k0 = lhs.m0, rhs.n0, rhs.k0
-        assert m0 and n0 and k0
+        m0, n0, k0 = (cast(int, size) for size in (lhs.m0, rhs.n0, rhs.k0))
         a = b = None
         if lhs.v0:
             layout = m0, k0, lhs.v0, bool(lhs.interleave), not lhs.transpose

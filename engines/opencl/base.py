@@ -1,10 +1,10 @@
 """What all OpenCL kernels share: limits, plans, and the way a window runs."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
-from engines.job import compile_plan
 from engines.kernel import Kernel, Operand, Operands, Phases, Plan, ProblemT, Terms, Window
 from engines.opencl.cost import EPILOGUE_DEPTH, Load, Pace, Shape, Work, parts_of, schedule
 from engines.opencl.device import device_errors
@@ -26,6 +26,7 @@ WINDOW_BYTES = 1 << 30  # More results than any bus carries in one window.
 class Detail(NamedTuple, Generic[ConfigT]):
     config: ConfigT
     part_shape: Shape
+    corner: Shape  # Every launch begins on a multiple of this, wherever its window does.
 
 
 class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
@@ -62,7 +63,6 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             return self.build(plan.problem, plan.detail.config)
 
     def prepare(self, plan: Plan[ProblemT, Detail[ConfigT]], b: Operand) -> None:
-        compile_plan(plan)
         with device_errors(), Pipeline(self.device, overlap=False) as pipeline:
             self.make_resident(pipeline, plan, b)
 
@@ -77,10 +77,11 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         with device_errors():
             with Pipeline(self.device, overlap=len(parts) > 1) as pipeline:
                 for part in parts:
-                    size = len(part.batches) * len(part.rows) * len(part.columns)
-                    results = pipeline.scratch(size * out.host.itemsize)
-                    self.enqueue(pipeline, plan, operands, part, results)
-                    pipeline.download(out.host, part, results)
+                    edges = zip(part, plan.detail.corner, strict=True)
+                    box = Window(*(range(x.start - x.start % unit, x.stop) for x, unit in edges))
+                    results = pipeline.scratch(math.prod(map(len, box)) * out.host.itemsize)
+                    self.enqueue(pipeline, plan, operands, box, results)
+                    pipeline.download(out.host, part, results, box)
             return pipeline.phases
 
     def plan(
@@ -97,7 +98,8 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         copies = problem.a.nbytes + problem.b.nbytes + load.other_bytes
         scratch = packed_bytes + results + (copies if device.is_unified else 0)
         terms = Terms(*(each * device.hertz for each in seconds))
-        return Plan(self, problem, tiles, 1, scratch, terms, window, Detail(config, part))
+        detail = Detail(config, part, (1, load.row_unit, load.column_unit))
+        return Plan(self, problem, tiles, 1, scratch, terms, window, detail)
 
     def loop_work(
         self, problem: GemmProblem, shape: Shape, groups: int, pace: Pace, depth: int

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from engines.opencl.engine import OpenClEngine
 
 REPEAT = 3
-CROWD = 16  # Groups for each compute unit.
+CROWD = 12  # Groups for each compute unit.
 PARTS = 8
 
 
@@ -33,8 +33,8 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
     tiles = [tile for tile in tiled.tiles if tile.fits(device, "float32")]
     depth = 256 if device.is_cpu else 1024
 
-    def run_tile(tile: Tile, crowd: int, dtype: str = "float32") -> Job:
-        problem = _product(tile.m * device.units, tile.n * crowd, depth, dtype)
+    def run_tile(tile: Tile, crowd: int, dtype: str = "float32", transposed: bool = False) -> Job:
+        problem = _product(tile.m * device.units, tile.n * crowd, depth, dtype, transposed)
         return _time(tiled.plan_tile(problem, tile))
 
     def run_acl(kernel: AclKernel, crowd: int) -> Job:
@@ -47,6 +47,9 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
 
     crowded = {tile: run_tile(tile, CROWD) for tile in tiles}
     paces = {tile.name: pace(run_tile(tile, 1), job) for tile, job in crowded.items()}
+    for tile in tiles:
+        if (name := tiled.pace_name(tile, b_transposed=True)) not in paces:
+            paces[name] = pace(*(run_tile(tile, crowd, transposed=True) for crowd in (1, CROWD)))
     packed = packing_seconds = 0.0
     for kernel in engine.acl_kernels:
         job = run_acl(kernel, CROWD)
@@ -61,9 +64,9 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
             seconds = run_tile(tile, CROWD, dtype).phases.kernel
             slowdowns[accumulator] = seconds / crowded[tile].phases.kernel
 
-    tiny = tiled.plan_tile(_product(PARTS * 4, 4, 4), tiles[-1])
+    tiny = tiled.plan_tile(_product(PARTS * tiles[-1].m, 4, 4), tiles[-1])
     launch = _time(tiny, repeat=25).seconds
-    in_parts = _time(tiny, (1, 4, 4), repeat=25).seconds
+    in_parts = _time(tiny, (1, tiles[-1].m, 4), repeat=25).seconds
     elements = 1 << (18 if device.is_cpu else 24)
     return Rates(
         launch,
@@ -83,9 +86,9 @@ def _problem(config: Config, a: TensorSpec, b: TensorSpec) -> Any:
     return resolve(Request.of(config, {"a": a, "b": b})).problem
 
 
-def _product(m: int, n: int, k: int, dtype: str = "float32") -> Any:
+def _product(m: int, n: int, k: int, dtype: str = "float32", transposed: bool = False) -> Any:
     config = GemmLowp() if dtype == "uint8" else Gemm()
-    return _problem(config, TensorSpec(dtype, (m, k)), TensorSpec(dtype, (k, n)))
+    return _problem(config, TensorSpec(dtype, (m, k)), TensorSpec(dtype, (k, n), transposed))
 
 
 def in_one_window(plan: Plan[Any, Any], part_shape: Shape | None = None) -> Plan[Any, Any]:
@@ -109,6 +112,7 @@ def _measure_bandwidths(device: Device) -> tuple[float, float, float]:
     size = min((16 if device.is_unified else 128) << 20, device.max_buffer_bytes)
     host = memory.empty((1, 1, size))
     host.fill(1)
+    window = Window(*map(range, host.shape))
     source, target = device.allocate(size), device.allocate(size)
     up = down = within = math.inf
     for _ in range(1 + REPEAT):
@@ -117,7 +121,7 @@ def _measure_bandwidths(device: Device) -> tuple[float, float, float]:
             pipeline.upload(source, host[0, 0], 0, size)
         uploaded = time.perf_counter()
         with Pipeline(device, overlap=False) as pipeline:
-            pipeline.download(host, Window(*map(range, host.shape)), source)
+            pipeline.download(host, window, source, window)
         up, down = min(up, uploaded - started), min(down, time.perf_counter() - uploaded)
         copy = cl.enqueue_copy(device.launches, target, source, byte_count=size)
         copy.wait()

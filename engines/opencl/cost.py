@@ -1,7 +1,7 @@
 """Predicts a job's time from host to host, and cuts it into windows and parts."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from engines.planner.tiling import balance, ceil_div, window_shape
 Shape = tuple[int, int, int]
 
 PART_COUNTS = (2, 3, 4, 6, 8, 12, 16)
+GAP_SHARE = 0.2  # Of a part's commands: the time that the device idles between two parts.
 EPILOGUE_DEPTH = 24  # Starting a tile and storing it take about as long as this much of K.
 
 
@@ -94,6 +95,11 @@ def schedule(problem: Problem, load: Load, device: Device, rates: Rates) -> Sche
     return best
 
 
+def groups_of(shape: Iterable[int], corner: Shape) -> int:
+    """The work-groups that cover `shape`, if each computes a box the size of `corner`."""
+    return math.prod(map(ceil_div, shape, corner))
+
+
 def parts_of(window: Window, shape: Shape) -> Iterator[Window]:
     cuts = (
         [axis[start : start + size] for start in range(0, len(axis), size)]
@@ -139,5 +145,9 @@ def _predict(problem: Problem, load: Load, rates: Rates, window: Shape, part: Sh
     stages = streamed / rates.upload_bytes_per_second, compute, download
     overlapped = max(stages) + (sum(stages) - max(stages)) * windows / parts
     transfer = shared / rates.upload_bytes_per_second + overlapped - compute
-    launch = windows * rates.launch_seconds + (parts - windows) * rates.part_seconds
+
+    # The host enqueues later parts while the device works on earlier ones, if it can keep up.
+    commands = (parts - windows) * rates.part_seconds
+    hidden = compute + transfer - sum(stages) * windows / parts
+    launch = windows * rates.launch_seconds + max(commands - hidden, GAP_SHARE * commands)
     return Terms(mac, prepare, merge, transfer, launch)

@@ -1,6 +1,5 @@
 """Finds the devices, and holds what all kernels of one device share."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,7 +66,6 @@ class Device:
             cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             for _ in range(3)
         )
-        self.launch_lock = threading.Lock()  # A kernel object holds its arguments.
         self.pinned = None if self.is_unified else PinnedMemory(self.context)
         self.pool = MemoryPool(ImmediateAllocator(self.uploads))
         self.idle_limit = min(self.memory_bytes // 8, (256 << 20) if self.is_unified else 4 << 30)

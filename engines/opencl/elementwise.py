@@ -3,14 +3,12 @@
 import math
 from collections.abc import Iterator
 
-import pyopencl as cl
-
 from engines.kernel import Operands, Plan, Window
 from engines.opencl import arguments, mirrors
 from engines.opencl.base import Detail, DeviceKernel
 from engines.opencl.cost import Load, Shape, Work
 from engines.opencl.pipeline import Buffer, Pipeline
-from engines.opencl.programs import source_of
+from engines.opencl.programs import Program, source_of
 from engines.ops.configs import KernelInfo
 from engines.ops.problem import MulProblem
 from engines.ops.rules import Violation
@@ -35,8 +33,8 @@ class Elementwise(DeviceKernel[MulProblem, None]):
         load = Load(work, row_unit=1, column_unit=1024, streams=True)
         return [self.plan(problem, None, KernelInfo(name=self.name), load)]
 
-    def build(self, problem: MulProblem, config: None) -> cl.Kernel:
-        return self.device.programs.kernel("elementwise", source_of(["elementwise"], {}))
+    def build(self, problem: MulProblem, config: None) -> Program:
+        return self.device.programs.get("elementwise", source_of(["elementwise"], {}))
 
     def enqueue(
         self, pipeline: Pipeline, plan: MulPlan, operands: Operands, part: Window, out: Buffer

@@ -8,7 +8,7 @@ from engines.kernel import Operand
 from engines.opencl import arguments, mirrors
 from engines.opencl.device import Device
 from engines.opencl.pipeline import Buffer, Pipeline
-from engines.opencl.programs import source_of
+from engines.opencl.programs import Program, source_of
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import Stack
 from engines.planner.tiling import ceil_div, round_up
@@ -55,8 +55,8 @@ class Packing(NamedTuple):
 NO_PACKING = bytes(7 * 8)
 
 
-def build_packer(device: Device) -> cl.Kernel:
-    return device.programs.kernel("pack", source_of(["packed", "pack"], {}))
+def build_packer(device: Device) -> Program:
+    return device.programs.get("pack", source_of(["packed", "pack"], {}))
 
 
 class Packed:
@@ -82,7 +82,7 @@ class Packed:
         return operand.form(key, lambda: cls(device, packing))
 
     def fill(
-        self, pipeline: Pipeline, packer: cl.Kernel, operand: Operand, matrix: int, lines: int
+        self, pipeline: Pipeline, packer: Program, operand: Operand, matrix: int, lines: int
     ) -> Buffer:
         """Make sure of the first `lines` of that matrix, and of the matrices before it."""
         packing, threads = self.packing, pipeline.device.flat_threads

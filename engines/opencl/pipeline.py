@@ -9,6 +9,7 @@ import pyopencl as cl
 from engines import memory
 from engines.kernel import Phases, Window
 from engines.opencl.device import Device
+from engines.opencl.programs import Program
 from engines.ops.dtypes import Array
 
 STAGED_CHUNK_BYTES = 4 << 20  # One chunk crosses the bus while the next is being copied.
@@ -89,13 +90,9 @@ class Pipeline:
             )
 
     def launch(
-        self, kernel: cl.Kernel, groups: int, threads: int, *args: object, phase: str = "kernel"
+        self, program: Program, groups: int, threads: int, *args: object, phase: str = "kernel"
     ) -> None:
-        with self.device.launch_lock:
-            kernel.set_args(*args)
-            event = cl.enqueue_nd_range_kernel(
-                self._launches, kernel, (groups * threads,), (threads,), wait_for=self._uploaded
-            )
+        event = program.launch(self._launches, groups, threads, args, self._uploaded)
         self._launched = self._record(phase, event, self._launches)
 
     def copy_to_image(self, image: cl.Image, buffer: Buffer, rows: range, row_bytes: int) -> None:
@@ -109,25 +106,22 @@ class Pipeline:
         )
         self._record("pack", event, self._launches)
 
-    def download(self, out: Array, window: Window, buffer: Buffer) -> None:
-        """Copy the dense `buffer` into that window of `out`."""
+    def download(self, out: Array, window: Window, buffer: Buffer, box: Window) -> None:
+        """Fill that window of `out` from `buffer`, which holds the `box` around it densely."""
         target = out[tuple(slice(axis.start, axis.stop) for axis in window)]
-        if target.flags.c_contiguous:
+        if box == window and target.flags.c_contiguous:
             self._read(target.view(np.uint8), buffer)
             return
-        width = len(window.columns) * out.itemsize
+        (batches, rows, columns), size = window, out.itemsize
+        pitch = len(box.columns) * size
         self._read(
             out.view(np.uint8),
             buffer,
-            buffer_origin=(0, 0, 0),
-            host_origin=(
-                window.columns.start * out.itemsize,
-                window.rows.start,
-                window.batches.start,
-            ),
-            region=(width, len(window.rows), len(window.batches)),
-            buffer_pitches=(width, width * len(window.rows)),
-            host_pitches=(out.shape[2] * out.itemsize, out[0].nbytes),
+            buffer_origin=((columns.start - box.columns.start) * size, rows.start - box.rows.start),
+            host_origin=(columns.start * size, rows.start, batches.start),
+            region=(len(columns) * size, len(rows), len(batches)),
+            buffer_pitches=(pitch, pitch * len(box.rows)),
+            host_pitches=(out.shape[2] * size, out[0].nbytes),
         )
 
     def _staging(self, host: Array, size: int) -> memory.Pool | None:

@@ -9,12 +9,15 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from engines.opencl.activations import activation_source
 from engines.opencl.arguments import PRELUDE
 
+RECORD = np.dtype("V1")  # Any void type makes PyOpenCL pass the bytes as they are.
 KEPT_PROGRAMS = 256  # Callers choose tiles, so there is no end to the variants.
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,27 @@ def gemm_source(files: Sequence[str], defines: Mapping[str, int]) -> str:
     return "\n".join([source_of(["sums"], defines), activation_source(), *tail])
 
 
+class Program:
+    """A built kernel. It holds its arguments, so launching it takes the engine's lock."""
+
+    def __init__(self, kernel: cl.Kernel) -> None:
+        self.kernel = kernel
+        self._typed = False
+
+    def launch(
+        self,
+        queue: cl.CommandQueue,
+        groups: int,
+        threads: int,
+        args: Sequence[Any],
+        wait_for: list[cl.Event],
+    ) -> cl.Event:
+        if not self._typed:  # PyOpenCL would otherwise spend 15 µs on guessing each record's type.
+            self.kernel.set_arg_types([RECORD if isinstance(x, bytes) else None for x in args])
+            self._typed = True
+        return self.kernel(queue, (groups * threads,), (threads,), *args, wait_for=wait_for)
+
+
 class Programs:
     def __init__(self, context: cl.Context, folder: Path) -> None:
         """`folder` holds the binaries of this device and driver alone."""
@@ -52,7 +76,7 @@ class Programs:
         )
         self._options = ("-w", "-cl-fp32-correctly-rounded-divide-sqrt") if exact else ("-w",)
 
-    def kernel(self, name: str, source: str, options: Sequence[str] = ()) -> cl.Kernel:
+    def get(self, name: str, source: str, options: Sequence[str] = ()) -> Program:
         """Threads that ask for one program share its build; other programs do not wait for it."""
         with self._building.setdefault(source, threading.Lock()):
             try:
@@ -60,7 +84,7 @@ class Programs:
             finally:
                 self._building.pop(source, None)
 
-    def _load_or_build(self, name: str, source: str, options: tuple[str, ...]) -> cl.Kernel:
+    def _load_or_build(self, name: str, source: str, options: tuple[str, ...]) -> Program:
         digest = hashlib.sha256(repr((source, options)).encode()).hexdigest()[:24]
         path = self.folder / f"{name}-{digest}.bin"
         if binary := _read_binary(path):
@@ -68,7 +92,7 @@ class Programs:
         else:
             program = cl.Program(self._context, source).build(options)
             _write_binary(path, bytes(program.binaries[0]))
-        return cl.Kernel(program, name)
+        return Program(cl.Kernel(program, name))
 
 
 def _read_binary(path: Path) -> bytes | None:

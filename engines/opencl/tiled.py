@@ -3,20 +3,18 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import pyopencl as cl
-
 from engines.kernel import Operands, Plan, Window
 from engines.opencl import arguments, mirrors
 from engines.opencl.base import Detail, DeviceKernel, addend_bytes
-from engines.opencl.cost import Load, Pace, Shape, Work
+from engines.opencl.cost import Load, Pace, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
-from engines.opencl.programs import gemm_source
+from engines.opencl.programs import Program, gemm_source
 from engines.opencl.tiles import Tile, tiles_for
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
-from engines.planner.tiling import ceil_div, round_up
+from engines.planner.tiling import round_up
 
 if TYPE_CHECKING:
     from engines.opencl.engine import OpenClEngine
@@ -43,11 +41,12 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
         return [self.plan_tile(problem, tile) for tile in tiles]
 
     def plan_tile(self, problem: GemmProblem, tile: Tile) -> TiledPlan:
-        pace = self.engine.rates.paces.get(tile.name, Pace())
+        pace = self.engine.rates.paces.get(self.pace_name(tile, problem.b.transposed), Pace())
         depth = round_up(problem.sections * problem.k, tile.k)
 
         def work(shape: Shape) -> Work:
-            return self.loop_work(problem, shape, _groups(shape, tile), pace, depth)
+            groups = groups_of(shape, (1, tile.m, tile.n))
+            return self.loop_work(problem, shape, groups, pace, depth)
 
         info = KernelInfo(
             name=self.name,
@@ -56,7 +55,11 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
         )
         return self.plan(problem, tile, info, Load(work, tile.m, tile.n, addend_bytes(problem)))
 
-    def build(self, problem: GemmProblem, config: Tile) -> cl.Kernel:
+    def pace_name(self, tile: Tile, b_transposed: bool) -> str:
+        """Which tile is quickest depends on B's layout, where each has a program of its own."""
+        return f"{tile.name} transposed" if b_transposed and self.specialize else tile.name
+
+    def build(self, problem: GemmProblem, config: Tile) -> Program:
         defines = arguments.epilogue_defines(problem) | {
             "TILE_M": config.m,
             "TILE_N": config.n,
@@ -75,7 +78,7 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
         if config.registers and narrow and self.device.vendor == "nvidia":
             options.append(f"-cl-nv-maxrregcount={config.registers}")
         source = gemm_source(["panels", "tiled"], defines)
-        return self.device.programs.kernel("tiled", source, options)
+        return self.device.programs.get("tiled", source, options)
 
     def enqueue(
         self, pipeline: Pipeline, plan: TiledPlan, operands: Operands, part: Window, out: Buffer
@@ -83,7 +86,7 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
         problem, tile = plan.problem, plan.detail.config
         pipeline.launch(
             plan.program,
-            _groups((len(part.batches), len(part.rows), len(part.columns)), tile),
+            groups_of(map(len, part), plan.detail.corner),
             tile.threads,
             arguments.box_record(part),
             arguments.stack_record(problem.a),
@@ -95,7 +98,3 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
             *mirrors.epilogue_buffers(pipeline, problem, operands, part),
             out,
         )
-
-
-def _groups(shape: Shape, tile: Tile) -> int:
-    return shape[0] * ceil_div(shape[1], tile.m) * ceil_div(shape[2], tile.n)

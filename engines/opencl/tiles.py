@@ -42,9 +42,9 @@ SMALLEST = Tile(32, 32, 8, 4, 4)  # It fits every device, and compiles quickest.
 TILES: dict[str, tuple[Tile, ...]] = {
     "nvidia": (
         Tile(128, 128, 8, 8, 8, registers=128),
-        Tile(64, 64, 16, 4, 4),
+        Tile(64, 128, 16, 8, 8, registers=168),
+        Tile(32, 64, 32, 4, 4),
         Tile(32, 32, 16, 4, 4),
-        Tile(16, 64, 16, 4, 4),
     ),
     "cpu": (SMALLEST,),
     "default": (Tile(128, 128, 8, 8, 8), Tile(64, 64, 16, 4, 4), SMALLEST),

@@ -28,7 +28,10 @@ INLINE void load_run(float *to, global const stored *from, const int count) {
     case 3: vstore3(LOAD(3, from), 0, to); break;
     case 4: vstore4(LOAD(4, from), 0, to); break;
     case 8: vstore8(LOAD(8, from), 0, to); break;
-    case 16: vstore16(LOAD(16, from), 0, to); break;
+    case 16:  // In halves: PoCL crashes on 512-bit vectors where it compiles for AVX2.
+      vstore8(LOAD(8, from), 0, to);
+      vstore8(LOAD(8, from + 8), 1, to);
+      break;
     default: UNROLL for (int j = 0; j < count; j++) to[j] = LOAD_ONE(from + j);
   }
 }
@@ -87,10 +90,9 @@ kernel __attribute__((reqd_work_group_size(GROUP_M * GROUP_N, 1, 1)))
 void blocked(const Box box, const Stack a_stack, const Stack b_stack, const Packing a_packing,
              const Packing b_packing, global const stored *restrict a, B_PARAMETER,
              EPILOGUE_PARAMETERS) {
-  // Tiles are counted from the matrix's corner, as they are packed, wherever the box begins.
   const long end_row = box.row + box.rows, end_column = box.column + box.columns;
-  const uint groups_m = ((end_row - 1) / M0 - box.row / M0) / GROUP_M + 1;
-  const uint groups_n = ((end_column - 1) / N0 - box.column / N0) / GROUP_N + 1;
+  const uint groups_m = (box.rows - 1) / (M0 * GROUP_M) + 1;
+  const uint groups_n = (box.columns - 1) / (N0 * GROUP_N) + 1;
   const uint group = get_group_id(0), item = get_local_id(0);
   const long batch = box.batch + group / (groups_m * groups_n);
   const long tile_m = box.row / M0 + group / groups_n % groups_m * GROUP_M + item / GROUP_N;
@@ -132,11 +134,13 @@ void blocked(const Box box, const Stack a_stack, const Stack b_stack, const Pack
                         right[B_ALONG_K ? j * K0 + d : d * N0 + j];
   }
 
-  float finished[M0][N0 + 3] = {{0}};  // A quad may start at any column.
-  UNROLL for (int i = 0; i < M0; i++) UNROLL for (int j = 0; j < N0; j++) finished[i][j] = sums[i][j];
-  const int top = max(box.row - row, 0L), bottom = min(end_row - row, (long)M0);
-  const int first = max(box.column - column, 0L), last = min(end_column - column, (long)N0);
-  ROLLED for (int i = top; i < bottom; i++)
-    ROLLED for (int j = first; j < last; j += 4)
-      store_quad(EPILOGUE, box, batch, row + i, column + j, last - j, vload4(0, finished[i] + j));
+  // The rolled loops index a copy, or the sums themselves could not stay in registers.
+  Quad finished[M0][(N0 + 3) / 4];
+  UNROLL for (int i = 0; i < M0; i++)
+    UNROLL for (int j = 0; j < (N0 + 3) / 4 * 4; j++)
+      finished[i][j / 4].lane[j % 4] = j < N0 ? sums[i][j % N0] : 0;
+  const int rows = min(end_row - row, (long)M0), columns = min(end_column - column, (long)N0);
+  ROLLED for (int i = 0; i < rows; i++)
+    ROLLED for (int j = 0; j < columns; j += 4)
+      store_quad(EPILOGUE, box, batch, row + i, column + j, columns - j, finished[i][j / 4].all);
 }

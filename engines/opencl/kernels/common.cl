@@ -14,6 +14,7 @@
 #define JOIN(x, y) PASTE(x, y)
 
 // The outputs that one launch computes. They are stored densely, as [batches, rows, columns].
+// A box begins on a tile's corner.
 typedef struct {
   long batch, row, column;
   long batches, rows, columns;

@@ -42,7 +42,8 @@ INLINE sum4 load_lanes(global const sum *from, const int step, const int count) 
 INLINE sum4 scale(const sum factor, const sum4 x) {
 #if STORED == COMPLEX64
   // A real factor must not mix the parts, where 0 · ∞ would make a NaN.
-  return factor.y == 0 ? factor.x * x : multiply_add(factor, x, (sum4)0);
+  if (factor.y == 0) return factor.x * x;
+  return factor.x * x + factor.y * (sum4)(-x.s1, x.s0, -x.s3, x.s2, -x.s5, x.s4, -x.s7, x.s6);
 #else
   return factor * x;
 #endif

@@ -1,4 +1,4 @@
-// The types of a product, and its arithmetic on quads: four neighbouring elements.
+// The types of a product, and its arithmetic. A quad is four neighbouring elements.
 //
 //   STORED   the dtype of A and B; both 8-bit types are UINT8 here, and differ at run time
 //
@@ -49,10 +49,9 @@ INLINE sum4 widen(const stored4 x, const long dtype) {
 }
 
 // total + x · y
-INLINE sum4 multiply_add(const sum x, const sum4 y, const sum4 total) {
+INLINE sum multiply_add(const sum x, const sum y, const sum total) {
 #if STORED == COMPLEX64
-  const sum4 turned = (sum4)(-y.s1, y.s0, -y.s3, y.s2, -y.s5, y.s4, -y.s7, y.s6);
-  return x.y * turned + (x.x * y + total);
+  return x.y * (sum)(-y.y, y.x) + (x.x * y + total);
 #else
   return x * y + total;  // Compilers fuse this; fma() would be emulated where they cannot.
 #endif

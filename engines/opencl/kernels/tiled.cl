@@ -35,19 +35,22 @@
 
 // What a work-item needs of A and B at one k.
 typedef struct {
-  Quad a[ITEM_M / 4];
-  sum4 b[ITEM_N / 4];
+  Quad a[ITEM_M / 4], b[ITEM_N / 4];
 } Fragments;
 
 INLINE void read_fragments(Fragments *to, local const sum4 *a, local const sum4 *b, const int k) {
   UNROLL for (int i = 0; i < ITEM_M / 4; i++) to->a[i].all = a[k * A_PITCH + i * ITEMS_M];
-  UNROLL for (int j = 0; j < ITEM_N / 4; j++) to->b[j] = b[k * B_PITCH + j * ITEMS_N];
+  UNROLL for (int j = 0; j < ITEM_N / 4; j++) to->b[j].all = b[k * B_PITCH + j * ITEMS_N];
 }
 
-INLINE void accumulate(sum4 sums[ITEM_M][ITEM_N / 4], const Fragments *from) {
+// Rows alternate in direction, so each product shares a factor with the one before: GPUs keep
+// that factor at hand, which spares the register banks.
+INLINE void accumulate(sum sums[ITEM_M][ITEM_N], const Fragments *f) {
   UNROLL for (int i = 0; i < ITEM_M; i++)
-    UNROLL for (int j = 0; j < ITEM_N / 4; j++)
-      sums[i][j] = multiply_add(from->a[i / 4].lane[i % 4], from->b[j], sums[i][j]);
+    UNROLL for (int step = 0; step < ITEM_N; step++) {
+      const int j = i % 2 ? ITEM_N - 1 - step : step;
+      sums[i][j] = multiply_add(f->a[i / 4].lane[i % 4], f->b[j / 4].lane[j % 4], sums[i][j]);
+    }
 }
 
 // Adds a staged panel to the sums of its lines, which zero points are multiplied by.
@@ -119,9 +122,9 @@ void tiled(const Box box, const Stack a_stack, const Stack b_stack, const Patche
   global const stored *b_from[B_QUADS];
   UNROLL for (int q = 0; q < B_QUADS; q++) b_from[q] = quad_start(b_panel, q);
 
-  sum4 sums[ITEM_M][ITEM_N / 4];
+  sum sums[ITEM_M][ITEM_N];
   UNROLL for (int i = 0; i < ITEM_M; i++)
-    UNROLL for (int j = 0; j < ITEM_N / 4; j++) sums[i][j] = (sum4)0;
+    UNROLL for (int j = 0; j < ITEM_N; j++) sums[i][j] = (sum)0;
 
   stored4 a_next[A_QUADS], b_next[B_QUADS];
   Fragments fragments[2];
@@ -155,17 +158,19 @@ void tiled(const Box box, const Stack a_stack, const Stack b_stack, const Patche
     accumulate(sums, &fragments[1]);
   } while (next < depth);
 
-  // The rolled loop indexes a copy, or the sums themselves could not stay in registers.
-  sum4 finished[ITEM_M * ITEM_N / 4];
+  // The rolled loop indexes a copy, or the sums themselves could not stay in registers. Adding
+  // zero moves them, which frees the compiler from keeping them in aligned fours until now.
+  Quad finished[ITEM_M * ITEM_N / 4];
   UNROLL for (int i = 0; i < ITEM_M; i++)
-    UNROLL for (int j = 0; j < ITEM_N / 4; j++) finished[i * (ITEM_N / 4) + j] = sums[i][j];
+    UNROLL for (int j = 0; j < ITEM_N; j++)
+      finished[(i * ITEM_N + j) / 4].lane[j % 4] = sums[i][j] + (sum)0;
   ROLLED for (uint quad = 0; quad < ITEM_M * ITEM_N / 4; quad++) {
     const uint i = quad / (ITEM_N / 4), j = quad % (ITEM_N / 4);
     const uint down = (i / 4 * ITEMS_M + y) * 4 + i % 4, across = j * ITEMS_N + x;
     const long row = first_row + down, column = first_column + across * 4;
     if (row >= end_row || column >= end_column) continue;
     const int count = min(end_column - column, 4L);
-    sum4 total = finished[quad];
+    sum4 total = finished[quad].all;
 #if STORED == UINT8
     total = subtract_zero_points(EPILOGUE, row, column, count, depth,
                                  b_zero_point ? ((local sum *)row_sums)[down] : 0,

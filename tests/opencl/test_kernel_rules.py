@@ -1,0 +1,121 @@
+"""Each rule that belongs to an OpenCL kernel, and the tiles that complete a caller's."""
+
+from itertools import product
+
+import pytest
+
+from engines.ops.configs import Mul
+from engines.ops.request import TensorSpec
+from engines.ops.rules import RULES
+from tests.opencl.support import judge, tiles
+
+RHS, IMAGE = "reshaped_only_rhs", {"export_to_cl_image": True}
+HALF_C = TensorSpec("float16", (37, 51))
+
+
+def case(code, kernel, document=None, device=None, **operands):
+    return pytest.param(
+        code, {"kernel": kernel, **(document or {})}, device or {}, operands, id=code
+    )
+
+
+CASES = [
+    case("a.dtype.unsupported", "native", dtype="bfloat16"),
+    case("device.float64", "tiled", device={"has_float64": False}, dtype="float64"),
+    case("device.float64", "tiled", {"out": {"dtype": "float64"}}, {"has_float64": False}),
+    case("a.rank", "native", a=(2, 2, 2, 37, 23)),
+    case("b.rank", RHS, b=(2, 2, 23, 51)),
+    case("convolution.unsupported", "reshaped", {"gemm_info": {"convolution": {}}},
+         a=(1, 5, 5, 3), b=(2, 2, 3, 4)),
+    case("tiles.k0.mismatch", tiles("reshaped", {"k0": 8}, k0=4)),
+    case("tiles.transpose.same", tiles("reshaped", {"transpose": True}, transpose=True)),
+    case("lhs_info.m0.range", tiles(RHS, {"m0": 9})),
+    case("lhs_info.m0.range", tiles("native", {"m0": 0})),
+    case("lhs_info.m0.range", tiles("reshaped", {"m0": 1})),
+    case("lhs_info.m0.transposed", tiles("reshaped", {"m0": 5, "transpose": True})),
+    case("lhs_info.k0.range", tiles("reshaped", {"k0": 5})),
+    case("lhs_info.v0.range", tiles("reshaped", {"v0": 0})),
+    case("rhs_info.k0.range", tiles(RHS, k0=1)),
+    case("rhs_info.n0.range", tiles("native", n0=32)),
+    case("rhs_info.n0.range", tiles(RHS, n0=-4)),
+    case("rhs_info.h0.range", tiles(RHS, h0=0)),
+    case("rhs_info.k0.transposed", tiles("reshaped", k0=1, transpose=True)),
+    case("kernel.tiles", tiles("tiled", {"m0": 5})),
+    case("c.3d_needs_broadcast", RHS, {"beta": 0, "gemm_info": {"depth_output_gemm3d": 1}},
+         c=(37, 51)),
+    case("image.unsupported", tiles("native", **IMAGE)),
+    case("image.n0", tiles(RHS, n0=2, transpose=False, **IMAGE)),
+    case("image.k0", tiles("reshaped", k0=3, transpose=True, **IMAGE)),
+    case("image.device", tiles(RHS, **IMAGE), device={"max_image": None}),
+    case("image.width", tiles(RHS, n0=4, k0=4, h0=2, **IMAGE), device={"max_image": (47, 7)}),
+    case("image.height", tiles(RHS, n0=4, k0=4, h0=2, **IMAGE), device={"max_image": (48, 6)}),
+    case("c.dtype.mismatch", "native", c=HALF_C),
+    case("out.dtype.mismatch", RHS, {"out": {"dtype": "float16"}}),
+    case("device.memory", tiles(RHS, h0=2**31 - 1)),
+    case("device.memory", tiles("reshaped", {"v0": 2**31 - 1})),
+    case("device.memory", "tiled", device={"max_buffer_bytes": 23 * 51 * 4 - 1}),
+    case("device.memory", "tiled", device={"memory_bytes": 10_000}),
+]  # fmt: skip
+
+
+def verdict_of(engine, document, device=(), **operands):
+    vars(engine.hardware).update(device)
+    return judge(engine, document, **{"a": (37, 23), "b": (23, 51)} | operands)
+
+
+@pytest.mark.parametrize(("code", "document", "device", "operands"), CASES)
+def test_rule(engine, code, document, device, operands):
+    assert verdict_of(engine, document, device, **operands).violations[0].code == code
+
+
+def test_an_image_of_another_dtype_breaks_two_rules(engine):
+    violations = verdict_of(engine, {"kernel": tiles(RHS, **IMAGE)}, dtype="float64").violations
+    assert [each.code for each in violations] == ["a.dtype.unsupported", "image.dtype"]
+
+
+def test_every_rule_of_kernels_has_a_case():
+    codes = {code for code, rule in RULES.items() if rule.scope != "request"}
+    assert codes == {each.id for each in CASES} | {"image.dtype"}
+
+
+def test_requests_at_the_edge_of_a_rule_are_valid(engine):
+    image = {"kernel": tiles(RHS, n0=4, k0=4, h0=2, **IMAGE)}
+    assert not verdict_of(engine, image, {"max_image": (48, 7)}).violations
+    assert not verdict_of(engine, {"kernel": "native", "beta": 1e-5}, c=HALF_C).violations
+    assert not verdict_of(engine, {"kernel": "native"}, a=(1, 2, 2, 37, 23)).violations
+    in_3d = {"kernel": RHS, "gemm_info": {"depth_output_gemm3d": 1}}
+    assert not verdict_of(engine, in_3d, c=(1, 51)).violations
+
+
+def test_quantized_products_need_float64(engine):
+    engine.hardware.has_float64 = False
+    document = {"quantization": {name: {"scale": 0.5} for name in ("a", "b", "out")}}
+    verdict = judge(engine, document, Mul, "uint8", a=(3,), b=(3,))
+    assert [each.code for each in verdict.violations] == ["device.float64"]
+
+
+PARTIAL_TILES = [
+    ({"m0": 5}, {}), ({"k0": 8}, {}), ({"transpose": True}, {}), ({"k0": 1}, {}), ({"v0": 9}, {}),
+    ({}, {"k0": 2}), ({}, {"n0": 3}), ({}, {"transpose": False}), ({}, {"h0": 7}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ["native", "reshaped", RHS])
+def test_defaults_complete_any_valid_part_of_a_config(engine, name):
+    for (lhs, rhs), m in product(PARTIAL_TILES, [1, 37]):
+        plan, _ = verdict_of(engine, {"kernel": tiles(name, lhs, **rhs)}, a=(m, 23)).accepted()
+        assert None not in (plan.tiles.lhs_info.m0, plan.tiles.rhs_info.n0, plan.tiles.rhs_info.k0)
+        again, _ = verdict_of(engine, {"kernel": plan.tiles}, a=(m, 23)).accepted()
+        assert again.detail == plan.detail
+
+
+@pytest.mark.parametrize("name", ["reshaped", RHS])
+def test_defaults_suit_an_image(engine, name):
+    for rhs, limits in [
+        ({"k0": 2}, (99, 99)),
+        ({"n0": 3}, (99, 99)),
+        ({}, (24, 13)),
+        ({}, (999, 1)),
+    ]:
+        document = {"kernel": tiles(name, **rhs, **IMAGE)}
+        assert not verdict_of(engine, document, {"max_image": limits}).violations

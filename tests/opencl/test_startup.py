@@ -1,0 +1,99 @@
+"""Opening devices, and the caches that make the second time quick."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pyopencl as cl
+import pytest
+
+from engines.errors import DeviceError
+from engines.opencl import engine as engine_module
+from engines.opencl.device import device_errors, find_devices
+from engines.opencl.engine import open_engines
+from engines.opencl.programs import Programs
+from engines.runtime import default_cache_dir
+
+SOURCE = "kernel void fill(global int *out) { out[0] = 7; }"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Whether each program that is made comes from "source" or a "binary"."""
+    seen, make = [], cl.Program.__init__
+
+    def spy(self, context, *rest):
+        seen.append("source" if len(rest) == 1 else "binary")
+        make(self, context, *rest)
+
+    monkeypatch.setattr(cl.Program, "__init__", spy)
+    return seen
+
+
+def test_a_program_is_built_once_then_read_from_disk(engine, builds, tmp_path):
+    programs = Programs(engine.hardware.context, tmp_path)
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(programs.get, ["fill"] * 4, [SOURCE] * 4))) == 1
+    Programs(engine.hardware.context, tmp_path).get("fill", SOURCE)
+    assert builds == ["source", "binary"]
+
+
+def test_a_damaged_binary_is_built_again(engine, builds, tmp_path):
+    Programs(engine.hardware.context, tmp_path).get("fill", SOURCE)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:100])
+    for _ in range(2):
+        Programs(engine.hardware.context, tmp_path).get("fill", SOURCE)
+    assert builds == ["source", "source", "binary"]
+
+
+def test_programs_work_without_a_folder_to_write_to(engine, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    program = Programs(engine.hardware.context, tmp_path / "file" / "below").get("fill", SOURCE)
+    assert program.kernel.function_name == "fill"
+    assert "compile this program again" in caplog.text
+
+
+def test_a_failed_build_brings_its_log(engine, tmp_path):
+    with pytest.raises(DeviceError, match="undeclared"), device_errors():
+        Programs(engine.hardware.context, tmp_path).get("fill", SOURCE.replace("7", "seven"))
+
+
+def test_a_later_start_builds_nothing(engine, builds):
+    engines = open_engines(default_cache_dir())
+    for each in engines:
+        each.close()
+    assert engines[0].rates == engine.rates
+    assert min(engines[0].describe_rates().values()) >= 0
+    assert not builds
+
+
+def test_a_platform_that_is_listed_twice_counts_once(engine, monkeypatch):
+    devices, platforms = find_devices(), cl.get_platforms()
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms * 2)
+    assert find_devices() == devices
+
+
+def test_a_device_that_fails_is_left_out_with_the_reason(engine, monkeypatch, tmp_path):
+    def fail(engine):
+        raise DeviceError("the driver hung up")
+
+    monkeypatch.setattr(engine_module, "measure_rates", fail)
+    (absent,) = open_engines(tmp_path)
+    assert (absent.name, absent.available, absent.kernels) == ("opencl", False, ())
+    assert f"{engine.device}: the driver hung up" in absent.reason
+
+
+def test_without_a_runtime_the_engine_says_why(tmp_path):
+    code = (
+        "import pathlib, sys; from engines.opencl.engine import open_engines;"
+        "print([each.reason for each in open_engines(pathlib.Path(sys.argv[1]))])"
+    )
+    # These tell the loader, and the one in PyOpenCL's wheel, where to look for drivers.
+    nowhere = dict.fromkeys(["OCL_ICD_VENDORS", "PYOPENCL_HOME"], str(tmp_path))
+    run = subprocess.run(
+        [sys.executable, "-c", code, tmp_path],
+        env=os.environ | nowhere, capture_output=True, text=True, check=True,
+    )  # fmt: skip
+    assert "no OpenCL runtime was found" in run.stdout
