@@ -129,7 +129,7 @@ def _parse_url(text: str) -> httpx.URL:
 
 def _problem(response: httpx.Response, problem: Any) -> ServiceError:
     violations = problem["violations"]
-    lines = (": ".join(filter(None, (each["field"], each["message"]))) for each in violations)
+    lines = (each["message"] for each in violations)
     return _error(response.status_code, "; ".join(lines) or problem["title"], violations)
 
 

@@ -23,6 +23,7 @@ from gemm_client._errors import GemmError, ServiceError, UnreachableError
 from gemm_client._load.workload import Operands, Workload
 
 CHECK_EVERY = 16  # Of a lane's answers to each workload, starting with the first.
+LEAST_GRACE_SECONDS = 2.0
 PHASES = ("decode", "queue", "compute", "estimate")
 OK, WRONG, UNSENT = "ok", "wrong answer", "unsent"
 
@@ -100,6 +101,7 @@ def _work(settings: Settings, stage: Stage, index: int, count: int) -> Share:
     origin = time.perf_counter() + settings.warmup
     # The processes take turns in one even schedule, and a free lane takes its process's next slot.
     slots = itertools.count(index - math.floor(settings.warmup * (stage.rate or 0)), count)
+    give_up = settings.seconds + max(settings.seconds, LEAST_GRACE_SECONDS)  # On a backlog.
 
     def now() -> float:
         return time.perf_counter() - origin
@@ -118,7 +120,7 @@ def _work(settings: Settings, stage: Stage, index: int, count: int) -> Share:
             for due in due_times():
                 [pick] = chooser.choices(range(len(weights)), weights)
                 op, data = settings.mix[pick].op, operands[pick]
-                if (sent := now()) > 2 * settings.seconds:  # A backlog gets as long again to clear.
+                if (sent := now()) > give_up:
                     yield Sample(pick, due, sent, sent, UNSENT)
                     continue
                 try:
