@@ -34,6 +34,9 @@ test-isa: $(VENV)/.dev  ## Test the CPU engine on narrower instruction sets
 test-install: $(VENV)/.dev  ## Install from a wheel and from git, outside the checkout, and serve
 	$(BIN)/python -m pytest -m install tests/service/test_install.py
 
+test-oclgrind: $(VENV)/.dev  ## Check the OpenCL kernels for stray accesses and races (needs oclgrind)
+	$(BIN)/python -m pytest tests/opencl/oclgrind_check.py
+
 image: $(VENV)/.dev  ## Build the image with buildah, run it and check its answers (as root)
 	$(BIN)/python -m deploy.check_image
 

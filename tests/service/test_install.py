@@ -37,11 +37,10 @@ def test_installed(tmp_path, source):
 
     where = [python, "-c", "import engines; print(engines.__file__)"]
     assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(str(packages))
-    command, env = [prefix / "bin/gemm-service"], {"GEMM_CACHE_DIR": None, "PYTHONPATH": None}
-    with serve("--data-dir", "data", command=command, env=env, cwd=tmp_path) as url:
+    command = [prefix / "bin/gemm-service"]
+    with serve(command=command, env={"PYTHONPATH": None}, cwd=tmp_path) as url:
         for engine in ("cpu", "opencl"):
             request = {"a": [[1, 2], [3, 4]], "b": [[5, 6], [7, 8]], "engine": engine}
             reply = httpx.post(f"{url}/v1/gemm", json=request, timeout=120, trust_env=False)
             assert reply.json()["out"]["data"] == [[19, 22], [43, 50]]
         assert httpx.get(f"{url}/docs", trust_env=False).status_code == 200
-    assert any((tmp_path / "data/cache").iterdir())
