@@ -56,7 +56,7 @@ def test_every_dtype_in_every_form(http, dtype, form, accept):
         assert_array_equal(result(reply), a * b, strict=True)
 
 
-@pytest.mark.parametrize(("form", "accept"), zip(FORMS, REPLIES, strict=True))
+@pytest.mark.parametrize(("form", "accept"), list(zip(FORMS, REPLIES, strict=True)))
 @pytest.mark.parametrize(
     ("left", "right"),
     [
