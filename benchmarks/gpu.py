@@ -6,16 +6,15 @@ start and end in pinned memory, for torch as for us. The two take turns, and med
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
 from rich.table import Table
 
+from benchmarks.turns import Timer, console, report, take_turns, timed
 from engines.job import Job
 from engines.kernel import Operand, Plan
 from engines.opencl.calibration import in_one_window
@@ -26,6 +25,9 @@ from engines.planner.probe import random_operands
 from engines.runtime import Runtime
 
 Shape = tuple[int, int, int]
+
+TURN_SECONDS = 0.02
+RIVAL_PLANS = 4  # The chosen plan is timed beside the next few by estimate.
 
 SHAPES: list[Shape] = [
     *((size,) * 3 for size in (2048, 4096, 8192)),
@@ -45,15 +47,7 @@ def request_for(shape: Shape, transpose_b: bool = False, **fields: Any) -> Reque
     return Request.of(config, {name: TensorSpec("float32", each) for name, each in specs.items()})
 
 
-def take_turns(repeat: int, *rivals: Callable[[], float]) -> list[float]:
-    """Each rival's median seconds. A turn is three runs, of which the first only warms up."""
-    rounds = [[min([rival() for _ in range(3)][1:]) for rival in rivals] for _ in range(repeat)]
-    return [statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
-
-
-def our_kernel(
-    plan: Plan[Any, Any], operands: dict[str, Operand], out: TensorSpec
-) -> Callable[[], float]:
+def our_kernel(plan: Plan[Any, Any], operands: dict[str, Operand], out: TensorSpec) -> Timer:
     plan = in_one_window(plan)
 
     def run() -> float:
@@ -64,10 +58,10 @@ def our_kernel(
     return run
 
 
-def torch_kernel(a: torch.Tensor, b: torch.Tensor) -> Callable[[], float]:
+def torch_kernel(a: torch.Tensor, b: torch.Tensor) -> Timer:
     def run() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.matmul(a, b)  # Keeps the device busy while the timed launch is enqueued.
+        torch.cuda._sleep(1_000_000)  # Cycles. The device must not wait for Python between events.
         start.record()
         torch.matmul(a, b)
         end.record()
@@ -77,16 +71,7 @@ def torch_kernel(a: torch.Tensor, b: torch.Tensor) -> Callable[[], float]:
     return run
 
 
-def wall_clock(work: Callable[[], object]) -> Callable[[], float]:
-    def run() -> float:
-        started = time.perf_counter()
-        work()
-        return time.perf_counter() - started
-
-    return run
-
-
-def compare(runtime: Runtime, shape: Shape, transpose_b: bool, repeat: int) -> dict[str, float]:
+def compare(runtime: Runtime, shape: Shape, transpose_b: bool, rounds: int) -> dict[str, float]:
     request = request_for(shape, transpose_b, engine="opencl")
     verdict, arrays = runtime.judge(request), random_operands(request)
     plan, out = verdict.accepted()
@@ -105,15 +90,19 @@ def compare(runtime: Runtime, shape: Shape, transpose_b: bool, repeat: int) -> d
 
     np.testing.assert_allclose(ours(plan)[::61], theirs().numpy()[::61], atol=1e-5 * shape[2])
     resident = {name: Operand(x) for name, x in verdict.bind(arrays).items()}
-    kernel, cublas = take_turns(repeat, our_kernel(plan, resident, out), torch_kernel(*upload()))
-    runs = [wall_clock(lambda each=each: ours(each)) for each in verdict.plans[:4]]
-    peer, *plans = take_turns(repeat, wall_clock(theirs), *runs)
+    on_device = {"ours": our_kernel(plan, resident, out), "peer": torch_kernel(*upload())}
+    kernel, cublas = take_turns(on_device, rounds, TURN_SECONDS, settle=0).values()
+    ours_by_plan = {
+        str(i): timed(partial(ours, x)) for i, x in enumerate(verdict.plans[:RIVAL_PLANS])
+    }
+    from_host = {"peer": timed(theirs), **ours_by_plan}
+    peer, *plans = take_turns(from_host, rounds, TURN_SECONDS, settle=0).values()
     operations = plan.problem.operations / 1e12
     return {
         "kernel TFLOP/s": operations / kernel,
         "cuBLAS TFLOP/s": operations / cublas,
         "kernel ratio": cublas / kernel,
-        "host to host ms": plans[0] * 1e3,
+        "host ms": plans[0] * 1e3,
         "torch ms": peer * 1e3,
         "host ratio": peer / plans[0],
         "estimate / time": plan.seconds / plans[0],
@@ -122,10 +111,10 @@ def compare(runtime: Runtime, shape: Shape, transpose_b: bool, repeat: int) -> d
 
 
 def show(
-    runtime: Runtime, title: str, shapes: list[Shape], transpose_b: bool, repeat: int
-) -> Table:
+    runtime: Runtime, title: str, shapes: list[Shape], transpose_b: bool, rounds: int
+) -> dict[str, float]:
     rows = {
-        "×".join(map(str, each)): compare(runtime, each, transpose_b, repeat) for each in shapes
+        "×".join(map(str, each)): compare(runtime, each, transpose_b, rounds) for each in shapes
     }
     columns = list(next(iter(rows.values())))
     means = {
@@ -134,19 +123,22 @@ def show(
     table = Table("M×N×K", *columns, title=title, box=None)
     for name, row in {**rows, "geometric mean": means}.items():
         table.add_row(name, *(f"{value:.2f}" for value in row.values()))
-    return table
+    console.print(table)
+    return means
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeat", type=int, default=3, help="turns for each rival")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each rival")
     parser.add_argument("--transpose-b", action="store_true", help="B is [N, K], as in PyTorch")
     options = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = False
-    runtime, console = Runtime.open(), Console(width=150)
+    runtime = Runtime.open()
     console.print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float32, TF32 off")
-    for title, shapes in (("Large", SHAPES), ("Small and skinny", SMALL_SHAPES)):
-        console.print(show(runtime, title, shapes, options.transpose_b, options.repeat))
+    means = show(runtime, "Large", SHAPES, options.transpose_b, options.rounds)
+    show(runtime, "Small and skinny", SMALL_SHAPES, options.transpose_b, options.rounds)
+    report("Large, kernel speed over cuBLAS's", means["kernel ratio"], 0.8)
+    report("Large, the chosen plan's time over the best", means["chosen / best"], 1.1, at_most=True)
     for size in (16, 4096):
         plan, _ = runtime.judge(request_for((size,) * 3)).accepted()
         console.print(f"auto sends {size}³ to {plan.kernel.engine.name} ({plan.kernel.name})")

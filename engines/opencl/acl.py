@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import ClassVar, NamedTuple, TypeVar, cast
 
+import pyopencl as cl
+
 from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import acl_rules, arguments, mirrors
 from engines.opencl.base import Detail, DeviceKernel, addend_bytes
@@ -125,14 +127,16 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
             out,
         )
 
-    def _left(self, pipeline: Pipeline, plan: AclPlan, a: Operand, part: Window) -> Buffer:
+    def _left(self, pipeline: Pipeline, plan: AclPlan, a: Operand, part: Window) -> cl.MemoryObject:
         if not (packing := plan.detail.config.a):
             return mirrors.a_rows(pipeline, plan.problem, a, part)
         matrix = mirrors.last_matrix(packing.stack, part.batches)
         packed = Packed.of(self.device, a, packing)
         return packed.fill(pipeline, plan.program.pack, a, matrix, part.rows.stop)
 
-    def _right(self, pipeline: Pipeline, plan: AclPlan, b: Operand, part: Window) -> Buffer:
+    def _right(
+        self, pipeline: Pipeline, plan: AclPlan, b: Operand, part: Window
+    ) -> cl.MemoryObject:
         if not (packing := plan.detail.config.b):
             return mirrors.b_columns(pipeline, plan.problem, b, part)
         matrix = mirrors.last_matrix(packing.stack, part.batches)
@@ -140,12 +144,13 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
         return packed.fill(pipeline, plan.program.pack, b, matrix, part.columns.stop)
 
     def _complete(self, problem: GemmProblem) -> tuple[LhsInfo, RhsInfo]:
-        """The first completion of the caller's tiles that is valid, or else the usual one."""
-        completions = self._completions(problem)
-        usual = next(completions)
-        if not any(self._check(problem, *usual)):
-            return usual
-        return next((each for each in completions if not any(self._check(problem, *each))), usual)
+        """The first completion of the caller's tiles that is valid, or else the least wrong."""
+        tried = []
+        for tiles in self._completions(problem):
+            if not (violations := list(self._check(problem, *tiles))):
+                return tiles
+            tried.append((len(violations), tiles))
+        return min(tried, key=lambda each: each[0])[1]
 
     def _completions(self, problem: GemmProblem) -> Iterator[tuple[LhsInfo, RhsInfo]]:
         """Only the fields that this kernel reads are set. Images may need the later ones."""

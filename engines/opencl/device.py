@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
@@ -74,10 +75,10 @@ class Device:
         self.cache_dir = cache_dir / "opencl" / fingerprint(Path(__file__).parent, *facts)
         self.programs = Programs(self.context, self.cache_dir)
 
-    def allocate(self, size: int) -> cl.MemoryObjectHolder:
+    def allocate(self, size: int) -> cl.Buffer:
         """A buffer that returns to the pool when it is dropped."""
         if self.pool.managed_bytes - self.pool.active_bytes > self.idle_limit:
             self.pool.free_held()
         if size > self.max_buffer_bytes // 2:  # The pool rounds sizes up, perhaps past the limit.
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
-        return self.pool.allocate(size)
+        return cast(cl.Buffer, self.pool.allocate(size))

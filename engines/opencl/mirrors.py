@@ -23,7 +23,7 @@ class Mirror:
 
     @classmethod
     def of(cls, pipeline: Pipeline, operand: Operand) -> "Mirror":
-        return operand.form((cls, pipeline.device), lambda: cls(pipeline, operand))
+        return operand.form(pipeline.device, lambda: cls(pipeline, operand))
 
     def fill(self, pipeline: Pipeline, elements: int) -> Buffer:
         """Make sure of the first `elements`."""

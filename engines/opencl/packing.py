@@ -7,7 +7,7 @@ import pyopencl as cl
 from engines.kernel import Operand
 from engines.opencl import arguments, mirrors
 from engines.opencl.device import Device
-from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.pipeline import Pipeline
 from engines.opencl.programs import Program, source_of
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import Stack
@@ -83,7 +83,7 @@ class Packed:
 
     def fill(
         self, pipeline: Pipeline, packer: Program, operand: Operand, matrix: int, lines: int
-    ) -> Buffer:
+    ) -> cl.MemoryObject:
         """Make sure of the first `lines` of that matrix, and of the matrices before it."""
         packing, threads = self.packing, pipeline.device.flat_threads
         stack, lines_per_row = packing.stack, packing.tile_lines * packing.tiles

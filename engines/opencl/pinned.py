@@ -1,6 +1,8 @@
 """Host memory that a discrete GPU reads and writes by DMA, ten times faster than other pages."""
 
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -9,6 +11,8 @@ from engines import memory
 from engines.ops.dtypes import Array
 
 STAGING_BYTES = 256 << 20
+
+_map: Callable[..., Any] = cl.enqueue_map_buffer  # Its stub omits the event.
 
 
 class PinnedMemory:
@@ -22,7 +26,7 @@ class PinnedMemory:
         try:
             buffer = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, size)
             flags = cl.map_flags.READ | cl.map_flags.WRITE
-            array, _ = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (size,), np.uint8)
+            array: Array = _map(self._queue, buffer, flags, 0, (size,), np.uint8)[0]
         except cl.Error:
             return memory.map_pages(size)
         address = array.ctypes.data

@@ -1,5 +1,6 @@
 """One window's commands: uploads, launches and downloads that overlap, and their times."""
 
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -14,7 +15,9 @@ from engines.ops.dtypes import Array
 
 STAGED_CHUNK_BYTES = 4 << 20  # One chunk crosses the bus while the next is being copied.
 
-Buffer = cl.MemoryObjectHolder
+Buffer = cl.Buffer
+
+_copy: Callable[..., cl.Event] = cl.enqueue_copy  # Its stubs lack some keywords that it takes.
 
 
 class Pipeline:
@@ -96,7 +99,7 @@ class Pipeline:
         self._launched = self._record(phase, event, self._launches)
 
     def copy_to_image(self, image: cl.Image, buffer: Buffer, rows: range, row_bytes: int) -> None:
-        event = cl.enqueue_copy(
+        event = _copy(
             self._launches,
             image,
             buffer,
@@ -132,11 +135,11 @@ class Pipeline:
         return pinned.staging
 
     def _write(self, buffer: Buffer, host: Array, **where: object) -> None:
-        event = cl.enqueue_copy(self._uploads, buffer, host, is_blocking=False, **where)
+        event = _copy(self._uploads, buffer, host, is_blocking=False, **where)
         self._uploaded = self._record("transfer", event, self._uploads)
 
     def _read(self, host: Array, buffer: Buffer, **where: object) -> None:
-        event = cl.enqueue_copy(
+        event = _copy(
             self._downloads, host, buffer, is_blocking=False, wait_for=self._launched, **where
         )
         self._record("transfer", event, self._downloads)

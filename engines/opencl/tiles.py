@@ -41,8 +41,8 @@ SMALLEST = Tile(32, 32, 8, 4, 4)  # It fits every device, and compiles quickest.
 # Each list runs from the tile with the best rate to those that fill a GPU with less work.
 TILES: dict[str, tuple[Tile, ...]] = {
     "nvidia": (
-        Tile(128, 128, 8, 8, 8, registers=128),
         Tile(64, 128, 16, 8, 8, registers=168),
+        Tile(128, 128, 8, 8, 8, registers=128),
         Tile(32, 64, 32, 4, 4),
         Tile(32, 32, 16, 4, 4),
     ),

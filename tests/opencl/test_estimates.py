@@ -1,7 +1,5 @@
 """The cost model, on the rates of an imagined discrete GPU."""
 
-import math
-
 import pytest
 
 from engines.kernel import WINDOW_SECONDS
@@ -60,4 +58,4 @@ def test_long_jobs_have_short_windows(gpu):
     mul, _ = judge(gpu, {}, Mul, a=(1 << 16, 1 << 14), b=(1 << 14,)).accepted()
     assert mul.window_shape[2] == 1 << 14
     for plan in (gemm, mul):
-        assert math.isclose(plan.seconds / len([*plan.windows()]), WINDOW_SECONDS, rel_tol=0.5)
+        assert 1 / 3 < plan.seconds / len([*plan.windows()]) / WINDOW_SECONDS < 1.1

@@ -1,6 +1,5 @@
 """Opening devices, and the caches that make the second time quick."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -85,15 +84,16 @@ def test_a_device_that_fails_is_left_out_with_the_reason(engine, monkeypatch, tm
     assert f"{engine.device}: the driver hung up" in absent.reason
 
 
+WITHOUT_DRIVERS = """
+import os, pathlib, sys
+from engines.opencl.engine import open_engines
+
+# Where the loader looks for drivers. PyOpenCL sets the second on import, for the PoCL in its wheel.
+os.environ["OCL_ICD_VENDORS"] = os.environ["PYOPENCL_HOME"] = sys.argv[1]
+print([each.reason for each in open_engines(pathlib.Path(sys.argv[1]))])
+"""
+
+
 def test_without_a_runtime_the_engine_says_why(tmp_path):
-    code = (
-        "import pathlib, sys; from engines.opencl.engine import open_engines;"
-        "print([each.reason for each in open_engines(pathlib.Path(sys.argv[1]))])"
-    )
-    # These tell the loader, and the one in PyOpenCL's wheel, where to look for drivers.
-    nowhere = dict.fromkeys(["OCL_ICD_VENDORS", "PYOPENCL_HOME"], str(tmp_path))
-    run = subprocess.run(
-        [sys.executable, "-c", code, tmp_path],
-        env=os.environ | nowhere, capture_output=True, text=True, check=True,
-    )  # fmt: skip
-    assert "no OpenCL runtime was found" in run.stdout
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_DRIVERS, tmp_path], text=True)
+    assert "no OpenCL runtime was found" in output

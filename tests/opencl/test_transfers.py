@@ -12,6 +12,7 @@ from engines.job import Job
 from engines.kernel import Operand
 from engines.opencl import pipeline
 from engines.opencl.pinned import PinnedMemory
+from engines.opencl.tiles import SMALLEST
 from engines.ops.configs import Mul
 from tests.engines.harness import tensors
 from tests.opencl.support import forced, judge
@@ -20,8 +21,9 @@ KERNELS = ["tiled", "native", "reshaped", "reshaped_only_rhs"]
 
 
 @pytest.fixture
-def writes(monkeypatch):
-    """The host array and byte count of every upload."""
+def writes(engine, monkeypatch):
+    """The host array and byte count of every upload. Kernels offer one plan each."""
+    engine.tiled.tiles = (SMALLEST,)
     seen, write = [], pipeline.Pipeline._write
 
     def spy(self, buffer, host, **where):

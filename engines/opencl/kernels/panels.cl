@@ -4,11 +4,12 @@
 // whichever axis is contiguous. In local memory a panel is always [k][line]:
 //
 //   along K (A, or a transposed B)             across lines (B, or a transposed A)
-//   line 0  [ 0 ][ 1 ] [2w  ][2w+1] ...        k 0  [ 0 ][ 1 ][ 2 ] ...
-//   line 1  [ 2 ][ 3 ] [2w+2][2w+3] ...        k 1  [w/4] ...
+//   line 0  [ 0 ][ 1 ]                         k 0  [ 0 ][ 1 ][ 2 ] ...
+//   line 1  [ 2 ][ 3 ]                         k 1  [width / 4] ...
 //
-// Along K, a pair of quads is one 32-byte sector of floats, and with PADDING the 16 lines of a
-// warp land in 32 different banks. Lines past the edge repeat the last one: their sums are never
+// Quads along K are transposed as they are staged. With PADDING and a TILE_K of 8, a warp's writes
+// land in 32 different banks. Deeper panels share banks, which costs less than splitting the
+// global reads of a line would. Lines past the edge repeat the last one: their sums are never
 // stored, so only the end of K needs a guard.
 
 #define PADDING 4  // Elements after each k of a local panel.
@@ -24,13 +25,12 @@ INLINE int quad_number(const int q) { return get_local_id(0) + q * THREADS; }
 
 INLINE int quad_line(const Panel panel, const int q) {
   const uint number = quad_number(q);
-  return panel.along_k ? number / 2 % panel.width : number % (panel.width / 4) * 4;
+  return panel.along_k ? number / (TILE_K / 4) : number % (panel.width / 4) * 4;
 }
 
 INLINE int quad_k(const Panel panel, const int q) {
   const uint number = quad_number(q);
-  return panel.along_k ? number % 2 * 4 + number / (2 * panel.width) * 8
-                       : number / (panel.width / 4);
+  return panel.along_k ? number % (TILE_K / 4) * 4 : number / (panel.width / 4);
 }
 
 INLINE global const stored *quad_start(const Panel panel, const int q) {

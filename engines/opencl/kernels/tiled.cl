@@ -11,7 +11,7 @@
 //   TILE_M/2 + 4y  [4×4]   [4×4]
 //
 //   TILE_M, TILE_N   outputs of a work-group
-//   TILE_K           depth of a step; a multiple of 8
+//   TILE_K           depth of a step; a multiple of 4
 //   ITEM_M, ITEM_N   outputs of a work-item; multiples of 4
 //   THREADS          work-items of a group: at least 4 × 8, and a divisor of each panel's quads
 //   CONVOLUTION      1 if A's rows are patches of images
