@@ -1,4 +1,4 @@
-"""Moving bodies through httpx with the fewest copies."""
+"""Moving bodies with the fewest copies."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import cast
@@ -37,13 +37,13 @@ class Download:
     """Gathers a reply in one aligned buffer, which the result's arrays then view."""
 
     def __init__(self, headers: httpx.Headers) -> None:
-        self._buffer = _aligned(int(headers.get("content-length", 0)))
+        self._buffer = aligned(int(headers.get("content-length", 0)))
         self._length = 0
 
     def add(self, chunk: bytes) -> None:
         end = self._length + len(chunk)
         if end > len(self._buffer):  # A proxy may send the reply in chunks, with no length.
-            gathered, self._buffer = self.body, _aligned(2 * end)
+            gathered, self._buffer = self.body, aligned(2 * end)
             self._buffer[: self._length] = gathered
         self._buffer[self._length : end] = chunk
         self._length = end
@@ -53,7 +53,7 @@ class Download:
         return self._buffer[: self._length]
 
 
-def _aligned(length: int) -> memoryview:
+def aligned(length: int) -> memoryview:
     # Unlike a bytearray, this is not zeroed first, and NumPy asks for huge pages.
     spare = np.empty(length + ALIGNMENT, np.uint8)
     start = -spare.ctypes.data % ALIGNMENT

@@ -11,6 +11,7 @@ from gemm_client import _calls
 from gemm_client._bodies import Download
 from gemm_client._calls import Call
 from gemm_client._endpoint import Endpoint
+from gemm_client._links import Exchange
 from gemm_client._options import GemmLowpOptions, GemmOptions, MulOptions, Op, Spec
 from gemm_client._replies import Benchmark, Engine, Estimate, Result, Validation
 from gemm_client._safetensors import Array
@@ -43,7 +44,7 @@ class Client:
         transport: httpx.BaseTransport | None = None,
     ) -> None:
         self._endpoint = Endpoint(url, api_key, timeout, retry_seconds)
-        self._transport = transport or httpx.HTTPTransport(**self._endpoint.transport_options())
+        self._link = self._endpoint.link(transport)
 
     def gemm(self, a: ArrayLike, b: ArrayLike, **options: Unpack[GemmOptions]) -> Array:
         """`activation(alpha * a @ b + beta * c + bias)`, with the shapes of `numpy.matmul`."""
@@ -78,7 +79,7 @@ class Client:
         return self._send(_calls.engines())
 
     def close(self) -> None:
-        self._transport.close()
+        self._link.close()
 
     def __enter__(self) -> Self:
         return self
@@ -90,22 +91,12 @@ class Client:
         request, started = self._endpoint.request(call), time.monotonic()
         while True:
             try:
-                response, body = self._exchange(request)
+                response, body = self._link.exchange(request)
             except httpx.TransportError as error:
                 raise self._endpoint.unreachable(error) from error
             if (pause := self._endpoint.pause(response, started)) is None:
                 return self._endpoint.read(call, response, body)
             time.sleep(pause)
-
-    def _exchange(self, request: httpx.Request) -> tuple[httpx.Response, memoryview]:
-        response = self._transport.handle_request(request)
-        try:
-            download = Download(response.headers)
-            for chunk in cast(httpx.SyncByteStream, response.stream):
-                download.add(chunk)
-        finally:
-            response.close()
-        return response, download.body
 
 
 class AsyncClient:
@@ -171,7 +162,7 @@ class AsyncClient:
                 return self._endpoint.read(call, response, body)
             await asyncio.sleep(pause)
 
-    async def _exchange(self, request: httpx.Request) -> tuple[httpx.Response, memoryview]:
+    async def _exchange(self, request: httpx.Request) -> Exchange:
         response = await self._transport.handle_async_request(request)
         try:
             download = Download(response.headers)

@@ -19,6 +19,7 @@ from gemm_client._errors import (
     UnexpectedReplyError,
     UnreachableError,
 )
+from gemm_client._links import DirectLink, TransportLink
 
 T = TypeVar("T")
 
@@ -50,15 +51,26 @@ class Endpoint:
     def transport_options(self) -> dict[str, Any]:
         """Arguments for httpx's transports, which the clients use without `httpx.Client`.
 
-        Its cookies, redirects and URL merging would double the cost of a small call.
+        Its cookies, redirects and URL merging would only slow a small call.
         """
-        direct = urllib.request.proxy_bypass(self._base.netloc.decode())
-        proxy = None if direct else urllib.request.getproxies().get(self._base.scheme)
         return {
             "verify": self._base.scheme == "https",  # Plain HTTP need not load certificates.
-            "proxy": proxy and _with_scheme(proxy),
+            "proxy": self._proxy(),
             "limits": httpx.Limits(keepalive_expiry=IDLE_SECONDS),
         }
+
+    def link(self, transport: httpx.BaseTransport | None) -> DirectLink | TransportLink:
+        if transport is None and self._base.scheme == "http" and not self._proxy():
+            return DirectLink(IDLE_SECONDS)
+        return TransportLink(transport or self.transport())
+
+    def transport(self) -> httpx.HTTPTransport:
+        return httpx.HTTPTransport(**self.transport_options())
+
+    def _proxy(self) -> str | None:
+        direct = urllib.request.proxy_bypass(self._base.netloc.decode())
+        proxy = None if direct else urllib.request.getproxies().get(self._base.scheme)
+        return proxy and _with_scheme(proxy)
 
     def request(self, call: Call[Any]) -> httpx.Request:
         if call.path not in self._urls:

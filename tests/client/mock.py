@@ -31,7 +31,10 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def mock(answer):
-    """Yield the URL of a server that replies with `answer(body) -> status, headers, body`."""
+    """Yield the URL of a server that replies with `answer(body) -> status, headers, body`.
+
+    It hangs up after a reply that brings its own Content-Length.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -43,7 +46,7 @@ def mock(answer):
             status, headers, body = (
                 (200, {}, b'{"ops_per_second": 1}') if warming else answer(request)
             )
-            self.close_connection = "Content-Length" in headers  # The reply is to be cut short.
+            self.close_connection = "Content-Length" in headers
             if "Transfer-Encoding" not in headers:
                 headers = {"Content-Length": len(body), **headers}
             with suppress(ConnectionError):

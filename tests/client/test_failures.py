@@ -17,6 +17,7 @@ from gemm_client import (
     UnexpectedReplyError,
     UnreachableError,
 )
+from gemm_client._endpoint import Endpoint
 
 from tests.client.mock import RESULT_HEADERS, mock, problem, product
 from tests.server import free_port, serve
@@ -24,9 +25,11 @@ from tests.server import free_port, serve
 A = np.arange(4.0).reshape(2, 2)
 
 
-@pytest.fixture(params=["sync", "async"])
+@pytest.fixture(params=["direct", "httpx", "async"])
 def square(request):
     def plain(url, **options):
+        if request.param == "httpx":
+            options["transport"] = Endpoint(url).transport()
         with Client(url, **options) as client:
             return client.gemm(A, A)
 
@@ -34,7 +37,7 @@ def square(request):
         async with AsyncClient(url, **options) as client:
             return await client.gemm(A, A)
 
-    return plain if request.param == "sync" else lambda *a, **k: asyncio.run(waiting(*a, **k))
+    return plain if request.param != "async" else lambda *a, **k: asyncio.run(waiting(*a, **k))
 
 
 def test_the_key(monkeypatch):
@@ -124,6 +127,23 @@ def test_a_server_that_stays_silent(square):
         with pytest.raises(UnreachableError, match="in time"):
             square(url, timeout=0.05)
         release.set()
+
+
+@pytest.mark.parametrize(("hang_up", "connections"), [(False, 1), (True, 3)])
+def test_a_connection_is_kept_until_the_server_closes_it(hang_up, connections):
+    handlers = []
+
+    def answer(request):
+        handlers.append(threading.current_thread())
+        status, headers, body = product(request)
+        return status, {**headers, **({"Content-Length": len(body)} if hang_up else {})}, body
+
+    with mock(answer) as url, Client(url) as client:
+        for _ in range(3):
+            assert (client.gemm(A, A) == A @ A).all()
+            if hang_up:
+                handlers[-1].join()
+    assert len(set(handlers)) == connections
 
 
 def test_a_reply_in_chunks(square):

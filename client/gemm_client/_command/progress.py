@@ -18,7 +18,7 @@ LONG_BYTES = 16 << 20
 def connect(url: str | None) -> Iterator[Client]:
     columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
     bars = Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal)
-    inner = httpx.HTTPTransport(**Endpoint(url).transport_options())
+    inner = Endpoint(url).transport()
     with bars, Client(url, transport=_Watched(inner, bars)) as client:
         yield client
 
