@@ -4,6 +4,7 @@ from llvmlite import ir
 
 from engines.cpu.code import F32, F64, I8, I16, I32, Code, Type, Value, Vector, size_of
 from engines.cpu.machine import ISA
+from engines.ops.dtypes import DTYPES
 
 # What memory holds. A complex number is two lanes.
 STORAGE = {
@@ -51,7 +52,9 @@ def widen(raw: Value, dtype: str, element: Type) -> Value:
 
 
 def narrow(value: Value, dtype: str) -> Value:
-    """Reals round once, to nearest even. Integers wrap."""
+    """Reals round once, to nearest even. Integers wrap; reals that become integers must fit."""
+    if value.real and DTYPES[dtype].kind == "integer":
+        value = value.to(I32)  # Straight to 8 bits, the conversion would be a signed one.
     if dtype not in ("float16", "bfloat16"):
         return value.to(STORAGE[dtype])
     single = _to_odd_single(value) if value.element == F64 else value
