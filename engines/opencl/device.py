@@ -46,6 +46,7 @@ def _is_unified(device: cl.Device) -> bool:
 class Device:
     def __init__(self, handle: cl.Device, cache_dir: Path) -> None:
         self.name = handle.name.strip()
+        self.platform = handle.platform.name
         self.vendor = VENDORS.get(handle.vendor_id, "other")
         self.is_cpu = bool(handle.type & cl.device_type.CPU)
         self.is_unified = _is_unified(handle)  # Its buffers take the host's memory.

@@ -1,7 +1,6 @@
 """One engine for each OpenCL device."""
 
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pyopencl as cl
 from engines import memory
 from engines.errors import DeviceError
 from engines.kernel import Engine
+from engines.opencl import pocl
 from engines.opencl.acl import Native, Reshaped, ReshapedOnlyRhs
 from engines.opencl.calibration import measure_rates
 from engines.opencl.cost import Rates
@@ -43,7 +43,12 @@ class OpenClEngine(Engine):
     def calibrate(self) -> None:
         # A device that pins the pool has other transfer rates than its twin that does not.
         path = self.hardware.cache_dir / f"rates-{self.name.replace(':', '-')}.json"
-        self.rates = calibrated(path, Rates, lambda: measure_rates(self))
+        self.rates = calibrated(path, Rates, self._measure)
+
+    def _measure(self) -> Rates:
+        if self.hardware.platform == pocl.PLATFORM:
+            pocl.check_linker()
+        return measure_rates(self)
 
     def describe_rates(self) -> Mapping[str, float]:
         return {name: rate for name, rate in vars(self.rates).items() if isinstance(rate, float)}
@@ -57,10 +62,7 @@ class OpenClEngine(Engine):
 
 def open_engines(cache_dir: Path) -> list[Engine]:
     """Return an engine for each device that works, or one that says why there is none."""
-    # PoCL reads these when it starts. Left alone, it writes to the home folder, and compiles each
-    # kernel again for every kind of launch, while the engine's lock is held.
-    os.environ.setdefault("POCL_CACHE_DIR", str(cache_dir / "opencl" / "pocl"))
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    pocl.configure(cache_dir)
     try:
         handles = find_devices()
     except cl.Error as error:

@@ -9,6 +9,7 @@ import pytest
 
 from engines.errors import DeviceError
 from engines.opencl import engine as engine_module
+from engines.opencl import pocl
 from engines.opencl.device import device_errors, find_devices
 from engines.opencl.engine import open_engines
 from engines.opencl.programs import Programs
@@ -82,6 +83,16 @@ def test_a_device_that_fails_is_left_out_with_the_reason(engine, monkeypatch, tm
     (absent,) = open_engines(tmp_path)
     assert (absent.name, absent.available, absent.kernels) == ("opencl", False, ())
     assert f"{engine.device}: the driver hung up" in absent.reason
+
+
+def test_pocl_without_a_linker_does_not_take_the_process_down(engine, monkeypatch, tmp_path):
+    linker = tmp_path / "ld"
+    linker.write_text("#!/bin/sh\nexit 1\n")
+    linker.chmod(0o755)
+    pocl.check_linker()
+    monkeypatch.setenv("COMPILER_PATH", str(tmp_path))  # Where clang looks first.
+    with pytest.raises(DeviceError, match="libc6-dev"):
+        pocl.check_linker()
 
 
 WITHOUT_DRIVERS = """
