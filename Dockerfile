@@ -10,10 +10,10 @@ COPY service service
 RUN /opt/gemm/bin/pip install --no-cache-dir --constraint constraints.txt ".[pocl]"
 
 FROM ${BASE}
-# PoCL, which runs OpenCL where there is no GPU, links each kernel with ld. NVIDIA's container
-# toolkit mounts the driver's OpenCL library, but not the file by which the loader finds it.
+# PoCL, which runs OpenCL where there is no GPU, links each kernel with ld against libc and libgcc.
+# NVIDIA's toolkit mounts the driver's OpenCL library, but not the file by which the loader finds it.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends binutils \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/* \
     && mkdir -p /etc/OpenCL/vendors \
     && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd \
