@@ -18,6 +18,7 @@ from engines.ops.problem import (
     MulKind,
     MulProblem,
     Patches,
+    Problem,
     Stack,
     StageKind,
 )
@@ -47,6 +48,11 @@ def stack_record(stack: Stack) -> bytes:
     runs = stack.runs + (BatchRun(1, 1, 0),) * (MAX_BATCH_RUNS - len(stack.runs))
     head = DTYPE_CODES[stack.dtype], stack.rows, stack.columns, stack.transposed
     return longs(*head, *(value for run in runs for value in run))
+
+
+def geometry(problem: Problem, box: Window) -> tuple[bytes, bytes, bytes]:
+    """The records that a kernel takes first."""
+    return box_record(box), stack_record(problem.a), stack_record(problem.b)
 
 
 def patches_record(patches: Patches | None) -> bytes:

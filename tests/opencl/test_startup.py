@@ -101,6 +101,7 @@ from engines.opencl.engine import open_engines
 
 # Where the loader looks for drivers. PyOpenCL sets the second on import, for the PoCL in its wheel.
 os.environ["OCL_ICD_VENDORS"] = os.environ["PYOPENCL_HOME"] = sys.argv[1]
+os.environ.pop("OCL_ICD_FILENAMES", None)
 print([each.reason for each in open_engines(pathlib.Path(sys.argv[1]))])
 """
 
