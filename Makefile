@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: help run test lint format example test-isa test-install test-oclgrind image docs constraints
+.PHONY: help run test lint format example test-isa test-install test-oclgrind test-ptx bench image docs constraints
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
@@ -36,6 +36,15 @@ test-install: $(VENV)/.dev  ## Install from a wheel and from git, outside the ch
 
 test-oclgrind: $(VENV)/.dev  ## Check the OpenCL kernels for stray accesses and races (needs oclgrind)
 	$(BIN)/python -m pytest tests/opencl/oclgrind_check.py
+
+test-ptx: $(VENV)/.dev  ## Assemble the tensor-core kernels, with no GPU (needs clang-19 and libclc-19)
+	$(INSTALL) nvidia-cuda-nvcc --no-deps
+	$(BIN)/python -m pytest tests/opencl/ptx_check.py
+
+bench: $(VENV)/.dev  ## Time the CPU engine, the planner and the wire beside their peers
+	$(BIN)/python -m benchmarks.cpu
+	$(BIN)/python -m benchmarks.planner
+	$(BIN)/python -m benchmarks.wire
 
 image: $(VENV)/.dev  ## Build the image with buildah, run it and check its answers (as root)
 	$(BIN)/python -m deploy.check_image

@@ -1,4 +1,4 @@
-"""The OpenCL engine beside cuBLAS: `python -m benchmarks.gpu`. Needs a GPU, and torch with CUDA.
+"""The kernel `tiled` beside cuBLAS: `python -m benchmarks.gpu`. Needs a GPU, and torch with CUDA.
 
 Kernel times are of the whole product in one launch, by the device's clock. Host-to-host times
 start and end in pinned memory, for torch as for us. The two take turns, and medians are shown.
@@ -72,7 +72,7 @@ def torch_kernel(a: torch.Tensor, b: torch.Tensor) -> Timer:
 
 
 def compare(runtime: Runtime, shape: Shape, transpose_b: bool, rounds: int) -> dict[str, float]:
-    request = request_for(shape, transpose_b, engine="opencl")
+    request = request_for(shape, transpose_b, engine="opencl", kernel="tiled")
     verdict, arrays = runtime.judge(request), random_operands(request)
     plan, out = verdict.accepted()
     a, b = (torch.from_numpy(arrays[name]).pin_memory() for name in "ab")

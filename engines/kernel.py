@@ -142,6 +142,7 @@ class Engine:
         self.reason = reason
         self.hertz = 1e9
         self.kernels: Sequence[Kernel[Any, Any]] = ()
+        self.dropped: dict[str, str] = {}  # Kernels that failed their own check, with the reason.
         self.lock = threading.Lock()  # One window at a time.
 
     @property

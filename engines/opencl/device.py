@@ -62,6 +62,10 @@ class Device:
             (handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None
         )
 
+        self.capability = (0, 0)  # NVIDIA's compute capability.
+        if "cl_nv_device_attribute_query" in handle.extensions.split():
+            self.capability = handle.compute_capability_major_nv, handle.compute_capability_minor_nv
+
         self.context = cl.Context([handle])
         # A queue each, so that both directions of the bus and the arithmetic can be busy at once.
         self.uploads, self.launches, self.downloads = (

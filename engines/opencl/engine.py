@@ -15,6 +15,8 @@ from engines.opencl.calibration import measure_rates
 from engines.opencl.cost import Rates
 from engines.opencl.device import Device, device_errors, find_devices
 from engines.opencl.elementwise import Elementwise
+from engines.opencl.tensor_core.kernel import TensorCore
+from engines.opencl.tensor_core.shapes import instructions_for
 from engines.opencl.tiled import Tiled
 from engines.planner.calibration import calibrated
 
@@ -33,6 +35,8 @@ class OpenClEngine(Engine):
         self.acl_kernels = Native(self), Reshaped(self), ReshapedOnlyRhs(self)
         self.elementwise = Elementwise(self)
         self.kernels = (self.tiled, *self.acl_kernels, self.elementwise)
+        if instructions := instructions_for(device.capability):
+            self.kernels = (*self.kernels, TensorCore(self, instructions))
         self._unpinned = memory.POOL.source, memory.POOL.idle_limit
 
     def pin_host_memory(self) -> None:

@@ -5,7 +5,7 @@ import logging
 import tempfile
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
@@ -19,6 +19,8 @@ from engines.opencl.arguments import PRELUDE
 
 RECORD = np.dtype("V1")  # Any void type makes PyOpenCL pass the bytes as they are.
 KEPT_PROGRAMS = 256  # Callers choose tiles, so there is no end to the variants.
+
+Rewrite = Callable[[bytes], bytes]  # Of a program's binary, which is then loaded again.
 
 log = logging.getLogger(__name__)
 
@@ -76,21 +78,28 @@ class Programs:
         )
         self._options = ("-w", "-cl-fp32-correctly-rounded-divide-sqrt") if exact else ("-w",)
 
-    def get(self, name: str, source: str, options: Sequence[str] = ()) -> Program:
+    def get(
+        self, name: str, source: str, options: Sequence[str] = (), rewrite: Rewrite | None = None
+    ) -> Program:
         """Threads that ask for one program share its build; other programs do not wait for it."""
         with self._building.setdefault(source, threading.Lock()):
             try:
-                return self._load(name, source, (*self._options, *options))
+                return self._load(name, source, (*self._options, *options), rewrite)
             finally:
                 self._building.pop(source, None)
 
-    def _load_or_build(self, name: str, source: str, options: tuple[str, ...]) -> Program:
+    def _load_or_build(
+        self, name: str, source: str, options: tuple[str, ...], rewrite: Rewrite | None
+    ) -> Program:
         digest = hashlib.sha256(repr((source, options)).encode()).hexdigest()[:24]
         path = self.folder / f"{name}-{digest}.bin"
         if binary := _read_binary(path):
             program = cl.Program(self._context, self._context.devices, [binary]).build(options)
         else:
             program = cl.Program(self._context, source).build(options)
+            if rewrite:
+                binary = rewrite(bytes(program.binaries[0]))
+                program = cl.Program(self._context, self._context.devices, [binary]).build(options)
             _write_binary(path, bytes(program.binaries[0]))
         return Program(cl.Kernel(program, name))
 

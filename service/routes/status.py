@@ -19,6 +19,7 @@ class EngineReport(BaseModel):
     reason: str | None = Field(description="Why the engine is not available.")
     device: str | None
     kernels: list[str]
+    dropped: dict[str, str] = Field(description="Kernels that failed their own check, and why.")
     rates: dict[str, float] = Field(description="The measured figures that estimates rest on.")
 
 
@@ -39,6 +40,7 @@ def router(scheduler: Scheduler) -> APIRouter:
                 reason=engine.reason,
                 device=engine.device,
                 kernels=list(dict.fromkeys(kernel.name for kernel in engine.kernels)),
+                dropped=dict(engine.dropped),
                 rates=dict(engine.describe_rates()),
             )
             for engine in scheduler.runtime.engines

@@ -18,6 +18,7 @@ ACL_LIMITS = {
 # The only reasons for which a kernel may turn down a request of this suite.
 LIMITS = {
     "gemv": {"a.dtype.unsupported", "convolution.unsupported"},
+    "tensor_core": {"a.dtype.unsupported", "convolution.unsupported"},
     "native": ACL_LIMITS,
     "reshaped": ACL_LIMITS,
     "reshaped_only_rhs": ACL_LIMITS,
@@ -53,7 +54,6 @@ class Subject:
             return
         assert verdict.plans
         for plan in verdict.plans:
-            assert plan.kernel.name == self.kernel
             plan = replace(plan, window_shape=self.window_shape or plan.window_shape)
             job = self.runtime.start(replace(verdict, plans=(plan,)), arrays)
             job.result.reshape(-1).view(np.uint8)[:] = 0x7B  # Recycled memory may hold the answer.
@@ -61,6 +61,7 @@ class Subject:
                 job.prepare()
             result = job.finish()
             assert (result.dtype.name, result.shape) == verdict.out[:2]
+            assert plan.kernel.name == self.kernel, plan.kernel.engine.dropped
             yield result
 
     def gemm(self, document=None, **arrays):

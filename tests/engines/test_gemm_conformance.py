@@ -146,6 +146,33 @@ def test_nan_and_infinity_reach_only_their_rows_and_columns(float_kernel, dtype,
     float_kernel.gemm(transposing(transposes), **arrays)
 
 
+@pytest.mark.parametrize(
+    ("k", "a_exponents", "b_exponents"),
+    [
+        (16384, (0, 1), (0, 1)),
+        (300, (-40, 40), (-40, 40)),
+        (300, (-140, -120), (100, 120)),
+        (300, (126, 128), (-100, -90)),
+    ],
+    ids=["deep", "wide", "subnormal", "huge"],
+)
+def test_float32_keeps_its_precision(float_kernel, k, a_exponents, b_exponents):
+    """Terms are positive, so a bias in the rounding adds up, as it would not in a random sum."""
+    rng = np.random.default_rng(0)
+    a = (2 ** rng.uniform(*a_exponents, (40, k)) * 0.999).astype(np.float32)
+    b = (2 ** rng.uniform(*b_exponents, (k, 72))).astype(np.float32)
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    for result in float_kernel.results(Gemm, {}, {"a": a, "b": b}):
+        np.testing.assert_allclose(result, exact, rtol=np.finfo(np.float32).eps * np.sqrt(k))
+
+
+def test_fast_math_stays_within_tf32(float_kernel):
+    arrays = operands(70, 136, 300)
+    exact, mass = oracle.gemm({}, **arrays)
+    for result in float_kernel.results(Gemm, {"gemm_info": {"fast_math": True}}, arrays):
+        assert (abs(result - exact) <= 2**-10 * mass).all()
+
+
 def test_c_is_not_read_when_beta_is_zero(float_kernel):
     for m, n in [(64, 64), (7, 19)]:
         float_kernel.gemm({"beta": 0}, **operands(m, n, 9), c=np.full((m, n), np.nan, np.float32))

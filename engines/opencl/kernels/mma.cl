@@ -1,0 +1,96 @@
+// GEMM on the tensor cores of Ampere and later, through mma.sync.
+//
+// A group takes one 128 × 128 tile, and each of its four warps a 64 × 64 quarter. K passes through
+// a ring of three stages, each 64 bytes of 128 rows of A and then of 128 columns of B. The 16-byte
+// unit u of line r lies at u ^ (r / 2 % 4), so that ldmatrix meets no bank twice.
+//
+//   MMA   the instruction's name, shape and types
+
+#define TILE 128
+#define STAGES 3
+#define STAGE_BYTES (2 * TILE * 64)
+
+#if STORED == UINT8
+#define SUM "+r"
+#else
+#define SUM "+f"
+#endif
+
+INLINE uint in_stage(const uint line, const uint unit) {
+  return line * 64 + (unit ^ line / 2 % 4) * 16;
+}
+
+// Lines past the edge repeat the last, and units past K are zeros.
+INLINE void fetch_lines(const uint to, global const uchar *matrix, const Lines lines,
+                        const long first, const int step) {
+  const uint unit = get_local_id(0) % 4, x = step * 64 + unit * 16;
+  const bool inside = x < lines.line_bytes;
+  UNROLL for (int i = 0; i < 4; i++) {
+    const uint line = get_local_id(0) / 4 + 32 * i;
+    global const uchar *from = matrix + min(first + line, lines.lines - 1) * lines.pitch;
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(to + in_stage(line, unit)), "l"((ulong)(from + (inside ? x : 0))),
+                    "r"(inside ? 16 : 0) : "memory");
+  }
+}
+
+INLINE void load_fragments(uint *x, const uint at) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory");
+#if TF32
+  UNROLL for (int i = 0; i < 4; i++)
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x[i]) : "f"(as_float(x[i])));
+#endif
+}
+
+INLINE void multiply_stage(sum *d, const uint stage, const uint row, const uint column) {
+  const uint lane = get_local_id(0) % 32;
+  UNROLL for (int unit = 0; unit < 4; unit += 2) {
+    uint x[4][4], y[4][4];
+    UNROLL for (int i = 0; i < 4; i++) {
+      load_fragments(x[i], stage + in_stage(row + 16 * i + lane % 16, unit + lane / 16));
+      const uint line = TILE + column + 16 * i + lane / 16 * 8 + lane % 8;
+      load_fragments(y[i], stage + in_stage(line, unit + lane / 8 % 2));
+    }
+    UNROLL for (int i = 0; i < 4; i++)
+      UNROLL for (int j = 0; j < 8; j++) {
+        sum *z = d + 32 * i + 4 * j;
+        asm(MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : SUM(z[0]), SUM(z[1]), SUM(z[2]), SUM(z[3])
+            : "r"(x[i][0]), "r"(x[i][1]), "r"(x[i][2]), "r"(x[i][3]),
+              "r"(y[j / 2][j % 2 * 2]), "r"(y[j / 2][j % 2 * 2 + 1]));
+      }
+  }
+}
+
+kernel __attribute__((reqd_work_group_size(128, 1, 1)))
+void mma(PRODUCT_PARAMETERS, EPILOGUE_PARAMETERS) {
+  uint shared;
+  asm volatile(".shared .align 128 .b8 ring[49152];\n mov.u32 %0, ring;" : "=r"(shared));
+  const uint warp = get_local_id(0) / 32, row = warp / 2 * 64, column = warp % 2 * 64;
+  Place place = place_of(box, get_group_id(0), TILE, TILE);
+  const long batch = box.batch + place.batch;
+  global const uchar *left = a + matrix_of(a_stack, batch) * a_lines.lines * a_lines.pitch;
+  global const uchar *right = b + matrix_of(b_stack, batch) * b_lines.lines * b_lines.pitch;
+  const int steps = (a_lines.line_bytes + 63) / 64;
+
+  sum d[128];
+  UNROLL for (int i = 0; i < 128; i++) d[i] = 0;
+  ROLLED for (int step = 1 - STAGES; step < steps; step++) {
+    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int ahead = step + STAGES - 1;
+    if (ahead < steps) {
+      const uint to = shared + (uint)ahead % STAGES * STAGE_BYTES;
+      fetch_lines(to, left, a_lines, box.row + place.row, ahead);
+      fetch_lines(to + TILE * 64, right, b_lines, box.column + place.column, ahead);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    if (step >= 0) multiply_stage(d, shared + (uint)step % STAGES * STAGE_BYTES, row, column);
+  }
+
+  barrier(CLK_LOCAL_MEM_FENCE);  // The ring becomes the warps' chunks.
+  place.row += row;
+  place.column += column;
+  store_sums(PRODUCT, EPILOGUE, shared + warp * CHUNK_BYTES, d, 8, 2, place);
+}

@@ -1,0 +1,199 @@
+"""Plans and launches of `tensor_core`."""
+
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from engines.errors import DeviceError
+from engines.job import compile_plan
+from engines.kernel import Operand, Operands, Phases, Plan, Window
+from engines.opencl import arguments, mirrors
+from engines.opencl.base import Detail, DeviceKernel, addend_bytes
+from engines.opencl.cost import Load, Shape, Work, groups_of
+from engines.opencl.device import device_errors
+from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.programs import Program
+from engines.opencl.tensor_core.lines import Layout, Lines, Packers, layouts
+from engines.opencl.tensor_core.ptx import retarget, source_for, stores_directly
+from engines.opencl.tensor_core.shapes import STEP_BYTES, TILES, Format, Tile, format_of
+from engines.opencl.tensor_core.trial import Trial
+from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import GemmProblem
+from engines.ops.rules import Violation
+from engines.planner.tiling import ceil_div
+
+if TYPE_CHECKING:
+    from engines.opencl.engine import OpenClEngine
+
+MAX_LINE_BYTES = 2**31 - 256  # The copy engine's coordinates are 32-bit.
+MAP_BYTES = 3 * 128
+OFFERED_TILES = 2  # Unless the kernel is forced. Scheduling a plan takes about a millisecond.
+
+
+class Config(NamedTuple):
+    tile: Tile
+    format: Format
+    a: Layout
+    b: Layout
+
+
+class Programs(NamedTuple):
+    multiply: Program
+    packers: Packers
+
+
+TensorPlan = Plan[GemmProblem, Detail[Config]]
+
+
+class TensorCore(DeviceKernel[GemmProblem, Config]):
+    name = "tensor_core"
+    operations = ("gemm", "gemmlowp")
+
+    def __init__(self, engine: "OpenClEngine", instructions: Collection[str]) -> None:
+        super().__init__(engine)
+        self.tiles = [tile for tile in TILES if tile.instruction in instructions]
+        self._flaws: dict[tuple[str, Format], str | None] = {}  # Of what has checked itself.
+
+    def _usable(self, form: Format) -> list[Tile]:
+        flawed = {name for (name, _), flaw in list(self._flaws.items()) if flaw}
+        return [tile for tile in self.tiles if tile.takes(form) and tile.instruction not in flawed]
+
+    def validate(self, problem: GemmProblem) -> Iterator[Violation]:
+        if problem.patches:
+            message = "tensor_core reads no K-sections; use tiled"
+            yield Violation("convolution.unsupported", "gemm_info.convolution", message)
+        form = format_of(problem)
+        if not (form and self._usable(form)):
+            message = f"a is {problem.a.dtype}, which tensor_core cannot multiply here; use tiled"
+            yield Violation("a.dtype.unsupported", "a", message)
+            return
+        a, b = layouts(problem, form)
+        if a.line_bytes > MAX_LINE_BYTES:
+            message = f"a row of a takes {a.line_bytes} bytes; tensor_core takes {MAX_LINE_BYTES}"
+            yield Violation("device.memory", "a", message)
+        yield from self.check_memory(
+            problem, [addend_bytes(problem), a.packed_bytes, b.packed_bytes]
+        )
+
+    def estimate(self, problem: GemmProblem) -> list[TensorPlan]:
+        form, whole = format_of(problem), (problem.batch, problem.m, problem.n)
+        assert form
+        configs = [Config(x, form, *layouts(problem, form)) for x in self._usable(form)]
+        configs.sort(key=lambda config: sum(self._work(problem, config, whole)))
+        offered = configs if problem.request.config.kernel else configs[:OFFERED_TILES]
+        return [self.plan_config(problem, config) for config in offered]
+
+    def plan_config(self, problem: GemmProblem, config: Config) -> TensorPlan:
+        tile, form, a, b = config
+        depth = (STEP_BYTES if tile.instruction == "wgmma" else 64) // form.size
+        info = KernelInfo(
+            name=self.name,
+            lhs_info=LhsInfo(m0=tile.m, k0=depth),
+            rhs_info=RhsInfo(n0=tile.n, k0=depth),
+        )
+        moved = sum(each.stack.nbytes + each.packed_bytes for each in (a, b) if not each.in_place)
+        load = Load(
+            lambda shape: self._work(problem, config, shape),
+            tile.m,
+            tile.n,
+            addend_bytes(problem),
+            2 * moved / self.engine.rates.memory_bytes_per_second,
+        )
+        return self.plan(problem, config, info, load, a.packed_bytes + b.packed_bytes)
+
+    def _work(self, problem: GemmProblem, config: Config, shape: Shape) -> Work:
+        (tile, form, a, _), (batches, rows, columns) = config, shape
+        waves = (
+            ceil_div(groups_of(shape, (1, tile.m, tile.n)), self.device.units) / self.device.hertz
+        )
+        mac = waves * ceil_div(a.line_bytes, STEP_BYTES) * form.products * tile.step_cycles
+        store: float = tile.epilogue_cycles
+        if stores_directly(problem, tile):
+            store = tile.store_cycles * DTYPES[problem.out_dtype].size / 2
+        lines = min(batches, problem.a.count) * rows + min(batches, problem.b.count) * columns
+        reading = lines * form.planes * a.line_bytes / self.engine.rates.memory_bytes_per_second
+        return Work(mac, max(reading - mac, 0.0), waves * store)
+
+    def compile(self, plan: TensorPlan) -> object:
+        """An instruction checks itself on first use. If it fails, the plan becomes `tiled`'s."""
+        config = plan.detail.config
+        key = config.tile.instruction, config.format
+        if key not in self._flaws:
+            self._flaws[key] = self._find_flaw(plan.problem, config.tile)
+        if flaw := self._flaws[key]:
+            self.engine.dropped[f"{self.name} ({key[0]})"] = flaw
+            vars(plan).update(vars(self._fallback(plan)), window_shape=plan.window_shape)
+            return plan.program
+        return super().compile(plan)
+
+    def _find_flaw(self, like: GemmProblem, tile: Tile) -> str | None:
+        trial = Trial(like)
+        form = format_of(trial.problem)
+        assert form
+        plan = self.plan_config(trial.problem, Config(tile, form, *layouts(trial.problem, form)))
+        try:
+            plan.program = super().compile(plan)
+            return trial.run(plan)
+        except DeviceError as error:
+            return str(error)
+
+    def _fallback(self, plan: TensorPlan) -> Plan[GemmProblem, Any]:
+        fallback = min(self.engine.tiled.estimate(plan.problem), key=lambda each: each.seconds)
+        compile_plan(fallback)
+        return fallback
+
+    def build(self, problem: GemmProblem, config: Config) -> Programs:
+        tile, form = config.tile, config.format
+        rewrite = retarget if tile.instruction == "wgmma" else None
+        source = source_for(problem, form, tile)
+        multiply = self.device.programs.get(tile.instruction, source, rewrite=rewrite)
+        return Programs(multiply, Packers.build(self.device, problem.a.dtype, form.planes))
+
+    def make_resident(self, pipeline: Pipeline, plan: TensorPlan, b: Operand) -> None:
+        layout = plan.detail.config.b
+        lines = Lines.of(self.device, b, layout)
+        lines.fill(pipeline, plan.program.packers, b, layout.stack.count - 1, layout.lines)
+
+    def enqueue(
+        self, pipeline: Pipeline, plan: TensorPlan, operands: Operands, part: Window, out: Buffer
+    ) -> None:
+        problem, (tile, _, a, b) = plan.problem, plan.detail.config
+        buffers, sums = [], []
+        for name, layout, count in (("a", a, part.rows.stop), ("b", b, part.columns.stop)):
+            lines = Lines.of(self.device, operands[name], layout)
+            matrix = mirrors.last_matrix(layout.stack, part.batches)
+            buffers.append(
+                lines.fill(pipeline, plan.program.packers, operands[name], matrix, count)
+            )
+            sums.append(lines.sums)
+        groups, maps = groups_of(map(len, part), plan.detail.corner), []
+        if tile.instruction == "wgmma":
+            groups = min(groups, self.device.units)
+            maps.append(pipeline.scratch(groups * MAP_BYTES))
+        pipeline.launch(
+            plan.program.multiply,
+            groups,
+            tile.threads,
+            arguments.box_record(part),
+            arguments.stack_record(problem.a),
+            arguments.stack_record(problem.b),
+            a.record,
+            b.record,
+            arguments.longs(problem.k),
+            *buffers,
+            *sums,
+            *maps,
+            arguments.epilogue_record(problem),
+            *mirrors.epilogue_buffers(pipeline, problem, operands, part),
+            out,
+        )
+
+    def run(self, plan: TensorPlan, operands: Operands, window: Window, out: Operand) -> Phases:
+        """Infinities and values near the ends of float32's range are left to `tiled`."""
+        phases, config = super().run(plan, operands, window, out), plan.detail.config
+        with device_errors():
+            sides = ((operands["a"], config.a), (operands["b"], config.b))
+            if all(Lines.of(self.device, *side).is_faithful(self.device) for side in sides):
+                return phases
+        again = self.engine.tiled.run(self._fallback(plan), operands, window, out)
+        return Phases(*map(sum, zip(phases, again, strict=True)))

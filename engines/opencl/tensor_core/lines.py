@@ -1,0 +1,129 @@
+"""Operands as tensor cores read them: lines that are contiguous along K (kernels/k_major.cl)."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from engines.kernel import Operand
+from engines.opencl import arguments, mirrors
+from engines.opencl.device import Device
+from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.programs import Program, source_of
+from engines.opencl.tensor_core.shapes import STEP_BYTES, Format
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
+from engines.planner.tiling import ceil_div, round_up
+
+
+class Layout(NamedTuple):
+    stack: Stack
+    along_k: bool  # As it is stored.
+    size: int
+    planes: int
+    alignment: int  # That lines must have, to be read where they lie.
+    summed: bool  # The other operand has zero points.
+
+    @property
+    def lines(self) -> int:
+        return self.stack.rows if self.along_k else self.stack.columns
+
+    @property
+    def depth(self) -> int:
+        return self.stack.columns if self.along_k else self.stack.rows
+
+    @property
+    def line_bytes(self) -> int:
+        return round_up(self.depth * self.size, 16)
+
+    @property
+    def in_place(self) -> bool:
+        return self.along_k and self.planes == 1 and self.depth * self.size % self.alignment == 0
+
+    @property
+    def pitch(self) -> int:
+        return self.line_bytes if self.in_place else round_up(self.line_bytes, STEP_BYTES)
+
+    @property
+    def packed_bytes(self) -> int:
+        return 0 if self.in_place else self.stack.count * self.planes * self.lines * self.pitch
+
+    @property
+    def record(self) -> bytes:
+        matrices = self.stack.count * self.planes
+        return arguments.longs(self.lines, matrices, self.line_bytes, self.pitch)
+
+
+def layouts(problem: GemmProblem, form: Format) -> tuple[Layout, Layout]:
+    """Lines that straddle cache lines load slowly. B is worth a copy for that, as it may stay."""
+    epilogue, summed = problem.epilogue, (False, False)
+    if isinstance(epilogue, IntegerEpilogue):
+        summed = epilogue.b_zero_point, epilogue.a_zero_point
+    return (
+        Layout(problem.a, not problem.a.transposed, form.size, form.planes, 16, summed[0]),
+        Layout(problem.b, problem.b.transposed, form.size, form.planes, STEP_BYTES, summed[1]),
+    )
+
+
+class Packers(NamedTuple):
+    pack: Program
+    add_up: Program | None
+
+    @classmethod
+    def build(cls, device: Device, dtype: str, planes: int) -> "Packers":
+        size, kernel = DTYPES[dtype].size, device.programs.get
+        pack = kernel("k_major", source_of(["k_major"], {"SIZE": size, "PLANES": planes}))
+        adding = source_of(["line_sums"], {"THREADS": device.flat_threads})
+        return cls(pack, kernel("line_sums", adding) if size == 1 else None)
+
+
+class Lines:
+    """Like a mirror, it is filled as far as windows have needed."""
+
+    def __init__(self, device: Device, layout: Layout) -> None:
+        self.layout = layout
+        self.buffer = None if layout.in_place else device.allocate(layout.packed_bytes)
+        self.sums = (
+            device.allocate(4 * layout.stack.count * layout.lines) if layout.summed else None
+        )
+        self._flag = None
+        if layout.planes > 1:
+            self._flag = device.allocate(4)
+            cl.enqueue_fill_buffer(device.launches, self._flag, np.zeros(1, np.int32), 0, 4)
+        self._filled = 0  # Lines, through all matrices.
+
+    @classmethod
+    def of(cls, device: Device, operand: Operand, layout: Layout) -> "Lines":
+        return operand.form(
+            ("lines", device, layout.stack.shape, layout[1:]), lambda: cls(device, layout)
+        )
+
+    def fill(
+        self, pipeline: Pipeline, packers: Packers, operand: Operand, matrix: int, count: int
+    ) -> Buffer:
+        """Make sure of the first `count` lines of that matrix, and of the matrices before it."""
+        layout, threads = self.layout, pipeline.device.flat_threads
+        stored = mirrors.lines(pipeline, operand, layout.stack, matrix, count, layout.along_k)
+        lines, units = self.buffer or stored, layout.pitch // 16
+        if new := range(self._filled, matrix * layout.lines + count):
+            if self.buffer:
+                sizes = layout.lines, layout.depth, layout.along_k, units, new.start, len(new)
+                pipeline.launch(
+                    packers.pack, ceil_div(len(new) * units, threads), threads,
+                    *map(arguments.longs, sizes), stored, lines, self._flag, phase="pack",
+                )  # fmt: skip
+            if packers.add_up and self.sums:
+                sizes_of_sum = arguments.DTYPE_CODES[layout.stack.dtype], units, new.start
+                pipeline.launch(
+                    packers.add_up, len(new), threads,
+                    *map(arguments.longs, sizes_of_sum), lines, self.sums, phase="pack",
+                )  # fmt: skip
+            self._filled = new.stop
+        return lines
+
+    def is_faithful(self, device: Device) -> bool:
+        """False if the lines so far held a value that bfloat16 terms cannot stand for."""
+        flag = np.zeros(1, np.int32)
+        if self._flag:
+            cl.enqueue_copy(device.launches, flag, self._flag)
+        return not flag[0]

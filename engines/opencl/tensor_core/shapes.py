@@ -1,0 +1,84 @@
+"""The tables of the tensor-core kernels: operand formats and tiles."""
+
+from typing import NamedTuple
+
+from engines.ops.problem import GemmProblem
+
+STEP_BYTES = 128  # Of K, in one stage.
+CHUNK_BYTES = 2048
+SHARED_BYTES = 226 << 10  # Hopper grants a group 227 KiB, and the compiler takes a little.
+
+
+class Format(NamedTuple):
+    """What the instructions multiply, by PTX's names."""
+
+    a: str
+    b: str
+    sums: str
+    size: int  # Bytes of an element.
+    planes: int = 1
+
+    @property
+    def products(self) -> int:
+        return self.planes * (self.planes + 1) // 2
+
+
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int8": "s8"}
+SPLIT = Format("bf16", "bf16", "f32", 2, planes=3)
+TF32 = Format("tf32", "tf32", "f32", 4)
+
+
+def format_of(problem: GemmProblem) -> Format | None:
+    a, b = problem.a.dtype, problem.b.dtype
+    if a == "float32":
+        return TF32 if problem.fast_math else SPLIT
+    if a not in _PTX_TYPES:
+        return None
+    sums, size = ("s32", 1) if problem.accumulator == "int32" else ("f32", 2)
+    return Format(_PTX_TYPES[a], _PTX_TYPES[b], sums, size)
+
+
+class Tile(NamedTuple):
+    """The cycles are one multiprocessor's on a busy H200. Only their ratios matter elsewhere."""
+
+    instruction: str  # "wgmma" or "mma".
+    m: int
+    n: int
+    step_cycles: int  # For each 128 bytes of K.
+    store_cycles: int  # For 16-bit results that are stored directly.
+    epilogue_cycles: int  # For results that take the common epilogue.
+    chunks: int = 2
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply."""
+        return max(self.m // 16, 4) if self.instruction == "wgmma" else 4
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.warps + 4 * (self.instruction == "wgmma"))
+
+    def stages(self, form: Format) -> int:
+        room = SHARED_BYTES - 1024 - self.warps * self.chunks * CHUNK_BYTES
+        return min(room // (form.planes * (self.m + self.n) * STEP_BYTES), 32)
+
+    def takes(self, form: Format) -> bool:
+        """A split float32 keeps two sets of sums in registers, and three planes in each stage."""
+        return form.planes == 1 or (self.instruction == "wgmma" and self.n <= 128)
+
+
+TILES = (
+    Tile("wgmma", 128, 256, 1300, 1000, 16000, chunks=4),
+    Tile("wgmma", 128, 192, 1000, 900, 12000),
+    Tile("wgmma", 128, 128, 720, 600, 8000),
+    Tile("wgmma", 128, 64, 620, 400, 4000),
+    Tile("wgmma", 64, 64, 400, 400, 3000),
+    Tile("wgmma", 16, 64, 330, 400, 3000),
+    Tile("wgmma", 16, 32, 310, 400, 1500),
+    Tile("mma", 128, 128, 1480, 8000, 8000),
+)
+
+
+def instructions_for(capability: tuple[int, int]) -> tuple[str, ...]:
+    """`mma.sync` came to stay with Ampere. `wgmma` exists on Hopper alone."""
+    return ("wgmma", "mma") if capability == (9, 0) else ("mma",) if capability >= (8, 0) else ()

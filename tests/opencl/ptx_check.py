@@ -1,0 +1,69 @@
+"""Compiles the tensor-core kernels with clang and assembles them with NVIDIA's ptxas.
+
+`make test-ptx` runs this. It needs no GPU, and shows that the PTX is legal, not that it is right.
+"""
+
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from engines.opencl.tensor_core.ptx import retarget, source_for
+from engines.opencl.tensor_core.shapes import TILES, format_of
+from engines.ops.configs import Gemm, GemmLowp
+from engines.ops.request import Request, TensorSpec
+from engines.ops.resolve import resolve
+
+CLANG = (
+    "clang-19 -x cl -cl-std=CL1.2 -target nvptx64-nvidia-nvcl -nogpulib -O3 -S -w -Dasm=__asm__ "
+    "-Xclang -target-feature -Xclang +ptx85 "
+    "-Xclang -mlink-builtin-bitcode -Xclang /usr/lib/clc/nvptx64--nvidiacl.bc"
+)
+
+CASES = {
+    "float16, stored directly": ("float16", Gemm(gemm_info={"activation": "relu"})),
+    "bfloat16, common epilogue": ("bfloat16", Gemm(out={"dtype": "float64"})),
+    "float32, split": ("float32", Gemm()),
+    "tf32": ("float32", Gemm(gemm_info={"fast_math": True})),
+    "int8, stored directly": ("int8", GemmLowp()),
+    "uint8 with zero points": ("uint8", GemmLowp(a_zero_point=3, b_zero_point=4)),
+}
+
+
+def problem_of(dtype, config):
+    specs = dict.fromkeys("ab", TensorSpec(dtype, (512, 512)))
+    return resolve(Request.of(config, specs)).problem
+
+
+def assemble(source, instruction, folder):
+    hopper = instruction == "wgmma"
+    command = [*CLANG.split(), f"-march={'sm_90' if hopper else 'sm_80'}", "-", "-o", "-"]
+    ptx = subprocess.run(command, input=source.encode(), stdout=subprocess.PIPE, check=True).stdout
+    (folder / "kernel.ptx").write_bytes(retarget(ptx) if hopper else ptx)
+    ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"))
+    command = [ptxas, "-v", f"-arch={'sm_90a' if hopper else 'sm_80'}", "kernel.ptx"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("problem", "tile"),
+    [
+        pytest.param(problem, tile, id=f"{name}, {tile.instruction} {tile.m}x{tile.n}")
+        for name, case in CASES.items()
+        for problem in [problem_of(*case)]
+        for tile in TILES
+        if tile.takes(format_of(problem))
+    ],
+)
+def test_it_assembles_without_spills_or_serialised_products(problem, tile, tmp_path):
+    result = assemble(source_for(problem, format_of(problem), tile), tile.instruction, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert " 0 bytes spill stores" in result.stderr
+    assert "(C75" not in result.stderr  # ptxas's notes on wgmma and setmaxnreg.
+
+
+def test_an_illegal_instruction_is_caught(tmp_path):
+    problem = problem_of("float16", Gemm())
+    source = source_for(problem, format_of(problem), TILES[0]).replace("m64n256k16", "m64n256k8")
+    assert assemble(source, "wgmma", tmp_path).returncode != 0

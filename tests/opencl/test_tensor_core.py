@@ -1,0 +1,103 @@
+"""The parts of `tensor_core` that any device can run. On NVIDIA's, conformance tests the rest."""
+
+from itertools import product
+
+import ml_dtypes
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from engines.kernel import Operand
+from engines.opencl.pipeline import Pipeline
+from engines.opencl.tensor_core import kernel as tensor_core
+from engines.opencl.tensor_core.lines import Layout, Lines, Packers
+from engines.opencl.tensor_core.shapes import instructions_for
+from engines.ops.configs import Gemm
+from engines.ops.problem import Stack
+from engines.ops.request import Request
+from engines.runtime import Runtime
+from tests import oracle
+from tests.engines.harness import tensors
+
+
+def lay_out(engine, values, along_k, planes=1, summed=False):
+    """Lay [matrix, line, k] values out in two goes. Return the form, and its bytes by plane."""
+    stored = np.ascontiguousarray(values if along_k else values.mT)
+    size = 2 if planes > 1 else values.itemsize
+    stack = Stack(values.dtype.name, *stored.shape, transposed=not along_k)
+    layout, device = Layout(stack, along_k, size, planes, 128, summed), engine.hardware
+    lines, operand = Lines(device, layout), Operand(stored)
+    packers = Packers.build(device, stack.dtype, planes)
+    with Pipeline(device, overlap=False) as pipeline:
+        lines.fill(pipeline, packers, operand, 0, layout.lines // 2)
+        buffer = lines.fill(pipeline, packers, operand, stack.count - 1, layout.lines)
+    packed = np.empty((stack.count, planes, layout.lines, layout.pitch), np.uint8)
+    cl.enqueue_copy(device.launches, packed, buffer)
+    return lines, packed
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "float16", "float32"])
+def test_lines_are_contiguous_along_k_and_padded_with_zeros(engine, dtype):
+    for k, along_k in product([1, 15, 128, 131], [False, True]):
+        values = tensors(dtype, x=(3, 37, k))["x"]
+        lines, packed = lay_out(engine, values, along_k, summed="int" in dtype)
+        packed = packed[:, 0].view(dtype)
+        np.testing.assert_array_equal(packed[..., :k], values)
+        assert not packed[..., k:].any()
+        if "int" in dtype:
+            sums = np.empty((3, 37), np.int32)
+            cl.enqueue_copy(engine.hardware.launches, sums, lines.sums)
+            np.testing.assert_array_equal(sums, values.sum(axis=-1))
+
+
+@pytest.mark.parametrize("along_k", [False, True])
+def test_three_bfloat16_terms_add_up_to_the_float32(engine, along_k):
+    rng = np.random.default_rng(0)
+    values = rng.choice([-1, 0, 1], (2, 50, 77)) * 2 ** rng.uniform(-102, 127, (2, 50, 77))
+    lines, packed = lay_out(engine, values.astype(np.float32), along_k, planes=3)
+    terms = packed.view(ml_dtypes.bfloat16)[..., :77].astype(np.float64)
+    np.testing.assert_array_equal(terms.sum(axis=1), values.astype(np.float32))
+    assert (abs(terms[:, 1:]) <= abs(terms[:, :-1]) / 256).all()
+    assert lines.is_faithful(engine.hardware)
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan, 3.4e38, 1e-35, -1e-45])
+def test_values_that_do_not_split_are_noticed(engine, value):
+    values = np.ones((1, 4, 9), np.float32)
+    values[0, 3, 8] = value
+    assert not lay_out(engine, values, True, planes=3)[0].is_faithful(engine.hardware)
+
+
+WRITES_NOTHING = "kernel void mma({}) {{}}".format(
+    ", ".join(
+        [f"const R{size} r{i}" for i, size in enumerate([6, 13, 13, 4, 4, 1])]
+        + [f"global char *p{i}" for i in range(4)]
+        + ["const R17 epilogue", "global char *c", "global char *bias", "global char *out"]
+    )
+)
+RECORDS = "".join(f"typedef struct {{ long x[{n}]; }} R{n};\n" for n in (1, 4, 6, 13, 17))
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [("this is no program", "BUILD_PROGRAM_FAILURE"), (RECORDS + WRITES_NOTHING, "were wrong")],
+    ids=["does not build", "is wrong"],
+)
+def test_a_kernel_that_fails_its_trial_is_dropped_and_tiled_serves(
+    engine, monkeypatch, source, reason
+):
+    monkeypatch.setattr(tensor_core, "source_for", lambda *_: source)
+    engine.kernels = (engine.tiled, tensor_core.TensorCore(engine, ["mma"]))
+    runtime, arrays = Runtime([engine]), tensors("float16", a=(20, 30), b=(30, 40))
+    job = runtime.start(runtime.judge(Request.of(Gemm(kernel="tensor_core"), arrays)), arrays)
+    oracle.assert_close(job.finish(), *oracle.gemm({}, **arrays), "float32")
+    assert job.plan.kernel.name == "tiled"
+    assert reason in engine.dropped["tensor_core (mma)"]
+
+    later = runtime.judge(Request.of(Gemm(alpha=2), arrays))
+    assert {plan.kernel.name for plan in later.plans} == {"tiled"}
+
+
+def test_instructions_follow_the_generation():
+    found = [instructions_for(each) for each in [(0, 0), (7, 5), (8, 9), (9, 0), (12, 0)]]
+    assert found == [(), (), ("mma",), ("wgmma", "mma"), ("mma",)]
