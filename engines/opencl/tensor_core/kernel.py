@@ -1,5 +1,6 @@
 """Plans and launches of `tensor_core`."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -112,7 +113,8 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
             store = tile.store_cycles * DTYPES[problem.out_dtype].size / 2
         lines = min(batches, problem.a.count) * rows + min(batches, problem.b.count) * columns
         reading = lines * form.planes * a.line_bytes / self.engine.rates.memory_bytes_per_second
-        return Work(mac, max(reading - mac, 0.0), waves * store)
+        # The two overlap, but less well the closer they are.
+        return Work(mac, math.hypot(mac, reading) - mac, waves * store)
 
     def compile(self, plan: TensorPlan) -> object:
         """An instruction checks itself on first use. If it fails, the plan becomes `tiled`'s."""

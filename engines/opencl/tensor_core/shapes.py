@@ -39,7 +39,7 @@ def format_of(problem: GemmProblem) -> Format | None:
 
 
 class Tile(NamedTuple):
-    """The cycles are one multiprocessor's on a busy H200. Only their ratios matter elsewhere."""
+    """The cycles are one multiprocessor's on a busy H100. Only their ratios matter elsewhere."""
 
     instruction: str  # "wgmma" or "mma".
     m: int
@@ -68,14 +68,14 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile("wgmma", 128, 256, 1300, 1000, 16000, chunks=4),
-    Tile("wgmma", 128, 192, 1000, 900, 12000),
-    Tile("wgmma", 128, 128, 720, 600, 8000),
-    Tile("wgmma", 128, 64, 620, 400, 4000),
-    Tile("wgmma", 64, 64, 400, 400, 3000),
-    Tile("wgmma", 16, 64, 330, 400, 3000),
-    Tile("wgmma", 16, 32, 310, 400, 1500),
-    Tile("mma", 128, 128, 1480, 8000, 8000),
+    Tile("wgmma", 128, 256, 1350, 1000, 16000, chunks=4),
+    Tile("wgmma", 128, 192, 1030, 900, 12000),
+    Tile("wgmma", 128, 128, 840, 600, 8000),
+    Tile("wgmma", 128, 64, 720, 400, 4000),
+    Tile("wgmma", 64, 64, 460, 400, 3000),
+    Tile("wgmma", 16, 64, 290, 400, 3000),
+    Tile("wgmma", 16, 32, 270, 400, 1500),
+    Tile("mma", 128, 128, 1500, 8000, 8000),
 )
 
 
