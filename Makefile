@@ -4,6 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
+# PoCL needs a linker. Without a C toolchain, tools/ld stands in.
+ifeq ($(shell command -v $(CC)),)
+LINKER := ziglang==0.17.1
+export COMPILER_PATH := $(abspath tools)
+export LINKER_PYTHON := $(abspath $(BIN))/python
+endif
+
 .PHONY: help run test lint format example test-isa test-install test-oclgrind test-ptx bench image docs constraints
 
 help:  ## List the targets
@@ -38,7 +45,7 @@ test-oclgrind: $(VENV)/.dev  ## Check the OpenCL kernels for stray accesses and 
 	$(BIN)/python -m pytest tests/opencl/oclgrind_check.py
 
 test-ptx: $(VENV)/.dev  ## Assemble the tensor-core kernels, with no GPU (needs clang-19 and libclc-19)
-	$(INSTALL) nvidia-cuda-nvcc --no-deps
+	$(INSTALL) --no-deps nvidia-cuda-nvcc==13.5.37
 	$(BIN)/python -m pytest tests/opencl/ptx_check.py
 
 bench: $(VENV)/.dev  ## Time the CPU engine, the planner and the wire beside their peers
@@ -61,9 +68,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e ".[pocl]"
+	$(INSTALL) -e ".[pocl]" $(LINKER)
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml client/pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e ".[bench]" -e ./client
+	$(INSTALL) -e ".[bench]" -e ./client $(LINKER)
 	@touch $@ $(VENV)/.serve
