@@ -35,7 +35,7 @@ def test_it_installs_alone_from_a_wheel_and_from_git(tmp_path, url):
     output(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository / "client")
 
     [wheel] = tmp_path.glob("gemm_client-*.whl")
-    for source in (wheel, f"gemm-client @ git+{repository.as_uri()}#subdirectory=client"):
+    for source in (wheel, f"git+{repository.as_uri()}#subdirectory=client"):
         output(pip, "install", "--no-compile", source)
         report = tmp_path / "report.html"
         output(binaries / "gemm", "load", "--url", url, "--seconds=0.3", "--warmup=0", "-o", report)
@@ -43,5 +43,5 @@ def test_it_installs_alone_from_a_wheel_and_from_git(tmp_path, url):
         assert list(binaries.parent.glob("lib/*/site-packages/gemm_client/py.typed"))
         installed = {line.split("==")[0] for line in output(pip, "list", "--format=freeze").split()}
         assert "gemm-client" in installed
-        assert not installed & {"gemm-service", "numba", "fastapi", "pydantic", "pyopencl"}
+        assert not installed & {"gemm-service", "numba", "fastapi", "uvicorn", "pyopencl"}
         output(pip, "uninstall", "--yes", "gemm-client")
