@@ -6,6 +6,7 @@ it from a real server's replies, whose caches and threads are cold from moving t
 
 import argparse
 import re
+import sys
 from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
@@ -55,13 +56,14 @@ def ours(runtime: Runtime, config: Config, arrays: dict[str, Array], threads: in
     return timer
 
 
-def served(client: httpx.Client, arrays: dict[str, Array]) -> Timer:
+def served(client: httpx.Client, url: str, arrays: dict[str, Array]) -> Timer:
     body = memoryview(safetensors.numpy.save(arrays, {"request": '{"engine": "cpu"}'}))
     headers = {"content-type": "application/x-safetensors", "content-length": str(len(body))}
 
     def timer() -> float:
         slices = (body[start : start + 2**20] for start in range(0, len(body), 2**20))
-        reply = client.post("/v1/gemm", content=slices, headers=headers).raise_for_status()
+        reply = client.post(f"{url}/v1/gemm", content=slices, headers=headers, timeout=60)
+        reply.raise_for_status()
         return float(re.findall(r"compute;dur=([\d.]+)", reply.headers["server-timing"])[0]) / 1000
 
     return timer
@@ -69,17 +71,22 @@ def served(client: httpx.Client, arrays: dict[str, Array]) -> Timer:
 
 def float32(runtime: Runtime, engine: CpuEngine) -> None:
     peers = installed_peers()
-    names = ["ours", "served", *peers]
+    names = ["ours", *peers, "ours served", "NumPy served"]
     table = Table("M×N×K", "kernel", *names, "of peak", title="float32 with inline B, GFLOP/s")
     results = {}
-    with serve() as url, httpx.Client(base_url=url, timeout=60) as client:
+    numpy_server = sys.executable, "-m", "benchmarks.numpy_server"
+    with serve() as url, serve(command=numpy_server) as numpy_url, httpx.Client() as client:
         for shape in SQUARES + ALEXNET + GOOGLENET:
             arrays = operands(*shape)
             plan = runtime.judge(Request.of(Gemm(), arrays)).plans[0]
-            timers = {"ours": ours(runtime, Gemm(), arrays), "served": served(client, arrays)}
+            timers = {
+                "ours": ours(runtime, Gemm(), arrays),
+                "ours served": served(client, url, arrays),
+            }
+            timers["NumPy served"] = served(client, numpy_url, arrays)
             timers |= {n: peer(*arrays.values(), engine.team.size) for n, peer in peers.items()}
             timers["peak"] = peak_timer(engine, plan.problem.operations)
-            results[shape] = seconds = take_turns(timers)
+            results[shape] = seconds = take_turns(timers, turn=0.05)
             table.add_row(
                 "×".join(map(str, shape)),
                 f"{plan.kernel.name} ×{plan.threads}",
@@ -91,10 +98,14 @@ def float32(runtime: Runtime, engine: CpuEngine) -> None:
     def speedup(name: str, over: str) -> float:
         return geometric_mean(seconds[over] / seconds[name] for seconds in results.values())
 
-    for name in ("ours", "served"):
-        for peer in peers:
-            report(f"{name} over {peer}, geometric mean", speedup(name, peer), 1.0)
-        largest = results[SQUARES[-1]]
+    pairs = [
+        *(("ours", peer) for peer in peers),
+        *(("ours served", x) for x in ("NumPy served", "NumPy")),
+    ]
+    for name, peer in pairs:
+        report(f"{name} over {peer}, geometric mean", speedup(name, peer), 1.0)
+    largest = results[SQUARES[-1]]
+    for name in ("ours", "ours served"):
         report(f"{name} at 2048³, share of peak", largest["peak"] / largest[name], 0.8)
     console.print(f"Peak: {2 * 2048**3 / largest['peak'] / 1e9:.0f} GFLOP/s")
 

@@ -10,6 +10,8 @@ from engines.kernel import Operand, Operands, Phases, Plan
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.request import TensorSpec
 
+NO_PHASES = Phases()
+
 
 def compile_plan(plan: Plan[Any, Any]) -> None:
     if plan.program is None:
@@ -27,7 +29,7 @@ class Job:
         self.plan = plan
         self.deadline = deadline
         self.result: Array = memory.empty(out.shape, DTYPES[out.dtype].numpy)
-        self.phases = Phases()
+        self.phases = NO_PHASES
         self._operands = operands
         self._windows = plan.windows()
         self._next = next(self._windows) if self.result.size else None

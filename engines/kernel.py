@@ -4,6 +4,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from engines.ops.configs import KernelInfo
@@ -87,11 +89,20 @@ class Plan(Generic[ProblemT, DetailT]):
     def cycles(self) -> float:
         return sum(self.terms)
 
-    @property
+    @cached_property
     def seconds(self) -> float:
         return self.cycles / self.kernel.engine.hertz
 
     def windows(self) -> Iterator[Window]:
+        return iter(self._only_window) if self._only_window else self._cut_windows()
+
+    @cached_property
+    def _only_window(self) -> tuple[Window, ...]:
+        """Most plans have one, and making it takes as long as a small product does."""
+        first_two = tuple(islice(self._cut_windows(), 2))
+        return first_two if len(first_two) == 1 else ()
+
+    def _cut_windows(self) -> Iterator[Window]:
         problem, (batches, rows, columns) = self.problem, self.window_shape
         for batch in range(0, problem.batch, batches):
             for row in range(0, problem.m, rows):
@@ -148,6 +159,9 @@ class Engine:
     @property
     def available(self) -> bool:
         return self.reason is None
+
+    def expect(self, plan: "Plan[Any, Any]") -> None:
+        """A hint that the plan is about to run."""
 
     def describe_rates(self) -> Mapping[str, float]:
         """The calibrated figures that estimates rest on."""

@@ -4,11 +4,11 @@ Faulting in fresh pages for a 1024² result costs a tenth of computing it, so la
 to a pool when the last array that views them is gone.
 """
 
+import ctypes
 import math
 import mmap
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +20,16 @@ from engines.ops.dtypes import Array
 ALIGNMENT = 64
 POOLED_FROM_BYTES = 64 << 10
 HUGE_PAGE_BYTES = 2 << 20
+MAX_IDLE_BLOCKS = 64
 
 Block = memoryview
+
+_POINTER_AT = ctypes.c_size_t.from_address
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, without its microsecond: NumPy's ABI has it right after the header."""
+    return _POINTER_AT(id(array) + object.__basicsize__).value
 
 
 def map_pages(size: int) -> Block:
@@ -46,8 +54,9 @@ class Pool:
     def __init__(self, source: Callable[[int], Block], idle_limit: int) -> None:
         self.source = source
         self.idle_limit = idle_limit
-        self._idle: deque[Block] = deque()
-        self._lock = threading.RLock()  # A finalizer may run while its own thread is in `take`.
+        self._idle: list[Block] = []  # The latest last, since its lines may still be in a cache.
+        self._lent: dict[int, tuple[weakref.ref[Array], Block]] = {}
+        self._lock = threading.RLock()  # A block may come back while its own thread is in `take`.
 
     def switch(self, source: Callable[[int], Block], idle_limit: int) -> None:
         """Take blocks from another source from now on."""
@@ -57,20 +66,27 @@ class Pool:
 
     def take(self, size: int) -> Array:
         wanted = size_class(size)
-        with self._lock:
-            idle = list(self._idle)
-            found = next((block for block in reversed(idle) if len(block) == wanted), None)
-            self._idle = deque(block for block in idle if block is not found)
-        block = self.source(wanted) if found is None else found
-        owner = np.frombuffer(block, np.uint8, size)
-        weakref.finalize(owner, self._give_back, block).atexit = False
+        owner = np.frombuffer(block := self._reuse(wanted) or self.source(wanted), np.uint8, size)
+        watcher = weakref.ref(owner, self._give_back)
+        self._lent[id(watcher)] = watcher, block
         return owner
 
-    def _give_back(self, block: Block) -> None:
+    def _reuse(self, size: int) -> Block | None:
         with self._lock:
-            self._idle.append(block)
-            while len(self._idle) > 64 or sum(map(len, self._idle)) > self.idle_limit:
-                self._idle.popleft()
+            idle, self._idle = self._idle, []
+            found = None
+            for place in range(len(idle) - 1, -1, -1):
+                if len(idle[place]) == size:
+                    found = idle.pop(place)
+                    break
+            self._idle[:0] = idle
+        return found
+
+    def _give_back(self, watcher: weakref.ref[Array]) -> None:
+        with self._lock:
+            self._idle.append(self._lent.pop(id(watcher))[1])
+            while len(self._idle) > MAX_IDLE_BLOCKS or sum(map(len, self._idle)) > self.idle_limit:
+                del self._idle[0]
 
 
 POOL = Pool(map_pages, idle_limit=512 << 20)
@@ -83,4 +99,4 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint8) -> Array:
     if size >= POOLED_FROM_BYTES:
         return np.ndarray(shape, element, POOL.take(size))
     raw = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, element, raw, -raw.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, element, raw, -address(raw) % ALIGNMENT)

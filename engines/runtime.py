@@ -55,6 +55,7 @@ class Runtime:
         """Set the chosen plan to work on the arrays that the verdict's request describes."""
         plan, out = verdict.accepted()
         started = time.perf_counter()
+        plan.kernel.engine.expect(plan)
         bound = verdict.bind(arrays) if 0 not in out.shape else {}
         job = Job(plan, {name: Operand(array) for name, array in bound.items()}, out, deadline)
         job.seconds = time.perf_counter() - started

@@ -17,6 +17,7 @@ from engines.planner.tiling import balance, ceil_div, round_up
 L2_SHARE = 0.5  # For a block of B. Strips of A and of sums pass through the rest.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 SUMS_IN_FLIGHT = 6  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
+RING_CALLS = 40  # A chunk's four atomic operations on contended lines, in calls.
 MAX_PARTIAL_ROWS = 1536
 
 
@@ -168,6 +169,9 @@ def _counts(
             counts["pack.across"] += a_vectors
         else:
             counts["pack.along"] += a_vectors * STRIP_PITCH / arithmetic.words_per_vector
+    if ring:  # Every thread reads what others have just written, and chunks change hands.
+        counts["line.shared"] = threads * b_vectors * vectors * ISA.vector_bytes / 64
+        counts["call"] += RING_CALLS * row_tasks * column_tasks * depth.blocks
     counts |= finish_counts(problem, rows * vectors)
 
     footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes

@@ -9,6 +9,7 @@ A worker's scratch begins with a strip's row sums, and then a table of addresses
 
 from typing import Any
 
+from engines.cpu.code import CACHE_LINE
 from engines.cpu.epilogue import finish_box
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.native import call, compiled, write
@@ -61,7 +62,7 @@ def pack_block(
             panel = target + index * panel_stride
             count = min(work.panel_columns, columns - index * work.panel_columns)
             sums = panel + work.panel_bytes - PANEL_ROW_BYTES
-            call(work.tile, 1, count, table, 1, sections * steps, 0, panel, sums, 0, 0, panel, 0)
+            call(work.tile, 1, count, table, 1, sections * steps, 0, panel, sums, 0, 0, 0, panel, 0)
 
 
 @compiled
@@ -132,6 +133,12 @@ def multiply_block(
         runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
     stride = work.n * work.out_size if work.sums_in_out else work.task_columns * work.sum_size
     panels = ceil_div(columns, work.panel_columns)
+    a_ahead = 0 if work.pack_a else TILE_ROWS * work.a_row_stride
+    b_next = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
+    b_next += ((section + sections - 1) * work.k + first + k) * work.b_row_stride
+    lines_ahead = work.depth * ceil_div(columns * work.b_size, CACHE_LINE)
+    if work.b_along or work.prepared or k_index == work.k_blocks - 1:
+        lines_ahead = 0
 
     for strip in range(ceil_div(row_count, TILE_ROWS)):
         row, rows_left = first_row + strip * TILE_ROWS, row_count - strip * TILE_ROWS
@@ -149,26 +156,22 @@ def multiply_block(
             )
         if work.needs_row_sums:
             ones = work.ones
-            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, ones, 0)
+            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0)
 
         for index in range(panels):
             panel, within = block + index * panel_stride, index * work.panel_columns
             count, tile = min(work.panel_columns, columns - within), sums + within * work.sum_size
+            # The last tiles fetch the next block's source, each a column of its cache lines.
+            later = (ceil_div(rows_left, TILE_ROWS) - 1) * panels + index
+            ahead, step = panel, 0
+            if later < lines_ahead:
+                line, within_word = divmod(later, work.depth)
+                ahead = b_next + within_word * work.b_row_stride + line * CACHE_LINE
+                step = work.depth * work.b_row_stride
             call(
-                work.tile,
-                rows,
-                count,
-                table,
-                runs,
-                steps,
-                a_step,
-                panel,
-                tile,
-                stride,
-                k_index,
-                panel,
-                0,
-            )
+                work.tile, rows, count, table, runs, steps, a_step, panel, tile, stride, k_index,
+                a_ahead, ahead, step,
+            )  # fmt: skip
             if work.subtract_zero_points:
                 call(
                     work.subtract_zero_points, address, tile, stride, row, column + within, rows,

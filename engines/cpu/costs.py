@@ -52,6 +52,8 @@ UNITS = {
     # The same for strips of A and of sums, which tiles mostly hide.
     "line.l3.passing": Unit("transfer", 1.0),
     "line.memory.passing": Unit("transfer", 3.0),
+    # Lines of a ring's slot, which come from another core.
+    "line.shared": Unit("transfer", 12.0),
     # A window's Python, and bringing in other threads.
     "window": Unit("launch", 30e3),
     "team": Unit("launch", 30e3),

@@ -35,6 +35,10 @@ class Host(Engine):
         size = self.team.size
         return sorted({size, *(1 << power for power in range(size.bit_length()))})
 
+    def expect(self, plan: Plan[Any, Any]) -> None:
+        if plan.threads > 1:
+            self.team.rouse(plan.threads)
+
     def launch(self, body: int, work: Work, threads: int) -> float:
         size = work.shared_bytes + threads * work.worker_bytes
         if size > len(self._scratch):
@@ -58,11 +62,12 @@ class Split:
     shared_bytes: int = RING_AT
 
 
-@dataclass(frozen=True)
+@dataclass
 class Program:
     body: int
     work: Work  # Filled in once, but for the window and the addresses.
     constants: tuple[object, ...] = ()  # Arrays that `work` points into.
+    window: Window | None = None  # The one that `work` describes.
 
 
 SplitT = TypeVar("SplitT", bound=Split)
@@ -131,15 +136,12 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
     ) -> Phases:
         work = plan.program.work
         for name, operand in operands.items():
-            setattr(work, name, operand.host.ctypes.data)
-        work.out, work.packing_ticks = out.host.ctypes.data, 0
-        batches, rows, columns = window
-        work.first_batch, work.first_row, work.first_column = (
-            batches.start,
-            rows.start,
-            columns.start,
-        )
-        work.batches, work.rows, work.columns = len(batches), len(rows), len(columns)
+            setattr(work, name, memory.address(operand.host))
+        if window is not plan.program.window:
+            plan.program.window = window
+            work.first_batch, work.first_row, work.first_column = (axis.start for axis in window)
+            work.batches, work.rows, work.columns = map(len, window)
+        work.out, work.packing_ticks = memory.address(out.host), 0
         seconds = self.engine.launch(body, work, plan.threads)
         packing = work.packing_ticks * self.engine.team.tick_seconds
         return Phases(packing, 0.0, seconds - packing)

@@ -19,7 +19,8 @@ class Tile(Routine):
     vectors. There is a variant for every count of rows and of vectors, so edges waste no work, and
     nothing outside the tile is read from or written to `sums`.
 
-    Each step also asks L2 for a line from `ahead` on, which advances by `ahead_step` bytes.
+    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, and for a line of B
+    at each step, from `b_ahead` on and `b_ahead_step` bytes apart.
     """
 
     arithmetic: Arithmetic
@@ -27,9 +28,10 @@ class Tile(Routine):
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
         a_step: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
-        ahead: Value, ahead_step: Value,
+        a_ahead: Value, b_ahead: Value, b_ahead_step: Value,
     ) -> None:  # fmt: skip
         words = self.arithmetic.words_per_vector
+        line_steps = CACHE_LINE // self.arithmetic.word_bytes
         shapes = product(range(1, TILE_ROWS + 1), range(1, ISA.tile_vectors + 1))
         selector = rows * 8 + (columns + (words - 1)) // words
         for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
@@ -38,17 +40,20 @@ class Tile(Routine):
             for i, line in product(range(height), range(0, width * ISA.vector_bytes, CACHE_LINE)):
                 code.prefetch(sums + sums_stride * i, line)
 
-            b, wanted = Variable(panel), Variable(ahead)
+            b, wanted = Variable(panel), Variable(b_ahead)
             with code.loop(0, sections) as section:
                 entry = table + section * (TILE_ROWS * 8)
                 starts = [code.load(I64, entry, 8 * i) for i in range(height)]
                 offset = Variable(code.constant(I64, 0))
-                with code.loop(0, steps):
-                    code.prefetch(wanted.value, level=2)
-                    self._step(code, totals, starts, offset.value, b.value)
-                    offset.value += a_step
-                    b.value += ISA.tile_vectors * ISA.vector_bytes
-                    wanted.value += ahead_step
+                with code.loop(0, steps, line_steps) as first:
+                    for start in starts:
+                        code.prefetch(start, offset.value + a_ahead, level=2)
+                    with code.loop(0, code.least(steps - first, line_steps)):
+                        code.prefetch(wanted.value, level=2)
+                        self._step(code, totals, starts, offset.value, b.value)
+                        offset.value += a_step
+                        b.value += ISA.tile_vectors * ISA.vector_bytes
+                        wanted.value += b_ahead_step
 
             last = (columns - (width - 1) * words) * (zero.lanes // words)
             self._store(code, totals, sums, sums_stride, accumulate, last)

@@ -50,8 +50,10 @@ def batch_runs(shape: Shape, batch: Shape) -> tuple[BatchRun, ...]:
 
 def plain(array: Array, dtype: str, shape: Shape) -> Array:
     """Return `array` as kernels need it. It is copied only if its order or type is another."""
-    array = np.asarray(array, DTYPES[dtype].numpy, order="C")
-    return (array if array.flags.aligned else array.copy()).reshape(shape)
+    wanted, flags = DTYPES[dtype].numpy, array.flags
+    if not (array.dtype == wanted and flags.c_contiguous and flags.aligned):
+        array = np.array(array, wanted, order="C")
+    return array.reshape(shape)
 
 
 def check_out_shape(out: OutInfo, shape: Shape, code: str = "out.shape") -> Iterator[Violation]:

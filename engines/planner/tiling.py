@@ -16,7 +16,8 @@ def round_up(count: int, unit: int) -> int:
 
 def balance(count: int, limit: int, unit: int = 1) -> int:
     """The block size that cuts `count` into the fewest, most equal blocks of about `limit`."""
-    return round_up(ceil_div(count, ceil_div(count, max(limit // unit, 1) * unit)), unit)
+    blocks = 1 if count <= limit else ceil_div(count, max(limit // unit, 1) * unit)
+    return round_up(ceil_div(count, blocks), unit)
 
 
 def window_shape(
