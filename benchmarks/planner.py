@@ -1,6 +1,7 @@
 """How well the planner chooses, on random shapes: `python -m benchmarks.planner [--seed N]`.
 
-Every candidate within reach of the chosen one is timed, on all engines.
+Every candidate within reach of the chosen one is timed, on all engines. Turns are one run long, so
+that all candidates meet the same moods of the machine.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from engines.planner.choice import Verdict
 from engines.planner.probe import random_operands
 from engines.runtime import Runtime
 
+SECONDS_PER_PLAN = 0.02
 HOPELESS = 20  # A candidate estimated at this many times the chosen one's seconds is not timed.
 
 
@@ -63,7 +65,8 @@ def main() -> None:
             for place, plan in enumerate(verdict.plans)
             if plan.seconds < HOPELESS * chosen.seconds
         }
-        seconds = take_turns(timers, rounds=3, turn=0.005, settle=0)
+        rounds = min(max(int(SECONDS_PER_PLAN / chosen.seconds), 7), 200)
+        seconds = take_turns(timers, rounds, turn=0, settle=0)
         took, best = seconds[f"0 {name_of(chosen)}"], min(seconds, key=seconds.__getitem__)
         regrets.append(took / seconds[best])
         errors.append(abs(chosen.seconds / took - 1))

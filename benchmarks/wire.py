@@ -22,6 +22,7 @@ from tests.service.bodies import JSON, MULTIPART, SAFETENSORS, encode
 
 FORMS = {"safetensors": SAFETENSORS, "multipart .npy": MULTIPART, "JSON": JSON}
 SMALL = 16
+CONNECTIONS = 8  # With one, the rate would be that of waking sleeping cores.
 
 
 class Caller:
@@ -39,6 +40,9 @@ class Caller:
     def call(self) -> float:
         """Make one round trip, and return the seconds of `compute` that the server reports."""
         self.socket.sendall(self.request)
+        return self.await_reply()
+
+    def await_reply(self) -> float:
         reply, view, filled = self._reply, memoryview(self._reply), 0
         while (head_end := reply.find(b"\r\n\r\n", 0, filled)) < 0:
             filled += receive(self.socket, view[filled:])
@@ -122,14 +126,18 @@ def round_trips(url: str, size: int, rounds: int) -> None:
 def small_requests(url: str, seconds: float) -> None:
     rates = {}
     for name, form in FORMS.items():
-        caller = Caller(url, form, SMALL)
-        caller.call()
+        callers = [Caller(url, form, SMALL) for _ in range(CONNECTIONS)]
+        for caller in callers:
+            caller.call()
+            caller.socket.sendall(caller.request)
         count, started = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - started) < seconds:
-            caller.call()
-            count += 1
+            for caller in callers:
+                caller.await_reply()
+                caller.socket.sendall(caller.request)
+            count += len(callers)
         rates[name] = count / elapsed
-    table = Table("form", "requests/s", title=f"{SMALL}³ float32, one caller")
+    table = Table("form", "requests/s", title=f"{SMALL}³ float32, {CONNECTIONS} connections")
     for name, rate in rates.items():
         table.add_row(name, f"{rate:,.0f}")
     console.print(table)

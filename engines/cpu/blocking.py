@@ -17,6 +17,7 @@ from engines.planner.tiling import balance, ceil_div, round_up
 L2_SHARE = 0.5  # For a block of B. Strips of A and of sums pass through the rest.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 SUMS_IN_FLIGHT = 6  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
+RING_ROWS = 256  # To a thread. With fewer, fetching a block from a distant core cannot be hidden.
 RING_CALLS = 40  # A chunk's four atomic operations on contended lines, in calls.
 MAX_PARTIAL_ROWS = 1536
 
@@ -126,7 +127,7 @@ def blockings(
                 rows, min(round_up(ceil_div(rows, parts), TILE_ROWS), tallest), TILE_ROWS
             )
             yield blocking((1, task_rows, task_panels * width), False)
-    if strips >= 2 * threads:
+    if rows >= RING_ROWS * threads:
         chunks = min(8 * threads, MAX_RING_CHUNKS)
         task_rows = round_up(ceil_div(rows, chunks), TILE_ROWS)
         yield blocking((1, task_rows, balance(panels, widest) * width), True)
@@ -177,12 +178,10 @@ def _counts(
     footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
     k = problem.sections * problem.k
     b_bytes = (threads if ring else packings) * k * columns * DTYPES[problem.b.dtype].size
-    counts |= line_counts(caches, footprint, b_bytes)
+    counts |= line_counts(caches, footprint, b_bytes, ".packed")
     a_bytes = column_tasks * rows * k * DTYPES[problem.a.dtype].size
-    passing = line_counts(
-        caches, footprint, a_bytes + rows * vectors * depth.blocks * ISA.vector_bytes
-    )
-    counts |= {f"{name}.passing": count for name, count in passing.items()}
+    sums_bytes = rows * vectors * depth.blocks * ISA.vector_bytes
+    counts |= line_counts(caches, footprint, a_bytes + sums_bytes, ".passing")
     return {name: count * share for name, count in counts.items()}
 
 

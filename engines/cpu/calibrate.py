@@ -62,10 +62,18 @@ def _probes(host: Host) -> Iterator[Request]:
     for shape in [
         (6, 16, 8), (48, 64, 64), (120, 192, 160), (300, 320, 400), (720, 700, 650),
         (3000, 130, 12), (5000, 20, 300), (2000, 3, 700), (24, 1100, 900), (2, 300, 250),
+        (300, 2500, 15), (45, 1100, 110), (17, 700, 6), (5, 1900, 1501), (900, 50, 40),
         (1, 1200, 1100), (4, 900, 1500), (1, far, far), (10, far, far), (far, 70, far // 2),
     ]:  # fmt: skip
         yield _product(*shape)
-    for shape in [(1, 400, 200), (3, 2000, 48), (4, 1000, 1000), (30, 700, 600), (1, far, far)]:
+    for shape in [
+        (1, 400, 200),
+        (3, 2000, 48),
+        (4, 1000, 1000),
+        (30, 700, 600),
+        (1500, 10, 1100),
+        (1, far, far),
+    ]:
         yield _product(*shape, transpose_b=True)
     yield _product(500, 130, 400, transpose_a=True)
     yield _product(600, 256, 32, activation="relu")

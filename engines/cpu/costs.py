@@ -32,9 +32,12 @@ UNITS = {
     "mac.bfloat16": Unit("mac", 1.0),
     "mac.int8": Unit("mac", 0.8),
     "mac.int16": Unit("mac", 1.2),
-    # Vectors of B that `gemv` loads, its multiply-adds, and the dot products that it closes.
+    # In `gemv`: vectors of B loaded, multiply-adds, elements of A broadcast, vectors of sums
+    # stored, and dot products closed.
     "stream.load": Unit("mac", 1.0),
     "stream.mac": Unit("mac", 1.0),
+    "stream.broadcast": Unit("mac", 2.0),
+    "stream.sum": Unit("merge", 2.0),
     "stream.dot": Unit("merge", 4.0),
     "multiply": Unit("mac", 2.0),
     # Vectors packed, and elements of A copied by NumPy.
@@ -49,6 +52,9 @@ UNITS = {
     # Cache lines that come from L3, and from memory, without arithmetic to hide behind.
     "line.l3": Unit("transfer", 2.0),
     "line.memory": Unit("transfer", 10.0),
+    # The same for B as it is packed, in short runs.
+    "line.l3.packed": Unit("transfer", 5.0),
+    "line.memory.packed": Unit("transfer", 20.0),
     # The same for strips of A and of sums, which tiles mostly hide.
     "line.l3.passing": Unit("transfer", 1.0),
     "line.memory.passing": Unit("transfer", 3.0),
@@ -75,12 +81,12 @@ class Rates:
 TYPICAL_RATES = Rates(3e9, {name: unit.typical_cycles for name, unit in UNITS.items()})
 
 
-def line_counts(caches: Caches, footprint: float, moved: float) -> dict[str, float]:
+def line_counts(caches: Caches, footprint: float, moved: float, way: str = "") -> dict[str, float]:
     """Split `moved` bytes by where they come from, given the `footprint` of the whole job."""
     beyond_l2 = min(max(2 * footprint / caches.l2 - 1, 0), 1)
     beyond_l3 = min(max(2 * footprint / caches.l3 - 0.75, 0), 1)
     lines = moved / 64 * beyond_l2
-    return {"line.l3": lines * (1 - beyond_l3), "line.memory": lines * beyond_l3}
+    return {f"line.l3{way}": lines * (1 - beyond_l3), f"line.memory{way}": lines * beyond_l3}
 
 
 def finish_counts(problem: GemmProblem, vectors: float) -> dict[str, float]:

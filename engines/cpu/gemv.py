@@ -7,7 +7,7 @@ from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
 from engines.cpu.machine import ISA
 from engines.cpu.staging import staged, staged_stack
-from engines.cpu.streaming import STREAM_ROWS, StreamAcross, StreamAlong, walk_streams
+from engines.cpu.streaming import STREAM_ROWS, StreamAcross, StreamAlong, stream_depth, walk_streams
 from engines.kernel import Operand, Operands, Phases, Plan, Window
 from engines.ops.configs import KernelInfo, LhsInfo
 from engines.ops.dtypes import DTYPES
@@ -71,13 +71,17 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         counts = {"stream.load": groups * loads, "stream.mac": rows * loads, "call": 2.0 * calls}
         if problem.b.transposed:
             counts["stream.dot"] = rows * columns
-        else:  # Every element of A is broadcast, which shows when rows of B are short.
-            counts["stream.dot"] = rows * problem.k * ceil_div(columns, task_columns) / 2
-        counts |= finish_counts(problem, rows * vectors)
+        else:  # Sums are stored after each group of B's rows, and each element of A is broadcast.
+            passes = 1 + sum(divmod(problem.k, stream_depth(min(rows, STREAM_ROWS))))
+            counts["stream.sum"] = rows * vectors * passes
+            counts["stream.broadcast"] = rows * problem.k * ceil_div(columns, task_columns)
+        counts |= finish_counts(problem, rows * vectors) or {"finish": rows * vectors}
         b_bytes = problem.k * columns * DTYPES[problem.b.dtype].size
         rereads = groups if problem.k * task_columns * size > self.engine.caches.l2 else 1
         moved = rereads * b_bytes + rows * problem.k * DTYPES[problem.a.dtype].size
-        counts |= line_counts(self.engine.caches, problem.a.nbytes + problem.b.nbytes, moved)
+        moved += rows * vectors * ISA.vector_bytes
+        footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
+        counts |= line_counts(self.engine.caches, footprint, moved)
         share = batches * busiest_share(tasks, threads)
         counts = {name: count * share for name, count in counts.items()}
         if problem.a.transposed:

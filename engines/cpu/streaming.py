@@ -18,6 +18,11 @@ from engines.ops.dtypes import DTYPES
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
 
 
+def stream_depth(rows: int) -> int:
+    """Rows of B that are added at once. Their factors from A take half of the registers."""
+    return min(8, ISA.registers // 2 // rows)
+
+
 @dataclass(frozen=True)
 class _Stream(Routine):
     """sums[:rows, :columns] = A @ B over all of K, for up to STREAM_ROWS rows.
@@ -106,7 +111,7 @@ class StreamAcross(_Stream):
                         code.load(vector, row.sums, first * size) + group, row.sums, first * size
                     )
 
-        depth = min(8, ISA.registers // 2 // len(rows))
+        depth = stream_depth(len(rows))
         whole = k // depth * depth
         with code.loop(0, whole, depth) as start:
             add_rows(start, depth)

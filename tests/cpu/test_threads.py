@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
+from engines.cpu import blocking
 from engines.cpu.engine import CpuEngine
 from engines.cpu.team import Team
 from engines.ops.configs import Gemm, GemmLowp
@@ -24,6 +25,7 @@ def crowded(cpu, monkeypatch):
     assert isinstance(engine, CpuEngine)
     team = Team(engine.compiler, THREADS)
     monkeypatch.setattr(engine, "team", team)
+    monkeypatch.setattr(blocking, "RING_ROWS", 12)
     yield cpu
     team.close()
 
