@@ -22,8 +22,8 @@ from engines.planner.choice import Verdict
 from engines.planner.probe import random_operands
 from engines.runtime import Runtime
 
-SECONDS_PER_PLAN = 0.02
-HOPELESS = 20  # A candidate estimated at this many times the chosen one's seconds is not timed.
+SECONDS_PER_PLAN = 0.01
+HOPELESS = 6  # A candidate estimated at this many times the chosen one's seconds is not timed.
 
 
 def random_request(rng: np.random.Generator) -> Request:

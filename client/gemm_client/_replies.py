@@ -72,4 +72,5 @@ class Engine(TypedDict):
     reason: str | None
     device: str | None
     kernels: list[str]
+    dropped: dict[str, str]
     rates: dict[str, float]

@@ -5,7 +5,7 @@ that is transposed, must be widened, or has sections that are no whole number of
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cache
 from typing import ClassVar
 
@@ -14,13 +14,14 @@ import numpy as np
 from engines import memory
 from engines.cpu import walks
 from engines.cpu.arithmetic import Arithmetic, arithmetic_for, packing_shift
-from engines.cpu.blocking import Blocking, blockings
+from engines.cpu.block_costs import BlockCosts
+from engines.cpu.blocking import Blocks, Layout
 from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
-from engines.cpu.host import Box, CpuKernel, Program
+from engines.cpu.host import Box, CpuKernel, Program, Split
 from engines.cpu.machine import TILE_ROWS
 from engines.cpu.packing import PackAcross, PackAlong
-from engines.cpu.staging import staged, staged_stack
+from engines.cpu.staging import staged, staged_stack, staging_counts
 from engines.cpu.tile import Tile
 from engines.cpu.work import Work
 from engines.kernel import Operand, Operands, Phases, Plan, Window
@@ -28,6 +29,14 @@ from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.planner.tiling import ceil_div
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocking(Split):
+    layout: Layout
+    ring: bool
+    staged_a: Stack | None
+
 
 BlockedPlan = Plan[GemmProblem, Blocking]
 
@@ -53,8 +62,14 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         return TILE_ROWS, 4 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Blocking]:
-        plain = self._staged_a(problem)
-        return blockings(problem, window, threads, self.engine.caches, self.packs_a, plain)
+        blocks, plain = Blocks(problem, self.engine.caches, self.packs_a), self._staged_a(problem)
+        costs, staging = BlockCosts(blocks, window, threads), staging_counts(problem, window, plain)
+        for sharing in blocks.sharings(window, threads):
+            layout = blocks.layout(sharing, window[1])
+            yield Blocking(
+                sharing.task, costs.counts(sharing) | staging, layout.worker_bytes,
+                layout.shared_bytes, layout=layout, ring=sharing.ring, staged_a=plain,
+            )  # fmt: skip
 
     def copied_bytes(self, problem: GemmProblem) -> int:
         stack = self._staged_a(problem)

@@ -118,6 +118,17 @@ def _pack_strip(
 
 
 @compiled
+def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) -> tuple[int, int]:
+    """Where the next block of K lies in B, and its cache lines to a step; none if not worth it."""
+    if work.b_along or work.prepared or k_index == work.k_blocks - 1:
+        return 0, 0
+    section, _, first, _ = k_range(work, k_index + 1)
+    start = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
+    lines = work.depth * ceil_div(columns * work.b_size, CACHE_LINE)
+    return start + (section * work.k + first) * work.b_row_stride, lines
+
+
+@compiled
 def multiply_block(
     address: int, work: Any, own: int, block: int, panel_stride: int, partial_sums: int,
     batch: int, k_index: int, first_row: int, row_count: int, column: int, columns: int,
@@ -134,11 +145,7 @@ def multiply_block(
     stride = work.n * work.out_size if work.sums_in_out else work.task_columns * work.sum_size
     panels = ceil_div(columns, work.panel_columns)
     a_ahead = 0 if work.pack_a else TILE_ROWS * work.a_row_stride
-    b_next = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
-    b_next += ((section + sections - 1) * work.k + first + k) * work.b_row_stride
-    lines_ahead = work.depth * ceil_div(columns * work.b_size, CACHE_LINE)
-    if work.b_along or work.prepared or k_index == work.k_blocks - 1:
-        lines_ahead = 0
+    b_next, lines_ahead = _next_block(work, batch, k_index, column, columns)
 
     for strip in range(ceil_div(row_count, TILE_ROWS)):
         row, rows_left = first_row + strip * TILE_ROWS, row_count - strip * TILE_ROWS
@@ -146,14 +153,11 @@ def multiply_block(
         _point_at_rows(work, table, a, row, rows, section, sections, first)
         if work.pack_a:
             _pack_strip(work, own, strip, a, row, rows_left, sections, first, k)
+        sums = own + work.sums_at
         if work.sums_in_out:
             sums = out_address(work, batch, row, column)
-        else:
-            sums = (
-                partial_sums + strip * TILE_ROWS * stride
-                if work.k_blocks > 1
-                else own + work.sums_at
-            )
+        elif work.k_blocks > 1:
+            sums = partial_sums + strip * TILE_ROWS * stride
         if work.needs_row_sums:
             ones = work.ones
             call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0)

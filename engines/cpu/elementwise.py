@@ -111,7 +111,7 @@ class Elementwise(CpuKernel[MulProblem, Split]):
         return 1, 256, 1e-9  # Whole rows, if they fit.
 
     def splits(self, problem: MulProblem, window: Box, threads: int) -> Iterator[Split]:
-        batches, rows, columns = window[0], min(window[1], problem.m), min(window[2], problem.n)
+        batches, rows, columns = window
         total = batches * rows * columns
         target = max(TASK_ELEMENTS, total // (16 * threads))
         task = (

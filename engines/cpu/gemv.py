@@ -1,12 +1,13 @@
 """The kernel `gemv`, for a vector or a few rows on either side: nothing is packed."""
 
+import math
 from collections.abc import Iterator
 
 from engines.cpu.costs import finish_counts, line_counts
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
 from engines.cpu.machine import ISA
-from engines.cpu.staging import staged, staged_stack
+from engines.cpu.staging import staged, staged_stack, staging_counts
 from engines.cpu.streaming import STREAM_ROWS, StreamAcross, StreamAlong, stream_depth, walk_streams
 from engines.kernel import Operand, Operands, Phases, Plan, Window
 from engines.ops.configs import KernelInfo, LhsInfo
@@ -43,51 +44,46 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         return problem.a.nbytes if problem.a.transposed else 0
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:
-        batches, rows, columns = window[0], min(window[1], problem.m), min(window[2], problem.n)
-        size = DTYPES[problem.accumulator].size
+        (batches, rows, columns), size = window, DTYPES[problem.accumulator].size
         lanes, groups = ISA.vector_bytes // size, ceil_div(rows, STREAM_ROWS)
         # Across B, long runs of each row matter more than even shares, and the sums stay in L1.
         wanted = threads * (8 if problem.b.transposed else 1)
         widest = self.engine.caches.l1 // 2 // (min(rows, STREAM_ROWS) * size)
-        column_parts = 1 if threads == 1 else ceil_div(wanted, batches * groups)
-        task_columns = balance(
-            columns, min(round_up(ceil_div(columns, column_parts), lanes), widest), lanes
+        parts = 1 if threads == 1 else ceil_div(wanted, batches * groups)
+        task = (
+            ceil_div(batches, 16 * threads),
+            STREAM_ROWS * ceil_div(groups, ceil_div(16 * threads, batches)),
+            balance(columns, min(round_up(ceil_div(columns, parts), lanes), widest), lanes),
         )
-        task_batches = ceil_div(batches, 16 * threads)
-        task_rows = STREAM_ROWS * ceil_div(groups, ceil_div(16 * threads, batches))
-        tasks = (
-            ceil_div(batches, task_batches)
-            * ceil_div(rows, task_rows)
-            * ceil_div(columns, task_columns)
-        )
-        if tasks < threads:
-            return
+        if (tasks := math.prod(map(ceil_div, window, task))) >= threads:
+            share = batches * busiest_share(tasks, threads)
+            counts = {
+                x: n * share for x, n in self._counts(problem, rows, columns, task[2]).items()
+            }
+            counts |= staging_counts(problem, window, _staged_a(problem))
+            yield Split(task, counts, round_up(STREAM_ROWS * task[2] * size, 128))
 
-        vectors = ceil_div(columns, lanes)
-        loads = (
-            columns * ceil_div(problem.k, lanes) if problem.b.transposed else vectors * problem.k
-        )
-        calls = groups * ceil_div(columns, task_columns)
-        counts = {"stream.load": groups * loads, "stream.mac": rows * loads, "call": 2.0 * calls}
+    def _counts(
+        self, problem: GemmProblem, rows: int, columns: int, width: int
+    ) -> dict[str, float]:
+        """For one batch, in tasks of `width` columns."""
+        k, size, caches = problem.k, DTYPES[problem.accumulator].size, self.engine.caches
+        lanes, groups = ISA.vector_bytes // size, ceil_div(rows, STREAM_ROWS)
+        vectors, across = ceil_div(columns, lanes), ceil_div(columns, width)
+        counts = finish_counts(problem, rows * vectors) or {"finish": rows * vectors}
         if problem.b.transposed:
+            loads = columns * ceil_div(k, lanes)
             counts["stream.dot"] = rows * columns
         else:  # Sums are stored after each group of B's rows, and each element of A is broadcast.
-            passes = 1 + sum(divmod(problem.k, stream_depth(min(rows, STREAM_ROWS))))
-            counts["stream.sum"] = rows * vectors * passes
-            counts["stream.broadcast"] = rows * problem.k * ceil_div(columns, task_columns)
-        counts |= finish_counts(problem, rows * vectors) or {"finish": rows * vectors}
-        b_bytes = problem.k * columns * DTYPES[problem.b.dtype].size
-        rereads = groups if problem.k * task_columns * size > self.engine.caches.l2 else 1
-        moved = rereads * b_bytes + rows * problem.k * DTYPES[problem.a.dtype].size
-        moved += rows * vectors * ISA.vector_bytes
+            loads, passes = vectors * k, 1 + sum(divmod(k, stream_depth(min(rows, STREAM_ROWS))))
+            counts |= {"stream.sum": rows * vectors * passes, "stream.broadcast": rows * k * across}
+        counts |= {"stream.load": groups * loads, "stream.mac": rows * loads}
+        counts["call"] = 2 * groups * across
+
+        rereads = groups if k * width * size > caches.l2 else 1
+        moved = (rereads * columns + rows) * k * DTYPES[problem.a.dtype].size
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
-        counts |= line_counts(self.engine.caches, footprint, moved)
-        share = batches * busiest_share(tasks, threads)
-        counts = {name: count * share for name, count in counts.items()}
-        if problem.a.transposed:
-            counts["stage"] = batches * rows * problem.k * columns / problem.n
-        scratch = round_up(STREAM_ROWS * task_columns * size, 128)
-        yield Split((task_batches, task_rows, task_columns), counts, scratch)
+        return counts | line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
 
     def compile(self, plan: GemvPlan) -> Program:
         problem, compiler, work = plan.problem, self.engine.compiler, self.new_work(plan)

@@ -57,7 +57,7 @@ class Compiler:
     def loop(self, function: Callable[..., Any]) -> Any:
         """Compile a function of int64 arguments. The result has `address`, and `ctypes` to call."""
         if function not in self._functions:
-            self._functions[function] = self._compile(function)
+            self._functions.setdefault(function, self._compile(function))
         return self._functions[function]
 
     def routine(self, routine: Routine) -> int:
@@ -72,7 +72,7 @@ class Compiler:
                 return _address_of(name)  # type: ignore[no-any-return]
 
             address.__qualname__ = name  # An index file of its own: processes race on shared ones.
-            self._functions[routine] = self._compile(address)
+            self._functions.setdefault(routine, self._compile(address))
         return int(self._functions[routine].ctypes())
 
     def _compile(self, function: Callable[..., Any]) -> Any:

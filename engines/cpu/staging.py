@@ -1,11 +1,13 @@
 """A plain copy of A, for kernels that read A where it lies and cannot read this one."""
 
+import math
+
 import numpy as np
 
 from engines import memory
 from engines.kernel import Operand
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import Stack
+from engines.ops.problem import GemmProblem, Stack
 from engines.planner.tiling import round_up
 
 
@@ -26,3 +28,11 @@ def staged(a: Operand, stack: Stack, plain: Stack) -> Operand:
         return Operand(target)
 
     return a.form(plain, copy)
+
+
+def staging_counts(
+    problem: GemmProblem, window: tuple[int, int, int], plain: Stack | None
+) -> dict[str, float]:
+    """The copy is made once for a job, and each window is charged its share."""
+    share = math.prod(window) / (problem.batch * problem.m * problem.n)
+    return {"stage": math.prod(plain.shape) * share} if plain else {}

@@ -79,7 +79,6 @@ def schedule(problem: Problem, load: Load, device: Device, rates: Rates) -> Sche
     units = load.row_unit, load.column_unit
     tallness = 1 / (problem.m * problem.n) ** 2 if load.streams else 1.0
     window = window_shape(problem, sum(best.seconds), *units, tallness)
-    window = _within(window, whole)
     if window != whole:
         best = Schedule(window, window, _predict(problem, load, rates, window, window))
     if device.is_unified or best.seconds.transfer < 2 * rates.part_seconds:

@@ -32,5 +32,5 @@ def window_shape(
     area = batch * m * n * WINDOW_SECONDS / max(seconds, WINDOW_SECONDS)
     if area >= m * n:
         return balance(batch, int(area / (m * n))), m, n
-    columns = balance(n, int(max(math.sqrt(area / tallness), area / m)), column_unit)
-    return 1, balance(m, int(area / min(columns, n)), row_unit), columns
+    columns = min(balance(n, int(max(math.sqrt(area / tallness), area / m)), column_unit), n)
+    return 1, min(balance(m, int(area / columns), row_unit), m), columns

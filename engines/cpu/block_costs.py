@@ -1,0 +1,76 @@
+"""What the busiest thread of a blocked kernel does in one window, in the units of costs.py."""
+
+from engines.cpu.arithmetic import packing_shift
+from engines.cpu.blocking import Blocks, Sharing
+from engines.cpu.blocks import STRIP_PITCH
+from engines.cpu.code import CACHE_LINE
+from engines.cpu.costs import finish_counts, line_counts
+from engines.cpu.host import Box, busiest_share
+from engines.cpu.machine import ISA, TILE_ROWS
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import IntegerEpilogue
+from engines.planner.tiling import ceil_div
+
+SUMS_IN_FLIGHT = 6  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
+RING_CALLS = 40  # A chunk's four atomic operations on contended lines, in calls.
+
+
+class BlockCosts:
+    """What does not depend on the sharing is counted once, since a window has dozens to price."""
+
+    def __init__(self, blocks: Blocks, window: Box, threads: int) -> None:
+        self.blocks, self.window, self.threads = blocks, window, threads
+        problem, arithmetic, (_, rows, columns) = blocks.problem, blocks.arithmetic, window
+        self.strips = ceil_div(rows, TILE_ROWS)
+        self.vectors = ceil_div(columns, arithmetic.words_per_vector)
+        self.macs_per_step = sum(
+            max(height * width, SUMS_IN_FLIGHT) * down * across
+            for height, down in _pieces(rows, TILE_ROWS)
+            for width, across in _pieces(self.vectors, ISA.tile_vectors)
+        )
+        zero_point = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.b_zero_point
+        self.sums_rows = zero_point or packing_shift(problem.b.dtype, arithmetic.b) != 0
+        self.finishing = finish_counts(problem, rows * self.vectors)
+        self.footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
+
+    def counts(self, sharing: Sharing) -> dict[str, float]:
+        (task, ring), (batches, rows, columns), threads = sharing, self.window, self.threads
+        blocks, vectors = self.blocks, self.vectors
+        problem, arithmetic, depth = blocks.problem, blocks.arithmetic, blocks.depth
+        row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
+        panels, passes = ceil_div(vectors, ISA.tile_vectors), self.strips * column_tasks
+        macs = self.macs_per_step + self.sums_rows * passes * SUMS_IN_FLIGHT
+        counts = self.finishing | {
+            f"mac.{arithmetic.name}": macs * depth.total_steps,
+            "call": depth.blocks * (self.strips * panels + passes * (1 + depth.sections)),
+            "merge": rows * vectors * depth.blocks,
+        }
+
+        # A thread packs a block again for each of its tasks, unless its slot still holds it.
+        packings = row_tasks if depth.blocks > 1 else min(row_tasks, threads)
+        b_steps = (1 if ring else packings) * depth.total_steps
+        a_steps = blocks.packs_a * passes * depth.total_steps
+        a_along, b_along = not problem.a.transposed, problem.b.transposed
+        a_vectors = a_steps * STRIP_PITCH / arithmetic.words_per_vector
+        counts["pack.along"] = a_along * a_vectors + b_along * b_steps * vectors
+        b_vectors = b_steps * panels * ISA.tile_vectors
+        counts["pack.across"] = (not a_along) * a_steps + (not b_along) * b_vectors
+        if ring:  # Every thread reads what others have just written, and chunks change hands.
+            counts["line.shared"] = threads * b_steps * vectors * ISA.vector_bytes / CACHE_LINE
+            counts["call"] += RING_CALLS * row_tasks * column_tasks * depth.blocks
+
+        k = problem.sections * problem.k
+        a_bytes = column_tasks * rows * k * DTYPES[problem.a.dtype].size
+        b_bytes = (threads if ring else packings) * k * columns * DTYPES[problem.b.dtype].size
+        sums_bytes = rows * vectors * depth.blocks * ISA.vector_bytes
+        counts |= line_counts(blocks.caches, self.footprint, b_bytes, ".packed")
+        counts |= line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
+
+        tasks = ceil_div(batches, task[0]) * row_tasks * column_tasks
+        share = batches * busiest_share(tasks * (depth.blocks if ring else 1), threads)
+        return {name: count * share for name, count in counts.items()}
+
+
+def _pieces(count: int, size: int) -> list[tuple[int, int]]:
+    """The whole tiles and the edge tile along an axis, each as (size, how many)."""
+    return [(size, count // size), (count % size, int(count % size > 0))]
