@@ -51,7 +51,7 @@ def our_kernel(plan: Plan[Any, Any], operands: dict[str, Operand], out: TensorSp
     plan = in_one_window(plan)
 
     def run() -> float:
-        job = Job(plan, operands, out)
+        job = Job.of(plan, operands, out)
         job.finish()
         return job.phases.kernel
 

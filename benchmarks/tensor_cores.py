@@ -87,7 +87,7 @@ def compare(runtime: Runtime, shape: Shape, dtype: str, every_tile: bool) -> dic
     plans = kernel.estimate(verdict.plans[0].problem)[: None if every_tile else 1]
     operands = {name: Operand(x) for name, x in verdict.bind(arrays).items()}
     a, b = (to_torch(arrays[name]).cuda() for name in "ab")
-    results = [to_torch(Job(plan, operands, verdict.out).finish()).cuda() for plan in plans]
+    results = [to_torch(Job.of(plan, operands, verdict.out).finish()).cuda() for plan in plans]
     timers = {
         f"{x.tiles.lhs_info.m0}×{x.tiles.rhs_info.n0}/{x.tiles.lhs_info.k0}": our_stream(
             x, operands

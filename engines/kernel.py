@@ -10,14 +10,16 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import Array
-from engines.ops.problem import Problem
+from engines.ops.problem import GemmProblem, Problem
 from engines.ops.rules import Violation
+from engines.shelf import AMORTISED_OVER, Origin, Shelf
 
 ProblemT = TypeVar("ProblemT", bound=Problem)
 DetailT = TypeVar("DetailT")
 FormT = TypeVar("FormT")
 
 WINDOW_SECONDS = 0.01  # How long a small request may have to wait for a large one.
+DEFAULT_SHELF_BYTES = 4 << 30
 
 
 class Operand:
@@ -26,16 +28,33 @@ class Operand:
     A form lasts as long as its handle, so every window of a job finds what an earlier one made.
     """
 
-    __slots__ = ("forms", "host")
+    __slots__ = ("fetch", "forms", "host", "may_stay", "origin")
 
-    def __init__(self, host: Array) -> None:
+    def __init__(self, host: Array, origin: Origin | None = None) -> None:
         self.host = host
+        self.origin = origin  # Where a stored operand's forms are kept between jobs.
         self.forms: dict[Hashable, object] = {}
+        # A result that may stay on its device is left there as the engine's `result_form`, and
+        # the kernel sets `fetch` to what fills `host` from it. It is called with no lock held.
+        self.may_stay = False
+        self.fetch: Callable[[], None] | None = None
 
     def form(self, key: Hashable, make: Callable[[], FormT]) -> FormT:
         if key not in self.forms:
             self.forms[key] = make()
         return cast(FormT, self.forms[key])
+
+    def kept_form(self, shelf: Shelf, key: Hashable, size: int, make: Callable[[], FormT]) -> FormT:
+        """Like `form`, but that of a stored operand stays on the shelf for later jobs."""
+        if (origin := self.origin) is None:
+            return self.form(key, make)
+        return self.form(key, lambda: shelf.fetch(origin, key, size, make))
+
+    def fetched(self) -> Array:
+        if self.fetch:
+            self.fetch()
+            self.fetch = None
+        return self.host
 
 
 Operands = Mapping[str, Operand]
@@ -83,6 +102,7 @@ class Plan(Generic[ProblemT, DetailT]):
     terms: Terms
     window_shape: tuple[int, int, int]
     detail: DetailT  # The kernel's own choices.
+    prepares: bool = False  # `Kernel.prepare` runs first, and its form of B is kept.
     program: Any = field(default=None, repr=False)  # What `Kernel.compile` returned, once it has.
 
     @property
@@ -141,7 +161,10 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
     def run(
         self, plan: Plan[ProblemT, DetailT], operands: Operands, window: Window, out: Operand
     ) -> Phases:
-        """Fill that window of `out.host`, and nothing else of it. The engine's lock is held."""
+        """Fill that window of `out.host`, and nothing else of it. The engine's lock is held.
+
+        With `top_k`, `out` is a `Ranking`, which is offered the window's best instead.
+        """
 
 
 class Engine:
@@ -155,10 +178,18 @@ class Engine:
         self.kernels: Sequence[Kernel[Any, Any]] = ()
         self.dropped: dict[str, str] = {}  # Kernels that failed their own check, with the reason.
         self.lock = threading.Lock()  # One window at a time.
+        self.shelf = Shelf(DEFAULT_SHELF_BYTES)  # For its forms of stored operands.
+        self.result_form: Hashable | None = None  # The key of a result that stays on the device.
 
     @property
     def available(self) -> bool:
         return self.reason is None
+
+    def preparing_share(self, problem: GemmProblem, key: Hashable, size: int) -> float:
+        """The part of the cost of a form of B that a plan is charged: all, unless it is kept."""
+        if not problem.constant_b or size > self.shelf.limit:
+            return 1.0
+        return 0.0 if problem.has_form("b", key) else 1 / AMORTISED_OVER
 
     def expect(self, plan: "Plan[Any, Any]") -> None:
         """A hint that the plan is about to run."""

@@ -92,6 +92,11 @@ class Pool:
 POOL = Pool(map_pages, idle_limit=512 << 20)
 
 
+def lasting(size: int) -> Array:
+    """Bytes for a form that is kept: never rounded up, pinned or recycled."""
+    return np.frombuffer(map_pages(max(size, 1)), np.uint8, size)
+
+
 def empty(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint8) -> Array:
     """Like `numpy.empty`, but aligned to a cache line, and recycled when it is large."""
     element: np.dtype[Any] = np.dtype(dtype)

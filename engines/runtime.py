@@ -10,14 +10,17 @@ from typing import Self
 
 import platformdirs
 
+from engines.binding import bind
 from engines.cpu.engine import CpuEngine
 from engines.job import Job
-from engines.kernel import Engine, Operand
+from engines.kernel import DEFAULT_SHELF_BYTES, Engine
 from engines.opencl.engine import open_engines
 from engines.ops.configs import Config
 from engines.ops.dtypes import Array
-from engines.ops.request import Arrays, Request
+from engines.ops.request import Request
 from engines.planner.choice import Verdict, judge
+from engines.shelf import Shelf
+from engines.tensors import Tensor, Tensors
 
 DEFAULT_MAX_RESULT_BYTES = 2 << 30
 REMEMBERED_VERDICTS = 1024
@@ -32,6 +35,9 @@ class Runtime:
         self, engines: Sequence[Engine], max_result_bytes: int = DEFAULT_MAX_RESULT_BYTES
     ) -> None:
         self.engines = tuple(engines)
+        # Quantized and joined tensors lie in the host's memory, like the CPU's packed ones.
+        hosts = (engine.shelf for engine in engines if isinstance(engine, CpuEngine))
+        self.shelf = next(hosts, Shelf(DEFAULT_SHELF_BYTES))
         self._judge = lru_cache(REMEMBERED_VERDICTS)(
             lambda request: judge(request, self.engines, max_result_bytes)
         )
@@ -51,20 +57,22 @@ class Runtime:
         """Validate and plan, from dtypes and shapes alone."""
         return self._judge(request)
 
-    def start(self, verdict: Verdict, arrays: Arrays, deadline: float = math.inf) -> Job:
-        """Set the chosen plan to work on the arrays that the verdict's request describes."""
+    def start(
+        self, verdict: Verdict, tensors: Tensors, deadline: float = math.inf, may_stay: bool = False
+    ) -> Job:
+        """Set the chosen plan to work on the tensors that the verdict's request describes."""
         plan, out = verdict.accepted()
         started = time.perf_counter()
         plan.kernel.engine.expect(plan)
-        bound = verdict.bind(arrays) if 0 not in out.shape else {}
-        job = Job(plan, {name: Operand(array) for name, array in bound.items()}, out, deadline)
+        pieces = bind(verdict, tensors, self.shelf) if 0 not in out.shape else ()
+        job = Job(plan, pieces, out, deadline, may_stay)
         job.seconds = time.perf_counter() - started
         return job
 
-    def run(self, config: Config, **arrays: Array) -> Array:
+    def run(self, config: Config, **tensors: Tensor) -> Array:
         """Validate, plan and compute on the calling thread."""
         deadline = time.perf_counter() + (config.timeout_ms or math.inf) / 1000
-        return self.start(self.judge(Request.of(config, arrays)), arrays, deadline).finish()
+        return self.start(self.judge(Request.of(config, tensors)), tensors, deadline).finish()
 
     def close(self) -> None:
         for engine in self.engines:

@@ -18,7 +18,7 @@ from engines.opencl.tiles import Tile
 from engines.ops.configs import Config, Gemm, GemmLowp, Mul
 from engines.ops.request import Request, TensorSpec
 from engines.ops.resolve import resolve
-from engines.planner.probe import time_plan
+from engines.planner.probe import Timing, time_plan
 
 if TYPE_CHECKING:
     from engines.opencl.engine import OpenClEngine
@@ -33,11 +33,13 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
     tiles = [tile for tile in tiled.tiles if tile.fits(device, "float32")]
     depth = 256 if device.is_cpu else 1024
 
-    def run_tile(tile: Tile, crowd: int, dtype: str = "float32", transposed: bool = False) -> Job:
+    def run_tile(
+        tile: Tile, crowd: int, dtype: str = "float32", transposed: bool = False
+    ) -> Timing:
         problem = _product(tile.m * device.units, tile.n * crowd, depth, dtype, transposed)
         return _time(tiled.plan_tile(problem, tile))
 
-    def run_acl(kernel: AclKernel, crowd: int) -> Job:
+    def run_acl(kernel: AclKernel, crowd: int) -> Timing:
         m, n = DEFAULT_SIZE * GROUP_M * device.units, DEFAULT_SIZE * GROUP_N * crowd
         return _time(kernel.estimate(_product(m, n, depth))[0])
 
@@ -98,7 +100,7 @@ def in_one_window(plan: Plan[Any, Any], part_shape: Shape | None = None) -> Plan
     return replace(plan, window_shape=whole, detail=detail)
 
 
-def _time(plan: Plan[Any, Any], part_shape: Shape | None = None, repeat: int = REPEAT) -> Job:
+def _time(plan: Plan[Any, Any], part_shape: Shape | None = None, repeat: int = REPEAT) -> Timing:
     return time_plan(in_one_window(plan, part_shape), repeat)
 
 

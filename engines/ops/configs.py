@@ -209,7 +209,12 @@ class Config(Frozen):
     """Work that has not finished by then is dropped."""
 
 
-class Gemm(Config):
+class ProductConfig(Config):
+    top_k: Annotated[int, Field(ge=1, le=MAX_EXTENT)] | None = None
+    """Reply with the `values` and `indices` of each row's k largest, in place of `out`."""
+
+
+class Gemm(ProductConfig):
     """`out = activation(alpha · a @ b + beta · c + bias)`."""
 
     op = "gemm"
@@ -222,7 +227,7 @@ class Gemm(Config):
     gemm_info: GemmInfo = GemmInfo()
 
 
-class GemmLowp(Config):
+class GemmLowp(ProductConfig):
     """`(a − a_zero_point) @ (b − b_zero_point) + bias`, exact in int32, then the output stage."""
 
     op = "gemmlowp"

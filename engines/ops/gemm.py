@@ -16,6 +16,7 @@ from engines.ops.rules import Violation, one_of
 from engines.ops.shapes import batch_runs, broadcasts_to, plain, significant, to_rank
 
 INPUT_DTYPES = (*FLOATS, "complex64")
+HALVES = ("float16", "bfloat16")
 
 
 def resolve_gemm(request: Request, config: Gemm) -> Resolution:
@@ -29,6 +30,8 @@ def resolve_gemm(request: Request, config: Gemm) -> Resolution:
     parameters = _parameters(activation)
 
     unclear = [*_check_dtypes(config, specs), *_check_parameters(parameters, activation)]
+    if b.quantize:
+        unclear += _check_quantize(b)
     try:
         product = infer_product(a.shape, b.shape, info)
     except InvalidRequestError as error:
@@ -38,6 +41,9 @@ def resolve_gemm(request: Request, config: Gemm) -> Resolution:
     if unclear:
         return Resolution((*unclear, *misfits))
 
+    out = TensorSpec(config.out.dtype or a.dtype, product.out_shape(config.top_k))
+    if b.quantize:  # Its error dwarfs that of float32, so kernels need meet no other `a`.
+        a = a._replace(dtype="float32")
     accumulator = DTYPES[a.dtype].accumulator
     scalars = {"alpha": alpha, "beta": beta}
     scalars |= {f"gemm_info.activation.{name}": value or 0 for name, value in parameters.items()}
@@ -60,7 +66,6 @@ def resolve_gemm(request: Request, config: Gemm) -> Resolution:
             operands["bias"] = plain(arrays["bias"], accumulator, (layout.n,))
         return operands
 
-    out = TensorSpec(config.out.dtype or a.dtype, product.shape)
     epilogue = FloatEpilogue(
         out.dtype, alpha, beta, c, "bias" in specs,
         activation.function, parameters.get("a") or 0.0, parameters.get("b") or 0.0,
@@ -68,8 +73,9 @@ def resolve_gemm(request: Request, config: Gemm) -> Resolution:
     problem = GemmProblem(
         layout.batch, layout.m, layout.n, layout.a, layout.b, request,
         layout.k, layout.patches, accumulator, epilogue, info.fast_math,
+        config.top_k or 0, layout.constant_b,
     )  # fmt: skip
-    return Resolution(tuple(misfits), out, problem, bind)
+    return Resolution(tuple(misfits), out, problem, bind, layout.b_in_pieces)
 
 
 def _scalar(value: float | tuple[float, float]) -> complex:
@@ -98,8 +104,13 @@ def _check_dtypes(config: Gemm, specs: dict[str, TensorSpec]) -> Iterator[Violat
     if a not in INPUT_DTYPES:
         hint = " (8-bit integers go to gemmlowp)" if a in ("uint8", "int8") else ""
         yield Violation("a.dtype.unsupported", "a", f"a is {a}; use {one_of(INPUT_DTYPES)}{hint}")
-    if b != a:
-        yield Violation("b.dtype.mismatch", "b", f"b is {b} but a is {a}; they must be the same")
+    narrower = a == "float32" and b in HALVES
+    if b != a and not (narrower and specs["b"].stored):
+        hint = ", unless b is a stored tensor" if narrower else ""
+        message = f"b is {b} but a is {a}; they must be the same{hint}"
+        yield Violation("b.dtype.mismatch", "b", message)
+    if a == "complex64" and config.top_k:
+        yield Violation("top_k.dtype", "top_k", "complex64 has no order; leave top_k out")
     addends = INPUT_DTYPES if a == "complex64" else FLOATS
     for name, code in (("c", "c.dtype.mismatch"), ("bias", "bias.dtype")):
         if name in specs and specs[name].dtype not in addends:
@@ -112,6 +123,12 @@ def _check_dtypes(config: Gemm, specs: dict[str, TensorSpec]) -> Iterator[Violat
     if a == "complex64" and activation and activation.function != "identity":
         message = f"{activation.function} is not defined for complex64; leave the activation out"
         yield Violation("activation.dtype", "gemm_info.activation", message)
+
+
+def _check_quantize(b: TensorSpec) -> Iterator[Violation]:
+    if b.dtype not in FLOATS or len(b.shape) != 2:
+        message = f"b is {b.dtype} {list(b.shape)}; quantize takes a matrix of {one_of(FLOATS)}"
+        yield Violation("b.quantize", "b.quantize", message)
 
 
 def _check_parameters(values: dict[str, float | None], given: Activation) -> Iterator[Violation]:

@@ -62,9 +62,10 @@ def resolve_gemmlowp(request: Request, config: GemmLowp) -> Resolution:
         patches = replace(patches, fill=int(vectors["a_zero_point"][0]))
     problem = GemmProblem(
         layout.batch, layout.m, layout.n, layout.a, layout.b, request,
-        layout.k, patches, "int32", epilogue,
+        layout.k, patches, "int32", epilogue, False, config.top_k or 0, layout.constant_b,
     )  # fmt: skip
-    return Resolution((), TensorSpec(epilogue.dtype, product.shape), problem, bind)
+    out = TensorSpec(epilogue.dtype, product.out_shape(config.top_k))
+    return Resolution((), out, problem, bind, layout.b_in_pieces)
 
 
 def _check_dtypes(config: GemmLowp, specs: dict[str, TensorSpec]) -> Iterator[Violation]:

@@ -4,7 +4,8 @@ Every problem is `batch × m × n` outputs, each extent at least 1, written to a
 that shape. Its operands arrive C-ordered, aligned and in native byte order:
 
     a             [count, m, k], or [count, k, m] if transposed; [images, H, W, C] with patches
-    b             [count, sections · k, n], or [count, n, k] if transposed
+    b             [count, sections · k, n], or [count, n, k] if transposed; or the bytes of
+                  quantized.py. Beside a float32 `a` it may be float16 or bfloat16
     c             [count, m or 1, n or 1], in the accumulator's dtype
     bias          [n], in the accumulator's dtype
     a_zero_point  [m] int32
@@ -15,10 +16,12 @@ that shape. Its operands arrive C-ordered, aligned and in native byte order:
 `a` and `b` of an element-wise product are laid out like `c`, in their own dtypes.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from engines.ops.dtypes import DTYPES
+from engines.ops.quantized import FORMATS, FormatName
 from engines.ops.request import Binder, Request, TensorSpec
 from engines.ops.rules import MAX_RANK, Violation
 
@@ -44,6 +47,7 @@ class Stack:
     columns: int
     runs: tuple[BatchRun, ...] = ()
     transposed: bool = False
+    quantize: FormatName | None = None  # Then it is one float32 matrix, not transposed.
 
     def index(self, batch: int) -> int:
         return sum(batch // run.inner % run.length * run.stride for run in self.runs)
@@ -54,6 +58,8 @@ class Stack:
 
     @property
     def nbytes(self) -> int:
+        if self.quantize:
+            return FORMATS[self.quantize].nbytes(self.rows, self.columns)
         return self.count * self.rows * self.columns * DTYPES[self.dtype].size
 
 
@@ -125,6 +131,10 @@ class Problem:
     b: Stack
     request: Request = field(compare=False)  # For kernels whose rules speak of the caller's words.
 
+    def has_form(self, operand: str, key: Hashable) -> bool:
+        """Whether that packed or device form exists already, and so costs nothing."""
+        return key in self.request.operands[operand].forms
+
     @property
     def out_dtype(self) -> str:
         raise NotImplementedError
@@ -146,6 +156,8 @@ class GemmProblem(Problem):
     accumulator: str
     epilogue: FloatEpilogue | IntegerEpilogue
     fast_math: bool = False
+    top_k: int = 0  # If above 0, results are offered to a `Ranking` instead of being written.
+    constant_b: bool = False  # B is stored, so a form of it may be kept.
 
     @property
     def sections(self) -> int:
@@ -154,6 +166,18 @@ class GemmProblem(Problem):
     @property
     def out_dtype(self) -> str:
         return self.epilogue.dtype
+
+    @property
+    def out_bytes(self) -> int:
+        return self.batch * self.m * self.top_k * 16 if self.top_k else super().out_bytes
+
+    def piece(self, n: int, constant_b: bool) -> "GemmProblem":
+        """The same product with `n` of the columns of a transposed or quantized B."""
+        b = replace(self.b, rows=n) if self.b.transposed else replace(self.b, columns=n)
+        epilogue = self.epilogue
+        if isinstance(epilogue, FloatEpilogue) and epilogue.c and epilogue.c.columns > 1:
+            epilogue = replace(epilogue, c=replace(epilogue.c, columns=n))
+        return replace(self, n=n, b=b, epilogue=epilogue, constant_b=constant_b)
 
     @property
     def operations(self) -> int:
@@ -201,4 +225,5 @@ class Resolution:
     violations: tuple[Violation, ...]
     out: TensorSpec | None = None
     problem: Problem | None = None
-    bind: Binder = dict  # Turns the caller's arrays into the problem's operands.
+    bind: Binder = dict  # Turns the caller's arrays into the problem's operands, but a constant B.
+    b_in_pieces: bool = False  # The stored rows of B are its columns, so it need not be joined.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from engines.errors import InvalidRequestError
-from engines.ops.configs import Config, Convolution, ProductInfo
+from engines.ops.configs import Convolution, ProductConfig, ProductInfo
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import Patches, Stack
 from engines.ops.request import Arrays, Shape, TensorSpec
@@ -39,6 +39,9 @@ class Product:
     @property
     def shape(self) -> Shape:
         return self.batch + self.rows + self.columns
+
+    def out_shape(self, top_k: int | None) -> Shape:
+        return (*self.batch, *self.rows, top_k) if top_k else self.shape
 
 
 def infer_product(a: Shape, b: Shape, info: ProductInfo) -> Product:
@@ -125,8 +128,11 @@ def total_depth(product: Product) -> int:
     return product.k * (patches.filter_height * patches.filter_width if patches else 1)
 
 
-def check_declared_sizes(config: Config, product: Product) -> Iterator[Violation]:
-    yield from check_out_shape(config.out, product.shape)
+def check_declared_sizes(config: ProductConfig, product: Product) -> Iterator[Violation]:
+    yield from check_out_shape(config.out, product.out_shape(config.top_k))
+    if (config.top_k or 0) > product.n:
+        message = f"top_k is {config.top_k}, but a row has only N = {product.n} results"
+        yield Violation("top_k.range", "top_k", message)
     sizes = (
         ("a.shape.k", "k", total_depth(product)),
         ("a.shape.m", "m", product.m),
@@ -156,17 +162,20 @@ class Layout:
     zeros: bool = False  # The sum is empty, so one column and one row of zeros stand in.
     swap_a: bool = False
     swap_b: bool = False
+    constant_b: bool = False
+    b_in_pieces: bool = False
 
     def bind(self, arrays: Arrays) -> dict[str, Array]:
         if self.zeros:
             stacks = {"a": self.a, "b": self.b}
             return {name: np.zeros(x.shape, DTYPES[x.dtype].numpy) for name, x in stacks.items()}
-        a, b = arrays["a"], arrays["b"]
+        a = arrays["a"]
         a_shape = a.shape if self.patches else self.a.shape
-        return {
-            "a": plain(a.mT if self.swap_a else a, self.a.dtype, a_shape),
-            "b": plain(b.mT if self.swap_b else b, self.b.dtype, self.b.shape),
-        }
+        bound = {"a": plain(a.mT if self.swap_a else a, self.a.dtype, a_shape)}
+        if not self.constant_b:
+            b = arrays["b"]
+            bound["b"] = plain(b.mT if self.swap_b else b, self.b.dtype, self.b.shape)
+        return bound
 
 
 def lay_out(
@@ -177,11 +186,12 @@ def lay_out(
     if not batch * m * n:  # Nothing will run, but a reply still names an engine and a kernel.
         batch, m, n, zeros = 1, 1, 1, True
     if zeros or 0 in a.shape:
-        return Layout(batch, m, n, 1, Stack(a.dtype, 1, m, 1), Stack(b.dtype, 1, 1, n), zeros=True)
+        right = Stack("float32" if b.quantize else b.dtype, 1, 1, n)
+        return Layout(batch, m, n, 1, Stack(a.dtype, 1, m, 1), right, zeros=True)
     if product.patches:
         pixels = Stack(a.dtype, a.shape[0], a.shape[1] * a.shape[2], k)
         filters = Stack(b.dtype, 1, total_depth(product), n)
-        return Layout(1, m, n, k, pixels, filters, product.patches)
+        return Layout(1, m, n, k, pixels, filters, product.patches, constant_b=b.stored)
 
     # A matrix of one row or column is its own transpose, so it is read along its length.
     a_transposed = info.transpose_a and min(m, k) > 1
@@ -190,7 +200,13 @@ def lay_out(
     b_transposed = info.transpose_b != b.column_major if min(n, k) > 1 else n < k
     left = _stack(a.dtype, product.a_batch, product.batch, (m, k), a_transposed)
     right = _stack(b.dtype, product.b_batch, product.batch, (k, n), b_transposed)
-    layout = Layout(batch, m, n, k, left, right, swap_a=swap_a, swap_b=b.column_major)
+    in_pieces = b.stored and info.transpose_b and len(b.shape) == 2 and b_transposed
+    if b.quantize:
+        right, in_pieces = Stack("float32", 1, k, n, quantize=b.quantize), info.transpose_b
+    layout = Layout(
+        batch, m, n, k, left, right,
+        swap_a=swap_a, swap_b=b.column_major, constant_b=b.stored, b_in_pieces=in_pieces,
+    )  # fmt: skip
     if fold and batch > 1 and right.count == 1 and not a_transposed:
         return replace(layout, batch=1, m=batch * m, a=Stack(a.dtype, 1, batch * m, k), folded=True)
     return layout

@@ -1,12 +1,15 @@
 """A request as validation sees it, and what validation makes of it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
 
 from engines.ops.configs import Config
 from engines.ops.dtypes import DTYPES, Array, name_of
+from engines.ops.quantized import FormatName
 
 Shape = tuple[int, ...]
 Arrays = Mapping[str, Array]
@@ -17,15 +20,26 @@ class TensorSpec(NamedTuple):
     dtype: str
     shape: Shape
     column_major: bool = False  # A Fortran-ordered matrix, which can be read as its transpose.
+    stored: bool = False
+    quantize: FormatName | None = None
+    forms: frozenset[Hashable] = frozenset()  # Keys of the packed and device forms that exist.
 
     @classmethod
-    def of(cls, array: Array) -> Self:
-        column_major = array.ndim == 2 and array.flags.fnc
-        return cls(name_of(array.dtype), array.shape, column_major)
+    def of(cls, operand: "Array | TensorSpec | Described") -> "TensorSpec":
+        if isinstance(operand, np.ndarray):
+            return cls(
+                name_of(operand.dtype), operand.shape, operand.ndim == 2 and operand.flags.fnc
+            )
+        return operand if isinstance(operand, TensorSpec) else operand.spec
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].size
+
+
+class Described(Protocol):
+    @property
+    def spec(self) -> TensorSpec: ...
 
 
 @dataclass(frozen=True)
@@ -36,12 +50,10 @@ class Request:
     specs: tuple[tuple[str, TensorSpec], ...]
 
     @classmethod
-    def of(cls, config: Config, operands: Mapping[str, Array | TensorSpec]) -> Self:
-        specs = (
-            (name, each if isinstance(each, TensorSpec) else TensorSpec.of(each))
-            for name, each in operands.items()
+    def of(cls, config: Config, operands: Mapping[str, Array | TensorSpec | Described]) -> Self:
+        return cls(
+            config, tuple((name, TensorSpec.of(operands[name])) for name in sorted(operands))
         )
-        return cls(config, tuple(sorted(specs)))
 
     @property
     def operands(self) -> dict[str, TensorSpec]:

@@ -34,6 +34,9 @@ def _check_operands(request: Request) -> Iterator[Violation]:
         if name not in known:
             message = f"{config.op} has no operand {name}; it takes {one_of(known)}"
             yield Violation("field.unknown", name, message)
+        elif spec.quantize and (config.op, name) != ("gemm", "b"):
+            message = f"{name} of {config.op} has quantize; only b of gemm takes it"
+            yield Violation("b.quantize", f"{name}.quantize", message)
         elif len(spec.shape) > MAX_RANK:
             message = f"{name} has {len(spec.shape)} axes; the limit is {MAX_RANK}"
             yield Violation("shape.too_large", name, message)

@@ -26,7 +26,16 @@ RULES = {
     "a.dtype.unsupported": Rule(
         "both", "`a` is a float type or complex64. ACL's kernels take float32 and float16."
     ),
-    "b.dtype.mismatch": Rule("request", "`b` has the dtype of `a`."),
+    "b.dtype.mismatch": Rule(
+        "both",
+        "`b` has the dtype of `a`, or is stored as float16 or bfloat16 beside a float32 `a`. "
+        "ACL's kernels need the dtype of `a`.",
+    ),
+    "b.quantize": Rule(
+        "both",
+        "`quantize` is on a stored `b` of `gemm` that is one real matrix. "
+        "ACL's kernels do not take it.",
+    ),
     "lowp.a.dtype": Rule("request", "`a` is uint8 or int8."),
     "lowp.b.dtype": Rule("request", "`b` is uint8 or int8."),
     "device.float64": Rule("kernel", "The device has double precision, if the job needs it."),
@@ -79,6 +88,8 @@ RULES = {
     "b.batch": Rule("request", "The batch axes of `a` and `b` broadcast."),
     "c.batch": Rule("request", "The batch axes of `c` broadcast to the output."),
     "gemm3d.depth.divides": Rule("request", "`depth_output_gemm3d` divides M."),
+    "top_k.range": Rule("request", "`top_k` is at most N."),
+    "top_k.dtype": Rule("request", "`top_k` ranks real numbers."),
     "bias.dtype": Rule("request", "`bias` is a float type, or complex64 like `a`."),
     "bias.shape": Rule("request", "`bias` is `[N]`."),
     "scalar.dtype": Rule("request", "alpha, beta, a and b fit the type that sums are kept in."),

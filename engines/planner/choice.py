@@ -1,18 +1,20 @@
 """Asks every kernel that a request allows for its violations and plans, and takes the cheapest."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from engines.errors import InvalidRequestError
 from engines.kernel import Engine, Kernel, Plan
-from engines.ops.configs import Config, KernelInfo
+from engines.ops.configs import Config, KernelInfo, ProductConfig
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import Problem
+from engines.ops.problem import GemmProblem, Problem
 from engines.ops.request import Binder, Request, TensorSpec
 from engines.ops.resolve import resolve
 from engines.ops.rules import Violation, one_of, ranked
+from engines.ranking import Ranking
 
 
 class Refusal(NamedTuple):
@@ -31,6 +33,19 @@ class Verdict:
     plans: tuple[Plan[Any, Any], ...] = ()  # The fewest seconds first.
     refusals: tuple[Refusal, ...] = ()
     bind: Binder = dict
+    outputs: Mapping[str, TensorSpec] = field(default_factory=dict)  # `out`, or top_k's two.
+    b_in_pieces: bool = False
+
+    @cached_property
+    def memory_bytes(self) -> int:
+        """What a run of an accepted request allocates: its results and its scratch."""
+        plan, _ = self.accepted()
+        problem, size = plan.problem, sum(spec.nbytes for spec in self.outputs.values())
+        if isinstance(problem, GemmProblem) and problem.top_k:
+            size += Ranking.nbytes(problem.batch * problem.m, problem.top_k)
+        elif self.b_in_pieces:  # A piece's columns are computed apart, and then copied.
+            size *= 2
+        return size + plan.scratch_bytes
 
     def accepted(self) -> tuple[Plan[Any, Any], TensorSpec]:
         """The chosen plan and its result's description. Raises InvalidRequestError."""
@@ -46,22 +61,32 @@ def judge(request: Request, engines: Sequence[Engine], max_result_bytes: int) ->
         kernels = _allowed_kernels(request.config, engines)
     except InvalidRequestError as error:
         violations, kernels = [*violations, *error.violations], []
-    if out and (excess := list(_check_size(out, max_result_bytes))):
+    outputs = _outputs(request.config, out) if out else {}
+    if excess := list(_check_size(outputs, max_result_bytes)):
         violations, kernels = [*violations, *excess], []
     if problem is None or not kernels:
-        return Verdict(ranked(violations), out)
+        return Verdict(ranked(violations), out, outputs=outputs)
 
     plans: list[Plan[Any, Any]] = []
     refusals = []
     for kernel in kernels:
         try:
-            plans += _plans(kernel, problem)
+            plans += plans_of(kernel, problem)
         except InvalidRequestError as error:
             refusals.append(Refusal(kernel, error.violations))
     if not plans:  # An engine lists its most general kernel first, and that one's reasons say most.
         violations += refusals[0].violations
     plans.sort(key=lambda plan: plan.seconds)
-    return Verdict(ranked(violations), out, tuple(plans), tuple(refusals), resolution.bind)
+    return Verdict(
+        ranked(violations), out, tuple(plans), tuple(refusals),
+        resolution.bind, outputs, resolution.b_in_pieces,
+    )  # fmt: skip
+
+
+def _outputs(config: Config, out: TensorSpec) -> dict[str, TensorSpec]:
+    if isinstance(config, ProductConfig) and config.top_k:
+        return {"values": out, "indices": TensorSpec("int64", out.shape)}
+    return {"out": out}
 
 
 def _allowed_kernels(config: Config, engines: Sequence[Engine]) -> list[Kernel[Any, Any]]:
@@ -88,7 +113,7 @@ def _allowed_kernels(config: Config, engines: Sequence[Engine]) -> list[Kernel[A
     )
 
 
-def _plans(kernel: Kernel[Any, Any], problem: Problem) -> Sequence[Plan[Any, Any]]:
+def plans_of(kernel: Kernel[Any, Any], problem: Problem) -> Sequence[Plan[Any, Any]]:
     if violations := ranked(kernel.validate(problem)):
         raise InvalidRequestError(violations)
     plans = kernel.estimate(problem)
@@ -119,11 +144,13 @@ def _describe(tiles: dict[str, object]) -> str:
     return "(" + ", ".join(f"{name} {str(value).lower()}" for name, value in tiles.items()) + ")"
 
 
-def _check_size(out: TensorSpec, limit: int) -> Iterator[Violation]:
+def _check_size(outputs: Mapping[str, TensorSpec], limit: int) -> Iterator[Violation]:
     # Empty axes count as 1: a result of shape [10⁹, 0] still takes 10⁹ brackets to write.
-    size = math.prod(max(extent, 1) for extent in out.shape) * DTYPES[out.dtype].size
+    size = sum(
+        math.prod(max(extent, 1) for extent in out.shape) * DTYPES[out.dtype].size
+        for out in outputs.values()
+    )
     if size > limit:
-        message = (
-            f"the result, {out.dtype} {list(out.shape)}, takes {size} bytes; the limit is {limit}"
-        )
+        seen = " and ".join(f"{out.dtype} {list(out.shape)}" for out in outputs.values())
+        message = f"the result, {seen}, takes {size} bytes; the limit is {limit}"
         yield Violation("out.too_large", "out", message)

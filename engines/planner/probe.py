@@ -2,18 +2,23 @@
 
 import math
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from engines import memory
 from engines.job import Job
-from engines.kernel import Operand, Plan
+from engines.kernel import Operand, Phases, Plan
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.request import Request, TensorSpec
 from engines.ops.resolve import resolve
 
 _PATTERN_LENGTH = 65521  # A prime, so that rows differ. Drawing every value would take longer.
+
+
+class Timing(NamedTuple):
+    seconds: float
+    phases: Phases
 
 
 def random_array(spec: TensorSpec) -> Array:
@@ -38,17 +43,18 @@ def random_operands(request: Request) -> dict[str, Array]:
     return {name: random_array(spec) for name, spec in request.specs}
 
 
-def time_plan(plan: Plan[Any, Any], repeat: int) -> Job:
-    """Run the plan once to warm up and `repeat` times more. Return the job of median duration."""
+def time_plan(plan: Plan[Any, Any], repeat: int) -> Timing:
+    """Run the plan once to warm up and `repeat` times more. Return the run of median duration."""
     request = plan.problem.request
     resolution = resolve(request)
     assert resolution.out is not None
     arrays = resolution.bind(random_operands(request))
     jobs = []
     for _ in range(1 + repeat):
-        job = Job(plan, {name: Operand(array) for name, array in arrays.items()}, resolution.out)
+        operands = {name: Operand(array) for name, array in arrays.items()}
+        job = Job.of(plan, operands, resolution.out)
         job.finish()
-        del job.result  # So that the next run reuses its pages, as a server's would.
-        jobs.append(job)
+        jobs.append(Timing(job.seconds, job.phases))
+        del job  # So that the next run reuses its result's pages, as a server's would.
     median = statistics.median_low(job.seconds for job in jobs[1:])
     return next(job for job in jobs[1:] if job.seconds == median)

@@ -8,6 +8,8 @@ import numpy as np
 from engines.ops.configs import Gemm, GemmLowp, Mul
 from engines.ops.request import Request
 from engines.runtime import Runtime, default_cache_dir
+from engines.shelf import Segment
+from engines.tensors import Stored
 from tests import oracle
 
 ACL_LIMITS = {
@@ -44,10 +46,12 @@ class Subject:
     engine: str
     kernel: str
     window_shape: tuple | None = None  # Overrides the plan's.
-    prepared: bool = False  # B is prepared first, as a constant would be.
+    prepared: bool = False  # B is stored, so it is prepared first.
 
     def results(self, kind, document, arrays):
         config = kind(**document, engine=self.engine, kernel=self.kernel)
+        if self.prepared:
+            arrays = arrays | {"b": stored(arrays["b"])}
         verdict = self.runtime.judge(Request.of(config, arrays))
         if verdict.violations:
             assert {each.code for each in verdict.violations} <= LIMITS.get(self.kernel, set())
@@ -57,8 +61,6 @@ class Subject:
             plan = replace(plan, window_shape=self.window_shape or plan.window_shape)
             job = self.runtime.start(replace(verdict, plans=(plan,)), arrays)
             job.result.reshape(-1).view(np.uint8)[:] = 0x7B  # Recycled memory may hold the answer.
-            if self.prepared:
-                job.prepare()
             result = job.finish()
             assert (result.dtype.name, result.shape) == verdict.out[:2]
             assert plan.kernel.name == self.kernel, plan.kernel.engine.dropped
@@ -86,6 +88,12 @@ class Subject:
                 assert result.dtype.name == arrays["a"].dtype.name
                 precision = "float64" if result.dtype == np.float64 else "float32"
                 oracle.assert_close(result, expected, 0, precision)
+
+
+def stored(array, cuts=(), quantize=None):
+    """`array` as a stored tensor, with a new segment at each row of `cuts`."""
+    parts = np.split(array, cuts) if cuts else [array]
+    return Stored(array.shape, tuple(Segment(part.copy()) for part in parts), quantize)
 
 
 def tensors(dtype="float32", seed=0, **shapes):

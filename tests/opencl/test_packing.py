@@ -34,7 +34,7 @@ def pack_on_device(engine, kernel, a, b, **info):
     verdict = judge(engine, document, dtype=a.dtype.name, a=a.shape, b=b.shape)
     operands = {name: Operand(array) for name, array in verdict.bind(arrays).items()}
     plan, out = verdict.accepted()
-    Job(plan, operands, out).finish()
+    Job.of(plan, operands, out).finish()
     copies, queue = {}, engine.hardware.launches
     for name, operand in operands.items():
         for form in operand.forms.values():

@@ -42,7 +42,7 @@ def start(engine, kernel, arrays, window_shape=None):
     verdict = judge(engine, {"kernel": kernel}, **{name: x.shape for name, x in arrays.items()})
     plan, out = verdict.accepted()
     operands = {name: Operand(array) for name, array in verdict.bind(arrays).items()}
-    return Job(
+    return Job.of(
         replace(plan, window_shape=window_shape or plan.window_shape), operands, out
     ), operands
 
@@ -164,6 +164,6 @@ def test_a_drivers_error_is_a_device_error_and_the_engine_goes_on(engine):
     operands = {name: Operand(np.ones((1, 1, 4), np.float32)) for name in "ab"}
     threads, engine.hardware.flat_threads = engine.hardware.flat_threads, 1 << 20
     with pytest.raises(DeviceError, match="INVALID_WORK"):
-        Job(plan, operands, out).finish()
+        Job.of(plan, operands, out).finish()
     engine.hardware.flat_threads = threads
-    assert Job(plan, operands, out).finish().tolist() == [1] * 4
+    assert Job.of(plan, operands, out).finish().tolist() == [1] * 4

@@ -39,7 +39,7 @@ class Trial:
 
     def run(self, plan: Plan[GemmProblem, Any]) -> str | None:
         """Say what is wrong with the plan's answer, if anything."""
-        wrong = np.count_nonzero(Job(plan, self._operands, self._out).finish() != self._expected)
+        wrong = np.count_nonzero(Job.of(plan, self._operands, self._out).finish() != self._expected)
         return (
             f"{wrong} of {M * N} results of a {self.problem.a.dtype} trial were wrong"
             if wrong

@@ -1,0 +1,99 @@
+"""From a request's tensors to the pieces of its job."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from engines import memory
+from engines.job import Piece
+from engines.kernel import Engine, Kernel, Operand, Operands, Plan
+from engines.ops.configs import KernelInfo
+from engines.ops.problem import GemmProblem
+from engines.planner.choice import Verdict, plans_of
+from engines.shelf import Shelf
+from engines.tensors import Intermediate, Stored, Tensors
+
+BY_COLUMN = ("c", "bias", "b_zero_point", "multiplier", "shift")
+
+
+def bind(verdict: Verdict, tensors: Tensors, shelf: Shelf) -> Iterable[Piece]:
+    """`shelf` keeps what is made of stored tensors in the host's memory."""
+    plan = verdict.plans[0]
+    if all(isinstance(each, np.ndarray) for each in tensors.values()):
+        bound = verdict.bind(tensors)  # type: ignore[arg-type]
+        return (Piece(plan, {name: Operand(array) for name, array in bound.items()}),)
+
+    problem, b = plan.problem, tensors["b"]
+    is_constant = isinstance(problem, GemmProblem) and problem.constant_b
+    read = {name: each for name, each in tensors.items() if name != "b" or not is_constant}
+    operands = _operands(verdict, read, plan.kernel.engine, shelf)
+    if not (is_constant and isinstance(b, Stored)):
+        return (Piece(plan, operands),)
+    if verdict.b_in_pieces:
+        return _pieces(plan, operands, b.pieces(shelf))
+    return (Piece(plan, operands | {"b": _shaped(b.whole(shelf), problem)}),)
+
+
+def _operands(
+    verdict: Verdict, tensors: Tensors, engine: Engine, shelf: Shelf
+) -> dict[str, Operand]:
+    """An operand keeps its tensor's forms, unless it had to be copied."""
+    given = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Intermediate):
+            is_cut = verdict.b_in_pieces and name in BY_COLUMN
+            if is_cut or engine.result_form not in tensor.operand.forms:
+                tensor.operand.fetched()
+            given[name] = tensor.operand
+        elif isinstance(tensor, Stored):  # One that has `quantize` is here only if it is not read.
+            given[name] = Stored(tensor.shape, tensor.segments).whole(shelf)
+        else:
+            given[name] = Operand(tensor)
+    shapes = verdict.plans[0].problem.request.operands
+    arrays = {name: each.host.reshape(shapes[name].shape) for name, each in given.items()}
+
+    operands = {}
+    for name, array in verdict.bind(arrays).items():
+        operands[name] = operand = Operand(array)
+        if (source := given.get(name)) is None:
+            continue
+        if memory.address(array) == memory.address(source.host):
+            operand.origin, operand.forms = source.origin, dict(source.forms)
+        elif source.fetch:  # It was copied before it had arrived.
+            source.fetched()
+            return _operands(verdict, tensors, engine, shelf)
+    return operands
+
+
+def _shaped(b: Operand, problem: GemmProblem) -> Operand:
+    return b if problem.b.quantize else Operand(b.host.reshape(problem.b.shape), b.origin)
+
+
+def _pieces(
+    plan: Plan[Any, Any], operands: Operands, parts: Iterable[tuple[int, Operand]]
+) -> Iterator[Piece]:
+    problem, first = plan.problem, 0
+    for n, b in parts:
+        own, sliced = plan, {}
+        if n < problem.n:
+            forced = problem.request.config.kernel
+            own = _plan_of_piece(plan.kernel, problem.piece(n, plan.prepares), forced)
+        for name in BY_COLUMN if n < problem.n else ():
+            if name in operands and operands[name].host.shape[-1] > 1:
+                columns = operands[name].host[..., first : first + n]
+                sliced[name] = Operand(np.ascontiguousarray(columns))
+        yield Piece(own, {**operands, **sliced, "b": _shaped(b, own.problem)}, first)
+        first += n
+
+
+@lru_cache(1024)
+def _plan_of_piece(
+    kernel: Kernel[Any, Any], problem: GemmProblem, forced: KernelInfo | None
+) -> Plan[Any, Any]:
+    """Remembered apart from the whole, so that an append plans one new piece only.
+
+    `forced` is here for the key's sake: problems compare equal whatever their requests say.
+    """
+    return min(plans_of(kernel, problem), key=lambda plan: plan.seconds)

@@ -1,0 +1,63 @@
+"""The best scores so far of each row, which stand in for the result when `top_k` is given."""
+
+import numpy as np
+
+from engines.kernel import Operand, Window
+from engines.ops.dtypes import Array
+
+NAN_KEY = -(2**63)
+NO_INDEX = 2**63 - 1
+MAGNITUDE = 2**63 - 1
+
+
+def keys_of(scores: Array) -> Array:
+    """int64 keys in the order of the scores, with NaN lowest and both zeros equal."""
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        wide = scores.astype(np.float64) + 0.0
+    return np.where(np.isnan(wide), NAN_KEY, _flip(wide.view(np.int64)))
+
+
+def _flip(bits: Array) -> Array:
+    """Between a float64's bits and its key, either way."""
+    return np.where(bits < 0, bits ^ MAGNITUDE, bits)
+
+
+class Ranking(Operand):
+    """`host` is int64 [batch, m, 1 + k, 2]: for each row a lock word, then k of (key, index).
+
+    A row's entries are a binary heap with the worst first. A larger key is better, and among equal
+    keys a lower index. That order is total, so the outcome does not depend on the order of offers.
+    """
+
+    __slots__ = ("first_index",)
+
+    def __init__(self, batch: int, m: int, k: int) -> None:
+        super().__init__(np.empty((batch, m, 1 + k, 2), np.int64))
+        self.host[:, :, 0], self.host[:, :, 1:] = 0, (NAN_KEY, NO_INDEX)
+        self.first_index = 0  # Of the problem's first column, where B comes in pieces.
+
+    @staticmethod
+    def nbytes(rows: int, k: int) -> int:
+        """With what sorting it takes."""
+        return 3 * rows * (1 + k) * 16
+
+    def offer(self, window: Window, scores: Array, columns: Array) -> None:
+        """Merge candidates [batches, rows, any] into the window's rows. A column of −1 is none."""
+        batches, rows, _ = window
+        entries = self.host[batches.start : batches.stop, rows.start : rows.stop, 1:]
+        offered = np.stack([keys_of(scores), columns.astype(np.int64) + self.first_index], axis=-1)
+        offered[columns < 0] = NAN_KEY, NO_INDEX
+        best = _best_first(np.concatenate([entries, offered], axis=2))
+        entries[...] = best[:, :, entries.shape[2] - 1 :: -1]
+
+    def write(self, values: Array, indices: Array) -> None:
+        best = _best_first(self.host[:, :, 1:]).reshape(*values.shape, 2)
+        keys, indices[...] = best[..., 0], best[..., 1]
+        scores = _flip(keys).view(np.float64)
+        scores[keys == NAN_KEY] = np.nan
+        values[...] = scores
+
+
+def _best_first(entries: Array) -> Array:
+    order = np.lexsort((entries[..., 1], ~entries[..., 0]))
+    return np.take_along_axis(entries, order[..., None], axis=2)
