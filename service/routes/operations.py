@@ -25,11 +25,12 @@ async def run(exchange: Exchange) -> ASGIApp:
     call = await exchange.read()
     decoded = time.perf_counter()
     verdict = await exchange.judge(call)
-    plan, out = verdict.accepted()
+    plan, _ = verdict.accepted()
     call.require_data()
     accept = exchange.headers.get(b"accept", b"")
-    media_type = reply_form(accept, exchange.form.media_type, out.dtype)
-    exchange.reservation.add(out.nbytes + plan.scratch_bytes, "the result and scratch")
+    dtypes = [spec.dtype for spec in verdict.outputs.values()]
+    media_type = reply_form(accept, exchange.form.media_type, *dtypes)
+    exchange.reservation.add(verdict.memory_bytes, "the result and scratch")
 
     job = exchange.scheduler.run_inline(verdict, call.arrays, exchange.deadline)
     if job is None:
@@ -41,7 +42,8 @@ async def run(exchange: Exchange) -> ASGIApp:
         "compute": job.seconds,
         "estimate": plan.seconds,
     }
-    return result_reply(job.result, media_type, plan.kernel.engine.name, plan.kernel.name, seconds)
+    facts = {"engine": plan.kernel.engine.name, "kernel": plan.kernel.name}
+    return result_reply(job.results, media_type, facts, seconds)
 
 
 async def validate(exchange: Exchange) -> ASGIApp:

@@ -51,8 +51,11 @@ def request_form(headers: Mapping[bytes, bytes]) -> Form:
 
 
 @lru_cache(256)
-def reply_form(accept: bytes, request_type: str, dtype: str) -> str:
-    """The form that `accept` weighs highest; then the one it names most exactly; then ours."""
+def reply_form(accept: bytes, request_type: str, *dtypes: str) -> str:
+    """The form that `accept` weighs highest; then the one it names most exactly; then ours.
+
+    There is a dtype for each tensor of the reply.
+    """
     weights = _weights(accept) if accept.strip() else {"*/*": 1.0}
 
     def merit(media_type: str) -> tuple[float, int]:
@@ -61,11 +64,13 @@ def reply_form(accept: bytes, request_type: str, dtype: str) -> str:
                 return weights[pattern], -vagueness
         return 0.0, 0
 
-    able = [each for each in REPLIES[request_type] if each != npy.MEDIA_TYPE or npy.can_hold(dtype)]
+    fits_npy = len(dtypes) == 1 and npy.can_hold(dtypes[0])
+    able = [each for each in REPLIES[request_type] if each != npy.MEDIA_TYPE or fits_npy]
     best = max(able, key=merit)
     if merit(best)[0] > 0:
         return best
-    message = f"Accept is {show(accept.decode('latin-1'))}; {dtype} comes as {one_of(able)}"
+    result = dtypes[0] if len(dtypes) == 1 else f"a result of {len(dtypes)} tensors"
+    message = f"Accept is {show(accept.decode('latin-1'))}; {result} comes as {one_of(able)}"
     raise HttpError("accept.unmet", message, "Accept")
 
 

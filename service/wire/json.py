@@ -8,7 +8,7 @@ import json
 import json.decoder
 import json.scanner
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 import orjson
 
 from engines.ops.dtypes import Array, name_of
+from engines.ops.request import Arrays
 from service.errors import unreadable
 
 MEDIA_TYPE = "application/json"
@@ -69,17 +70,24 @@ def _parse_array(position: tuple[str, int], scan_once: Any) -> Any:
     return json.decoder.JSONArray(position, scan_once)  # type: ignore[attr-defined]
 
 
-def is_one_piece(array: Array) -> bool:
-    return _weight(array.shape) <= PIECE_VALUES
+def is_one_piece(*arrays: Array) -> bool:
+    return sum([_weight(array.shape) for array in arrays]) <= PIECE_VALUES
 
 
-def write_result(array: Array, engine: str, kernel: str) -> Iterator[bytes]:
-    description = orjson.dumps({"dtype": name_of(array.dtype), "shape": array.shape})
-    yield b'{"out":' + description[:-1] + b',"data":'
+def write_results(results: Arrays, facts: Mapping[str, object]) -> Iterator[bytes]:
+    """One object, with the results by name and then the facts."""
+    for place, (name, array) in enumerate(results.items()):
+        yield (b"," if place else b"{") + orjson.dumps(name) + b":"
+        yield from write_tensor(array)
+    yield b"," + orjson.dumps(facts)[1:]
+
+
+def write_tensor(array: Array) -> Iterator[bytes]:
+    yield orjson.dumps({"dtype": name_of(array.dtype), "shape": array.shape})[:-1] + b',"data":'
     if array.dtype.kind == "c":
         array = array[..., np.newaxis].view(np.float32)
     yield from _write_nested(array)
-    yield b"}," + orjson.dumps({"engine": engine, "kernel": kernel})[1:]
+    yield b"}"
 
 
 def _weight(shape: tuple[int, ...]) -> int:

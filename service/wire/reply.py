@@ -6,35 +6,36 @@ import numpy as np
 from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engines.ops.dtypes import Array
+from engines.ops.request import Arrays
 from service.wire import json, npy, safetensors
 
 JOINED_UP_TO_BYTES = 32 << 10  # Below this, a copy costs less than another write.
 
-_HEADERS = {npy.MEDIA_TYPE: npy.header, safetensors.MEDIA_TYPE: safetensors.header}
-
 
 def result_reply(
-    result: Array, media_type: str, engine: str, kernel: str, seconds: Mapping[str, float]
+    results: Arrays, media_type: str, facts: Mapping[str, object], seconds: Mapping[str, float]
 ) -> ASGIApp:
+    """Each of the `facts` becomes a `Gemm-` header, and in JSON a field too."""
     timing = ", ".join([f"{name};dur={value * 1000:.4f}" for name, value in seconds.items()])
-    headers = {
-        "content-type": media_type,
-        "gemm-engine": engine,
-        "gemm-kernel": kernel,
-        "server-timing": timing,
-    }
+    headers = {f"gemm-{name}": str(value) for name, value in facts.items()}
+    headers |= {"content-type": media_type, "server-timing": timing}
     if media_type == json.MEDIA_TYPE:
-        pieces = json.write_result(result, engine, kernel)
-        if json.is_one_piece(result):
+        pieces = json.write_results(results, facts)
+        if json.is_one_piece(*results.values()):
             return _Reply(headers, b"".join(pieces))
         return StreamingResponse(pieces, headers=headers)  # Which writes them on another thread.
-    header = _HEADERS[media_type](result.dtype, result.shape)
-    if result.nbytes <= JOINED_UP_TO_BYTES:
-        return _Reply(headers, header + result.tobytes())
+    if len(results) > 1:  # With the widest elements first, every tensor is aligned.
+        results = dict(sorted(results.items(), key=lambda item: -item[1].itemsize))
+    arrays = list(results.values())
+    if media_type == npy.MEDIA_TYPE:
+        header = npy.header(arrays[0].dtype, arrays[0].shape)
+    else:
+        header = safetensors.header(*[(name, x.dtype, x.shape) for name, x in results.items()])
+    if sum([array.nbytes for array in arrays]) <= JOINED_UP_TO_BYTES:
+        return _Reply(headers, b"".join([header, *[array.tobytes() for array in arrays]]))
     # uvloop writes from a view without copying it. The empty last piece waits until the socket has
     # taken the data, so that the result counts against the memory budget for as long as it lives.
-    return _Reply(headers, header, result.reshape(-1).view(np.uint8).data, b"")
+    return _Reply(headers, header, *[x.reshape(-1).view(np.uint8).data for x in arrays], b"")
 
 
 class _Reply:

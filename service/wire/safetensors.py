@@ -128,9 +128,13 @@ def _document(metadata: object) -> bytes | None:
 
 
 @lru_cache(256)
-def header(dtype: np.dtype[Any], shape: Shape) -> bytes:
-    """What comes before the data of a file whose one tensor is `out`."""
-    offsets = (0, math.prod(shape) * dtype.itemsize)
-    text = orjson.dumps({"out": {"dtype": _CODES[dtype], "shape": shape, "data_offsets": offsets}})
+def header(*tensors: tuple[str, np.dtype[Any], Shape]) -> bytes:
+    """What comes before the data of these named tensors, which follows in their order."""
+    entries, start = {}, 0
+    for name, dtype, shape in tensors:
+        end = start + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
+        start = end
+    text = orjson.dumps(entries)
     text += b" " * (-(PREFIX_BYTES + len(text)) % memory.ALIGNMENT)
     return len(text).to_bytes(PREFIX_BYTES, "little") + text
