@@ -47,6 +47,7 @@ class Job:
         self.results = {"out": self.result}
         self.phases = NO_PHASES
         self._spec, self._computed = out, 0
+        self._windows: Iterator[_Turn]
         problem = plan.problem
         if top_k := getattr(problem, "top_k", 0):
             self.results = {"values": self.result, "indices": memory.empty(out.shape, "int64")}

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import pyopencl as cl
 
 from engines import memory
-from engines.job import Job
 from engines.kernel import Kernel, Plan, Window
 from engines.opencl.acl import DEFAULT_SIZE, GROUP_M, GROUP_N, AclKernel
 from engines.opencl.cost import EPILOGUE_DEPTH, Pace, Rates, Shape
@@ -43,7 +42,7 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
         m, n = DEFAULT_SIZE * GROUP_M * device.units, DEFAULT_SIZE * GROUP_N * crowd
         return _time(kernel.estimate(_product(m, n, depth))[0])
 
-    def pace(alone: Job, crowded: Job) -> Pace:
+    def pace(alone: Timing, crowded: Timing) -> Pace:
         steps = depth + EPILOGUE_DEPTH
         return Pace(alone.phases.kernel / steps, crowded.phases.kernel / steps / CROWD)
 

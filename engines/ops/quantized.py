@@ -69,7 +69,8 @@ class Format:
         scales = (np.abs(x).max(axis=1) / greatest).astype(DTYPES[self.scale_dtype].numpy)
         x /= scales.astype(np.float32)[:, None]
         x[np.isnan(x)] = 0  # Zeros; or a group with NaN or infinity, whose scale then gives NaN.
-        rows = np.rint(x, out=x).clip(-greatest, greatest, out=x).astype(np.int8).view(np.uint8)
+        np.rint(x, out=x).clip(-greatest, greatest, out=x)
+        rows: Array = x.astype(np.int8).view(np.uint8)
         if self.per_byte == 2:
             rows = rows[:, ::2] & 15 | rows[:, 1::2] << 4
         target[..., : self.scales_bytes] = scales.view(np.uint8).swapaxes(0, 1)

@@ -17,6 +17,7 @@ _PATTERN_LENGTH = 65521  # A prime, so that rows differ. Drawing every value wou
 
 
 class Timing(NamedTuple):
+    plan: Plan[Any, Any]
     seconds: float
     phases: Phases
 
@@ -54,7 +55,7 @@ def time_plan(plan: Plan[Any, Any], repeat: int) -> Timing:
         operands = {name: Operand(array) for name, array in arrays.items()}
         job = Job.of(plan, operands, resolution.out)
         job.finish()
-        jobs.append(Timing(job.seconds, job.phases))
+        jobs.append(Timing(plan, job.seconds, job.phases))
         del job  # So that the next run reuses its result's pages, as a server's would.
     median = statistics.median_low(job.seconds for job in jobs[1:])
     return next(job for job in jobs[1:] if job.seconds == median)
