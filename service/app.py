@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import cache, partial
 
 from fastapi import FastAPI, Request
@@ -19,17 +19,21 @@ from service.reference.document import openapi_document
 from service.routes import operations, status
 from service.scheduling.scheduler import Scheduler
 from service.settings import Settings
+from service.store.store import Store
+
+HOUSEKEEPING_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
 
 def create_app(settings: Settings) -> ASGIApp:
     scheduler = Scheduler(settings)
+    store = Store(settings)
     api = FastAPIOffline(
         title="gemm-service",
         redoc_url=None,
         static_url=ASSETS_PATH,
-        lifespan=partial(_lifespan, scheduler),
+        lifespan=partial(_lifespan, scheduler, store),
         exception_handlers={HttpError: _refuse, HTTPException: _refuse_route},
     )
     api.include_router(status.router(scheduler))
@@ -55,9 +59,11 @@ def _with_shortcuts(api: FastAPI, endpoints: Mapping[str, ASGIApp]) -> ASGIApp:
 
 
 @asynccontextmanager
-async def _lifespan(scheduler: Scheduler, api: FastAPI) -> AsyncIterator[None]:
+async def _lifespan(scheduler: Scheduler, store: Store, api: FastAPI) -> AsyncIterator[None]:
     opening = asyncio.create_task(_open(scheduler))  # The port answers meanwhile.
+    housekeeping = asyncio.create_task(_keep_house(store))
     yield
+    housekeeping.cancel()
     opening.cancel()
     scheduler.close()
 
@@ -68,6 +74,13 @@ async def _open(scheduler: Scheduler) -> None:
     except Exception:
         log.exception("The engines could not be opened")
         os._exit(1)  # A graceful exit would wait for the requests that wait for the engines.
+
+
+async def _keep_house(store: Store) -> None:
+    while True:
+        with suppress(HttpError):  # The store has logged it.
+            await asyncio.to_thread(store.keep_house)
+        await asyncio.sleep(HOUSEKEEPING_SECONDS)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -70,7 +70,9 @@ def _parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
     )
     for name, field in Settings.model_fields.items():
-        if name != "api_key":  # Any user of the machine can read a command line.
+        if field.annotation is bool:
+            command.add_argument(_flag(name), action="store_true", help=field.description)
+        elif name != "api_key":  # Any user of the machine can read a command line.
             metavar = name.rpartition("_")[2].upper()
             command.add_argument(_flag(name), metavar=metavar, help=field.description)
     return parser

@@ -37,18 +37,28 @@ _RETRY = {"Retry-After": "1"}
 CODES = {
     "body.unreadable": Code(400, "The body is not what its Content-Type says."),
     "key.invalid": Code(401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}),
+    "store.read_only": Code(403, "The server, or its data folder, is read-only."),
+    "tensor.unknown": Code(404, "No tensor is stored under that name."),
     "route.unknown": Code(404, "There is no such route."),
     "route.method": Code(405, "The route does not take that method."),
     "accept.unmet": Code(406, "No form that Accept allows can hold the result."),
     "body.timeout": Code(408, "The body did not arrive in time.", {"Connection": "close"}),
+    "tensor.damaged": Code(409, "A file of the stored tensor is missing or damaged."),
+    "tensor.format": Code(409, "A newer version of the server stored the tensor."),
+    "etag.mismatch": Code(412, "The stored tensor is not the version that the request names."),
     "body.too_large": Code(413, "The body, or a benchmark's operands, pass the size limit."),
     "memory.too_large": Code(413, "The request alone needs more than the memory budget."),
     "body.type": Code(415, "The Content-Type or Content-Encoding is not one the route reads."),
+    "tensor.name": Code(422, "A tensor cannot have that name."),
+    "tensor.dtype": Code(422, "The store has no such dtype."),
+    "rows.mismatch": Code(422, "Appended rows differ from the tensor in dtype or shape."),
     "server.fault": Code(500, "A defect of the server. Its log has the details."),
     "server.starting": Code(503, "The engines are still being opened.", _RETRY),
     "server.full": Code(503, "Other requests hold the memory budget.", _RETRY),
     "device.failed": Code(503, "A device or its driver failed.", _RETRY),
+    "store.failed": Code(503, "The data folder's disk failed.", _RETRY),
     "timeout": Code(504, "`timeout_ms` passed before the work was done."),
+    "store.full": Code(507, "The disk, or the store's budget, has no room."),
 }
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
+import platformdirs
 from pydantic import ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -13,12 +14,12 @@ Bytes = Annotated[ByteSize, Field(gt=0)]
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def _half_of_memory() -> ByteSize:
+def _memory() -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # Absent, or "max".
             limits.append(int(Path(path).read_text()))
-    return ByteSize(min(limits) // 2)
+    return min(limits)
 
 
 class Settings(BaseSettings):
@@ -32,6 +33,8 @@ class Settings(BaseSettings):
     """The port to listen on."""
     data_dir: Path | None = None
     """The folder for what the server keeps."""
+    read_only: bool = False
+    """Refuse every change to stored tensors."""
     cache_dir: Path | None = None
     """The folder for compiled code and measured rates."""
     threads: int | None = Field(default=None, ge=1, le=1024)
@@ -42,14 +45,30 @@ class Settings(BaseSettings):
     """The largest request body."""
     max_result_bytes: Bytes = ByteSize(2 << 30)
     """The largest result."""
-    max_memory_bytes: Bytes = Field(default_factory=_half_of_memory)
+    max_memory_bytes: Bytes = Field(default_factory=lambda: ByteSize(_memory() // 2))
     """What all requests in progress may hold together."""
+    max_upload_bytes: Bytes = ByteSize(256 << 30)
+    """The largest tensor or checkpoint that one request stores."""
+    max_store_bytes: Bytes | None = None
+    """What all stored tensors may take together."""
+    max_prepared_bytes: Bytes = Field(default_factory=lambda: ByteSize(_memory() // 3))
+    """What packed and quantized forms of stored tensors may take in the host's memory."""
+    max_device_prepared_share: float = Field(default=0.75, ge=0, le=1)
+    """The share of a device's memory in which stored tensors may stay."""
+    merge_rows: int = Field(default=256, ge=0)
+    """The most rows in one product of merged requests. 0 turns merging off."""
     body_timeout_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
     """How long a body may take to arrive."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """At debug, every request is logged."""
 
     @property
+    def data_folder(self) -> Path:
+        return self.data_dir or platformdirs.user_data_path("gemm-service")
+
+    @property
     def engine_cache_dir(self) -> Path | None:
         """None leaves the choice to the engines, which take the user's cache folder."""
-        return self.cache_dir or (self.data_dir and self.data_dir / "cache")
+        if self.cache_dir or self.read_only:
+            return self.cache_dir
+        return self.data_dir and self.data_dir / "cache"

@@ -22,23 +22,32 @@ def free_port():
 
 
 @contextmanager
-def serve(*flags, env=None, until="/readyz", command=(sys.executable, "-m", "service"), cwd=ROOT):
-    """Yield the URL of a server on a free loopback port, once `until` answers 200.
+def serve(*flags, **options):
+    """Yield the URL of a server that `launch` starts."""
+    with launch(*flags, **options) as (url, _):
+        yield url
 
-    `env` is added to this process's environment, and a value of None takes a variable out. Leaving
-    the block stops the server, and fails if it logged a traceback.
+
+@contextmanager
+def launch(*flags, env=None, until="/readyz", command=(sys.executable, "-m", "service"), cwd=ROOT):
+    """Yield the URL and process of a server on a free loopback port, once `until` answers 200.
+
+    `env` is added to this process's environment, and a value of None takes a variable out. The data
+    folder is a temporary one, unless `flags` or `env` name another. Leaving the block stops the
+    server, and fails if it logged a traceback.
     """
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    variables = {k: str(v) for k, v in (os.environ | (env or {})).items() if v is not None}
     arguments = [*command, "serve", "--host", "127.0.0.1", "--port", port, *flags]
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+    with tempfile.NamedTemporaryFile(suffix=".log") as log, tempfile.TemporaryDirectory() as data:
+        chosen = os.environ | {"GEMM_DATA_DIR": data} | (env or {})
+        variables = {name: str(value) for name, value in chosen.items() if value is not None}
         process = subprocess.Popen(
             list(map(str, arguments)), env=variables, cwd=cwd, stdout=log, stderr=log
         )
         try:
             _wait_for(url + until, process)
-            yield url
+            yield url, process
         finally:
             _stop(process)
             output = Path(log.name).read_text(errors="replace")

@@ -1,0 +1,1 @@
+"""Tensors on disk. docs/tensors.md describes the format."""

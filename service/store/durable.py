@@ -1,0 +1,67 @@
+"""Writes that survive a crash, and what a caller is told when the disk refuses one."""
+
+import errno
+import fcntl
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from service.errors import HttpError
+
+log = logging.getLogger(__name__)
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORBIDDEN = (errno.EROFS, errno.EACCES, errno.EPERM)
+
+
+@contextmanager
+def disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        log.error("The data folder failed: %s", error)
+        if error.errno in _FULL:
+            message = f"the data folder has no room ({error.strerror}); delete something first"
+            raise HttpError("store.full", message) from None
+        code = "store.read_only" if error.errno in _FORBIDDEN else "store.failed"
+        raise HttpError(code, f"the server cannot use its data folder: {error.strerror}") from None
+
+
+def sync(path: Path) -> None:
+    """Of a file's bytes, or of the names in a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def rename(source: Path, target: Path) -> None:
+    """Name what is already synced. Readers see the old target or the new one."""
+    source.replace(target)
+    sync(target.parent)
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync(path.parent)
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Holds between threads and between processes, and ends when its process does."""
+    with path.open("rb" if shared else "ab") as file:
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(file, kind if wait else kind | fcntl.LOCK_NB)
+        yield
