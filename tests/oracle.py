@@ -111,6 +111,27 @@ def assert_close(actual, exact, mass, sums_in):
     )
 
 
+def top_k(scores, k):
+    """Values and indices: largest first, ties to the lower index, NaN last."""
+    indices = np.argsort(-widen(scores), axis=-1, kind="stable")[..., :k]
+    return np.take_along_axis(scores, indices, axis=-1), indices
+
+
+@np.errstate(all="ignore")
+def dequantized(b, name):
+    """What a [K, N] matrix stands for once it is quantized, by the formula in the manual."""
+    greatest, depth, scale_dtype = {"int8": (127, len(b), "float32"), "int4": (7, 32, "bfloat16")}[
+        name
+    ]
+    out = np.empty(b.shape)
+    for first in range(0, len(b), depth):
+        group = b[first : first + depth].astype(np.float32)
+        scale = (abs(group).max(axis=0) / greatest).astype(numpy_dtype(scale_dtype))
+        integers = np.nan_to_num(np.rint(group / scale.astype(np.float32)))
+        out[first : first + depth] = integers.clip(-greatest, greatest) * widen(scale)
+    return out
+
+
 def wrap32(x):
     return x.astype(np.int32).astype(np.int64)
 

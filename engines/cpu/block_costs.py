@@ -1,5 +1,7 @@
 """What the busiest thread of a blocked kernel does in one window, in the units of costs.py."""
 
+import math
+
 from engines.cpu.arithmetic import packing_shift
 from engines.cpu.blocking import Blocks, Sharing
 from engines.cpu.blocks import STRIP_PITCH
@@ -12,14 +14,17 @@ from engines.ops.problem import IntegerEpilogue
 from engines.planner.tiling import ceil_div
 
 SUMS_IN_FLIGHT = 6  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
+BYTES_HIDDEN_BY_A_MAC = 2.5  # What memory delivers to a core in the time of one multiply-add.
 RING_CALLS = 40  # A chunk's four atomic operations on contended lines, in calls.
 
 
 class BlockCosts:
     """What does not depend on the sharing is counted once, since a window has dozens to price."""
 
-    def __init__(self, blocks: Blocks, window: Box, threads: int) -> None:
+    def __init__(self, blocks: Blocks, window: Box, threads: int, packing_share: float) -> None:
+        """`packing_share` is the part of packing B that is charged to this job."""
         self.blocks, self.window, self.threads = blocks, window, threads
+        self.packing_share = packing_share
         problem, arithmetic, (_, rows, columns) = blocks.problem, blocks.arithmetic, window
         self.strips = ceil_div(rows, TILE_ROWS)
         self.vectors = ceil_div(columns, arithmetic.words_per_vector)
@@ -34,11 +39,12 @@ class BlockCosts:
         self.footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
 
     def counts(self, sharing: Sharing) -> dict[str, float]:
-        (task, ring), (batches, rows, columns), threads = sharing, self.window, self.threads
+        (task, ring, _), (batches, rows, columns), threads = sharing, self.window, self.threads
         blocks, vectors = self.blocks, self.vectors
         problem, arithmetic, depth = blocks.problem, blocks.arithmetic, blocks.depth
         row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
-        panels, passes = ceil_div(vectors, ISA.tile_vectors), self.strips * column_tasks
+        column_blocks = ceil_div(columns, sharing.columns)
+        panels, passes = ceil_div(vectors, ISA.tile_vectors), self.strips * column_blocks
         macs = self.macs_per_step + self.sums_rows * passes * SUMS_IN_FLIGHT
         counts = self.finishing | {
             f"mac.{arithmetic.name}": macs * depth.total_steps,
@@ -47,7 +53,9 @@ class BlockCosts:
         }
 
         # A thread packs a block again for each of its tasks, unless its slot still holds it.
-        packings = row_tasks if depth.blocks > 1 else min(row_tasks, threads)
+        packings: float = row_tasks if depth.blocks > 1 else min(row_tasks, threads)
+        if blocks.prepared:
+            packings = self.packing_share
         b_steps = (1 if ring else packings) * depth.total_steps
         a_steps = blocks.packs_a * passes * depth.total_steps
         a_along, b_along = not problem.a.transposed, problem.b.transposed
@@ -60,11 +68,18 @@ class BlockCosts:
             counts["call"] += RING_CALLS * row_tasks * column_tasks * depth.blocks
 
         k = problem.sections * problem.k
-        a_bytes = column_tasks * rows * k * DTYPES[problem.a.dtype].size
-        b_bytes = (threads if ring else packings) * k * columns * DTYPES[problem.b.dtype].size
+        a_bytes = rows * k * DTYPES[problem.a.dtype].size
+        a_bytes *= 1 if blocks.prepared and 4 * a_bytes <= blocks.caches.l2 else column_blocks
+        b_bytes = problem.b.nbytes / problem.b.count * columns / problem.n
+        b_bytes *= threads if ring else packings
         sums_bytes = rows * vectors * depth.blocks * ISA.vector_bytes
         counts |= line_counts(blocks.caches, self.footprint, b_bytes, ".packed")
         counts |= line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
+        if blocks.prepared:
+            fetched = row_tasks * panels * depth.blocks * blocks.panel_bytes
+            hidden = macs * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
+            exposed = math.hypot(fetched, hidden) - hidden
+            counts |= line_counts(blocks.caches, self.footprint, exposed, ".prepared")
 
         tasks = ceil_div(batches, task[0]) * row_tasks * column_tasks
         share = batches * busiest_share(tasks * (depth.blocks if ring else 1), threads)

@@ -4,10 +4,10 @@
 that is transposed, must be widened, or has sections that are no whole number of words.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cache
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -16,18 +16,21 @@ from engines.cpu import walks
 from engines.cpu.arithmetic import Arithmetic, arithmetic_for, packing_shift
 from engines.cpu.block_costs import BlockCosts
 from engines.cpu.blocking import Blocks, Layout
-from engines.cpu.blocks import STRIP_PITCH
+from engines.cpu.blocks import PANEL_ROW_BYTES, STRIP_PITCH
+from engines.cpu.code import CACHE_LINE
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
 from engines.cpu.host import Box, CpuKernel, Program, Split
 from engines.cpu.machine import TILE_ROWS
 from engines.cpu.packing import PackAcross, PackAlong
 from engines.cpu.staging import staged, staged_stack, staging_counts
 from engines.cpu.tile import Tile
+from engines.cpu.weights import PackWeights
 from engines.cpu.work import Work
 from engines.kernel import Operand, Operands, Phases, Plan, Window
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
+from engines.ops.quantized import FORMATS
 from engines.planner.tiling import ceil_div
 
 
@@ -36,6 +39,7 @@ class Blocking(Split):
     layout: Layout
     ring: bool
     staged_a: Stack | None
+    form: Hashable  # The key of a prepared B.
 
 
 BlockedPlan = Plan[GemmProblem, Blocking]
@@ -61,14 +65,25 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         # Packing B again costs more than reading A again, so windows are tall.
         return TILE_ROWS, 4 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
 
+    def _packing_share(self, problem: GemmProblem) -> float:
+        if not problem.constant_b or problem.b.quantize:  # Widened, it would lose its point.
+            return 1.0
+        size = Blocks(problem, self.engine.caches, self.packs_a).prepared_bytes
+        return self.engine.preparing_share(problem, _packed_form(problem), size)
+
+    def prepares(self, problem: GemmProblem) -> bool:
+        return self._packing_share(problem) < 1
+
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Blocking]:
-        blocks, plain = Blocks(problem, self.engine.caches, self.packs_a), self._staged_a(problem)
-        costs, staging = BlockCosts(blocks, window, threads), staging_counts(problem, window, plain)
+        share, plain = self._packing_share(problem), self._staged_a(problem)
+        blocks = Blocks(problem, self.engine.caches, self.packs_a, prepared=share < 1)
+        costs = BlockCosts(blocks, window, threads, share)
+        staging, form = staging_counts(problem, window, plain), _packed_form(problem)
         for sharing in blocks.sharings(window, threads):
             layout = blocks.layout(sharing, window[1])
             yield Blocking(
                 sharing.task, costs.counts(sharing) | staging, layout.worker_bytes,
-                layout.shared_bytes, layout=layout, ring=sharing.ring, staged_a=plain,
+                layout.shared_bytes, layout=layout, ring=sharing.ring, staged_a=plain, form=form,
             )  # fmt: skip
 
     def copied_bytes(self, problem: GemmProblem) -> int:
@@ -86,11 +101,14 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         for name, value in blocking.layout._asdict().items():
             setattr(work, name, value)
 
-        work.tile = compiler.routine(Tile(arithmetic))
+        # With few strips, one line at each step would not fetch a prepared panel in time.
+        row_lines = ceil_div(PANEL_ROW_BYTES, CACHE_LINE)
+        hurried = plan.prepares and ceil_div(blocking.task[1], TILE_ROWS) < row_lines
+        work.tile = compiler.routine(Tile(arithmetic, row_lines if hurried else 1))
         self._choose_packers(work, problem, arithmetic)
         finish = finish_for(problem)
         work.finish = 0 if only_copies(finish) else compiler.routine(finish)
-        describe_epilogue(work, problem)
+        describe_epilogue(work, problem, compiler)
         constants = [*self._describe_zero_points(work, problem, arithmetic)]
         if problem.patches:
             for name, value in asdict(problem.patches).items():
@@ -99,7 +117,11 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             constants[-1][: problem.k] = problem.patches.fill
             work.convolving, work.padding = True, constants[-1].ctypes.data
             work.a_row_stride, work.a_runs[0] = a.columns * work.a_size, 0
-        body = compiler.loop(walks.walk_ring if blocking.ring else walks.walk_alone).address
+        walk = walks.walk_ring if blocking.ring else walks.walk_alone
+        if plan.prepares:
+            walk = walks.walk_prepared
+            compiler.loop(walks.prepare_all)  # Now, while the engine's lock is not held.
+        body = compiler.loop(walk).address
         return Program(body, work, tuple(constants))
 
     def _choose_packers(self, work: Work, problem: GemmProblem, arithmetic: Arithmetic) -> None:
@@ -107,7 +129,10 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         work.a_along, work.b_along = not problem.a.transposed, problem.b.transposed
         work.b_group = arithmetic.words_per_vector
         packer, lines = (PackAlong, work.b_group) if work.b_along else (PackAcross, columns)
-        work.pack_b = routine(packer(problem.b.dtype, arithmetic.b, depth, lines, columns))
+        if problem.b.quantize:
+            work.pack_b = routine(PackWeights(FORMATS[problem.b.quantize], columns))
+        else:
+            work.pack_b = routine(packer(problem.b.dtype, arithmetic.b, depth, lines, columns))
         if self.packs_a:
             packer, lines = (PackAlong, STRIP_PITCH) if work.a_along else (PackAcross, TILE_ROWS)
             work.pack_a = routine(packer(problem.a.dtype, arithmetic.a, depth, lines, STRIP_PITCH))
@@ -128,30 +153,29 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             yield ones
 
     def prepare(self, plan: BlockedPlan, b: Operand) -> None:
-        problem, work = plan.problem, Work.from_buffer_copy(plan.program.work)
+        problem, engine = plan.problem, self.engine
+        size = Blocks(problem, engine.caches, self.packs_a).prepared_bytes
 
         def pack() -> Operand:
-            panels = problem.b.count * ceil_div(problem.n, work.panel_columns)
-            packed = memory.empty((panels * work.k_blocks * work.panel_bytes,))
-            work.b, work.prepared = b.host.ctypes.data, packed.ctypes.data
+            work, packed = Work.from_buffer_copy(plan.program.work), memory.lasting(size)
+            work.b, work.prepared = memory.address(b.host), memory.address(packed)
             work.first_batch = work.first_row = work.first_column = 0
             work.batches, work.rows, work.columns = problem.b.count, 1, problem.n
-            self.engine.launch(
-                self.engine.compiler.loop(walks.prepare_all).address, work, plan.threads
-            )
+            work.task_columns = 4 * work.panel_columns
+            engine.launch(engine.compiler.loop(walks.prepare_all).address, work, plan.threads)
             return Operand(packed)
 
-        b.form(_packed_form(work), pack)
+        b.kept_form(engine.shelf, plan.detail.form, size, pack)
 
     def run(self, plan: BlockedPlan, operands: Operands, window: Window, out: Operand) -> Phases:
-        problem, body, work = plan.problem, plan.program.body, plan.program.work
-        work.prepared = 0
-        if isinstance(packed := operands["b"].forms.get(_packed_form(work)), Operand):
-            operands = {**operands, "prepared": packed}
-            body = self.engine.compiler.loop(walks.walk_alone).address
+        if plan.prepares:
+            operands = {
+                **operands,
+                "prepared": cast(Operand, operands["b"].forms[plan.detail.form]),
+            }
         if plain := plan.detail.staged_a:
-            operands = {**operands, "a": staged(operands["a"], problem.a, plain)}
-        return self.launch(plan, body, operands, window, out)
+            operands = {**operands, "a": staged(operands["a"], plan.problem.a, plain)}
+        return super().run(plan, operands, window, out)
 
 
 class Interleaved(_Blocked):
@@ -162,8 +186,11 @@ class Hybrid(_Blocked):
     name, packs_a = "hybrid", False
 
 
-def _packed_form(work: Work) -> tuple[object, ...]:
-    return "cpu", work.pack_b, work.k_block, work.section_block, work.needs_column_sums
+def _packed_form(problem: GemmProblem) -> tuple[object, ...]:
+    """All that the layout depends on, given B's bytes. N is left out, so pieces share the key."""
+    has_sums = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.a_zero_point
+    arithmetic = arithmetic_for(problem.a.dtype)
+    return "cpu", arithmetic.b, problem.b.transposed, problem.k, problem.sections, has_sums
 
 
 @cache

@@ -1,6 +1,6 @@
 """Block and task sizes for the blocked kernels, from the cache sizes, and the scratch they need."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +20,7 @@ L2_SHARE = 0.5  # For a block of B. Strips of A and of sums pass through the res
 FEWEST_PANELS = 3  # That a block has room for, so that a strip is fetched for several tiles.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 RING_ROWS = 256  # To a thread. With fewer, fetching a block from a distant core cannot be hidden.
+TASKS_PER_THREAD = 6  # With a prepared B. Each task begins with a block that was not prefetched.
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.
 
 
@@ -36,11 +37,18 @@ class Sharing(NamedTuple):
 
     task: Box
     ring: bool = False
+    block_columns: int = 0  # Where a task is several blocks of a prepared B.
+
+    @property
+    def columns(self) -> int:
+        """Of one block."""
+        return self.block_columns or self.task[2]
 
 
 class Layout(NamedTuple):
     """Fields of `Work`."""
 
+    block_columns: int
     k_block: int
     section_block: int
     k_blocks: int
@@ -61,6 +69,7 @@ class Blocks:
     problem: GemmProblem
     caches: Caches
     packs_a: bool
+    prepared: bool = False
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
@@ -84,7 +93,17 @@ class Blocks:
 
     @cached_property
     def sums_in_out(self) -> bool:
-        return DTYPES[self.problem.out_dtype].size == self.arithmetic.word_bytes
+        fits = DTYPES[self.problem.out_dtype].size == self.arithmetic.word_bytes
+        return fits and not self.problem.top_k
+
+    @property
+    def panel_bytes(self) -> int:
+        return (self.depth.steps + 1) * PANEL_ROW_BYTES
+
+    @property
+    def prepared_bytes(self) -> int:
+        panels = self.problem.b.count * ceil_div(self.problem.n, self.arithmetic.panel_columns)
+        return panels * self.depth.blocks * self.panel_bytes
 
     def sharings(self, window: Box, threads: int) -> Iterator[Sharing]:
         (batches, rows, columns), width = window, self.arithmetic.panel_columns
@@ -97,6 +116,9 @@ class Blocks:
         def height(parts: int) -> int:
             return balance(rows, min(ceil_div(strips, parts) * TILE_ROWS, tallest), TILE_ROWS)
 
+        if self.prepared:
+            yield from self._prepared_sharings(window, threads, widest, height)
+            return
         if threads == 1 or batches >= 4 * threads:
             task_batches = balance(batches, ceil_div(batches, 16 * threads))
             yield Sharing((task_batches, height(1), balance(panels, widest) * width))
@@ -108,12 +130,27 @@ class Blocks:
             chunk = ceil_div(strips, min(8 * threads, MAX_RING_CHUNKS)) * TILE_ROWS
             yield Sharing((1, chunk, balance(panels, widest) * width), ring=True)
 
+    def _prepared_sharings(
+        self, window: Box, threads: int, widest: int, height: Callable[[int], int]
+    ) -> Iterator[Sharing]:
+        (batches, rows, columns), width = window, self.arithmetic.panel_columns
+        panels = ceil_div(columns, width)
+        # Where A stays in L2 a block is one panel, and B is read straight through. Otherwise two
+        # blocks share the room of one, since the next is fetched while this one is in use.
+        a_bytes = rows * self.depth.total_steps * self.arithmetic.word_bytes
+        block = 1 if a_bytes <= self.caches.l2 * L2_SHARE / 2 else ceil_div(widest, 2)
+        parts = 1 if threads == 1 else ceil_div(TASKS_PER_THREAD * threads, batches)
+        task_batches = ceil_div(batches, 16 * threads)
+        for row_parts in {1, ceil_div(parts, ceil_div(panels, block)), ceil_div(parts, panels)}:
+            task_panels = balance(panels, ceil_div(panels, ceil_div(parts, row_parts)))
+            task = task_batches, height(row_parts), task_panels * width
+            yield Sharing(task, block_columns=balance(task_panels, block) * width)
+
     def layout(self, sharing: Sharing, window_rows: int) -> Layout:
         """A worker's scratch is [row sums][table][packed strips][slot][waiting sums]."""
-        ((_, rows, columns), ring), depth = sharing, self.depth
+        rows, columns, ring, depth = sharing.task[1], sharing.columns, sharing.ring, self.depth
         word, width = self.arithmetic.word_bytes, self.arithmetic.panel_columns
-        panel_bytes = (depth.steps + 1) * PANEL_ROW_BYTES
-        slot_bytes = columns // width * panel_bytes
+        slot_bytes = 0 if self.prepared else columns // width * self.panel_bytes
         strips = TRANSPOSED_STRIPS if self.problem.a.transposed else 1
         strip_bytes = round_up((depth.steps + 1) * STRIP_PITCH * word, CACHE_LINE) * self.packs_a
         strips_at = round_up(TABLE_AT + 8 * max(depth.sections * TILE_ROWS, width), CACHE_LINE)
@@ -123,7 +160,7 @@ class Blocks:
         own_bytes = sums_at + (rows if depth.blocks > 1 else TILE_ROWS) * row_bytes
         ring_bytes = RING_SLOTS * slot_bytes + (depth.blocks > 1) * window_rows * row_bytes
         return Layout(
-            depth.elements, depth.sections, depth.blocks, panel_bytes, slot_bytes, strip_bytes,
-            strips, self.sums_in_out, strips_at, slot_at, sums_at,
+            columns, depth.elements, depth.sections, depth.blocks, self.panel_bytes, slot_bytes,
+            strip_bytes, strips, self.sums_in_out, strips_at, slot_at, sums_at,
             round_up(own_bytes, 2 * CACHE_LINE), RING_AT + ring * ring_bytes,
         )  # fmt: skip

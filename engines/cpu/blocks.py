@@ -39,6 +39,9 @@ def pack_block(
     panel_stride: int,
 ) -> None:  # fmt: skip
     section, sections, first, k = k_range(work, k_index)
+    if work.b_quantized:
+        call(work.pack_b, b, work.b_column_stride, column, columns, first, k, target, panel_stride)
+        return
     steps, table = ceil_div(k, work.depth), own + TABLE_AT
     for each in range(sections):
         source = b + ((section + each) * work.k + first) * work.b_row_stride
@@ -120,7 +123,7 @@ def _pack_strip(
 @compiled
 def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) -> tuple[int, int]:
     """Where the next block of K lies in B, and its cache lines to a step; none if not worth it."""
-    if work.b_along or work.prepared or k_index == work.k_blocks - 1:
+    if work.b_along or work.b_quantized or work.prepared or k_index == work.k_blocks - 1:
         return 0, 0
     section, _, first, _ = k_range(work, k_index + 1)
     start = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
@@ -130,24 +133,26 @@ def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) 
 
 @compiled
 def multiply_block(
-    address: int, work: Any, own: int, block: int, panel_stride: int, partial_sums: int,
-    batch: int, k_index: int, first_row: int, row_count: int, column: int, columns: int,
+    address: int, work: Any, own: int, block: int, next_block: int, panel_stride: int,
+    partial_sums: int, batch: int, k_index: int, first_row: int, row_count: int, column: int,
+    columns: int,
 ) -> None:  # fmt: skip
     """Add the block's terms to a box of sums, and after the last block of K, finish the box.
 
-    Sums that cannot wait in `out` for the next block wait at `partial_sums`.
+    Sums that cannot wait in `out` for the next block wait at `partial_sums`. `next_block` is
+    the prepared block to fetch meanwhile, or 0.
     """
     section, sections, first, k = k_range(work, k_index)
     table, a = own + TABLE_AT, work.a + batch_offset(work.a_runs, batch)
     runs, steps, a_step = sections, ceil_div(k, work.depth), work.sum_size
     if work.pack_a:
         runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
-    stride = work.n * work.out_size if work.sums_in_out else work.task_columns * work.sum_size
-    panels = ceil_div(columns, work.panel_columns)
+    stride = work.out_row_stride if work.sums_in_out else work.block_columns * work.sum_size
+    strips, panels = ceil_div(row_count, TILE_ROWS), ceil_div(columns, work.panel_columns)
     a_ahead = 0 if work.pack_a else TILE_ROWS * work.a_row_stride
     b_next, lines_ahead = _next_block(work, batch, k_index, column, columns)
 
-    for strip in range(ceil_div(row_count, TILE_ROWS)):
+    for strip in range(strips):
         row, rows_left = first_row + strip * TILE_ROWS, row_count - strip * TILE_ROWS
         rows = min(TILE_ROWS, rows_left)
         _point_at_rows(work, table, a, row, rows, section, sections, first)
@@ -168,7 +173,10 @@ def multiply_block(
             # The last tiles fetch the next block's source, each a column of its cache lines.
             later = (ceil_div(rows_left, TILE_ROWS) - 1) * panels + index
             ahead, step = panel, 0
-            if later < lines_ahead:
+            if next_block:  # Each strip fetches its share of each panel.
+                step = ceil_div(PANEL_ROW_BYTES, strips)
+                ahead = next_block + index * panel_stride + strip * step * runs * steps
+            elif later < lines_ahead:
                 line, within_word = divmod(later, work.depth)
                 ahead = b_next + within_word * work.b_row_stride + line * CACHE_LINE
                 step = work.depth * work.b_row_stride

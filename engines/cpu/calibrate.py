@@ -13,6 +13,7 @@ from engines.cpu.host import Host, job_counts
 from engines.cpu.jit import Routine
 from engines.job import compile_plan
 from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, Mul
+from engines.ops.quantized import FormatName
 from engines.ops.request import Request, TensorSpec
 from engines.planner.choice import judge
 from engines.planner.probe import time_plan
@@ -56,6 +57,11 @@ def _product(m: int, n: int, k: int, dtype: str = "float32", **info: object) -> 
     return Request.of(config, {"a": TensorSpec(dtype, a), "b": TensorSpec(b_dtype, b)})
 
 
+def _stored(m: int, n: int, k: int, quantize: FormatName | None = None) -> Request:
+    b = TensorSpec("float32", (k, n), stored=True, quantize=quantize)
+    return Request.of(Gemm(), {"a": TensorSpec("float32", (m, k)), "b": b})
+
+
 def _probes(host: Host) -> Iterator[Request]:
     """Shapes in which different units dominate."""
     far = math.isqrt(min(host.caches.l3 * 2, 256 << 20) // 4)  # A square that outgrows L3.
@@ -75,6 +81,7 @@ def _probes(host: Host) -> Iterator[Request]:
         (1, far, far),
     ]:
         yield _product(*shape, transpose_b=True)
+    yield from (_stored(5, 1000, 900), _stored(3, far, far), _stored(2, 1500, 700, "int4"))
     yield _product(500, 130, 400, transpose_a=True)
     yield _product(600, 256, 32, activation="relu")
     yield _product(600, 256, 32, activation="gelu")

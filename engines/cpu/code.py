@@ -80,6 +80,15 @@ class Value:
     def __neg__(self) -> "Value":
         return Value(self.code, self.code.builder.fneg(self.ir)) if self.real else 0 - self
 
+    def __invert__(self) -> "Value":
+        return Value(self.code, self.code.builder.not_(self.ir))
+
+    def all(self) -> "Value":
+        """Whether a comparison holds in every lane."""
+        return Value(self.code, self.code.builder.bitcast(self.ir, ir.IntType(self.lanes))).equals(
+            -1
+        )
+
     def _with_element(self, element: Type) -> Type:
         return Vector(element, self.lanes) if isinstance(self.type, Vector) else element
 
@@ -94,7 +103,7 @@ class Value:
         if self.real:
             instruction = ("fpext" if wider else "fptrunc") if to_real else "fptosi"
         else:
-            instruction = "sitofp" if to_real else "trunc"
+            instruction = ("sitofp" if signed else "uitofp") if to_real else "trunc"
             if wider and not to_real:
                 instruction = "sext" if signed else "zext"
         return self.cast(instruction, element)
@@ -166,6 +175,10 @@ class Code:
         signature = ir.FunctionType(result, [each.type for each in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return Value(self, self.builder.call(function, [each.ir for each in arguments]))
+
+    def call_address(self, address: Value, *arguments: Value) -> None:
+        pointer = ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
+        self.builder.call(self.builder.inttoptr(address.ir, pointer), [x.ir for x in arguments])
 
     def lanewise(self, intrinsic: str, first: Value, *others: Value | float) -> Value:
         """Call an LLVM intrinsic whose operands and result share one type."""
@@ -269,6 +282,12 @@ class Code:
         else:
             bounce = cgutils.alloca_once_value(self.builder, value.ir)
             self._copy(pointer.ir, bounce, count, value.type)
+
+    def spill(self, value: Value) -> Value:
+        """Store a value on the stack, and return its address."""
+        slot = cgutils.alloca_once(self.builder, value.type)
+        self.builder.store(value.ir, slot)
+        return Value(self, self.builder.ptrtoint(slot, I64))
 
     def _copy(self, target: Any, source: Any, count: Value, kind: Type) -> None:
         cgutils.raw_memcpy(self.builder, target, source, count.ir, size_of(kind.element))

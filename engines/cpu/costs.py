@@ -35,6 +35,7 @@ UNITS = {
     # In `gemv`: vectors of B loaded, multiply-adds, elements of A broadcast, vectors of sums
     # stored, and dot products closed.
     "stream.load": Unit("mac", 1.0),
+    "stream.widen": Unit("mac", 0.8),  # In place of a load, for a weight-only B.
     "stream.mac": Unit("mac", 1.0),
     "stream.broadcast": Unit("mac", 2.0),
     "stream.sum": Unit("merge", 2.0),
@@ -58,6 +59,9 @@ UNITS = {
     # The same for strips of A and of sums, which tiles mostly hide.
     "line.l3.passing": Unit("transfer", 1.0),
     "line.memory.passing": Unit("transfer", 3.0),
+    # The same for a prepared B, as far as the tiles' prefetches cannot hide them.
+    "line.l3.prepared": Unit("transfer", 3.0),
+    "line.memory.prepared": Unit("transfer", 10.0),
     # Lines of a ring's slot, which come from another core.
     "line.shared": Unit("transfer", 12.0),
     # A window's Python, and bringing in other threads.

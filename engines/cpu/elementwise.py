@@ -48,7 +48,7 @@ class Multiply(Routine):
             (self.a, self.a_is_column, a, field(work, "a_row_stride")),
             (self.b, self.b_is_column, b, field(work, "b_row_stride")),
         ]
-        out_stride = field(work, "n") * DTYPES[self.out].size
+        out_stride = field(work, "out_row_stride")
         with code.loop(0, rows) as row:
             for first, rest in code.chunks(columns * elements.lanes_per_element(self.out), lanes):
                 x, y = (

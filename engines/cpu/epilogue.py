@@ -8,8 +8,9 @@ from engines.cpu import elements
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import F32, I32, I64, Code, Value, Vector
 from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as, store_as
-from engines.cpu.jit import Routine
+from engines.cpu.jit import Compiler, Routine
 from engines.cpu.native import call, compiled
+from engines.cpu.selection import ENTRY_BYTES, Selector, offer
 from engines.cpu.transcendental import math_for
 from engines.cpu.work import Work, batch_offset, field, out_address
 from engines.ops.activations import ACTIVATIONS
@@ -23,12 +24,13 @@ Loader = Callable[[str, str], Value]  # (operand, dtype) to the lanes that match
 class _Finish(Routine):
     """out[:rows, :columns] = epilogue(sums), where `column` is the first column's place in N.
 
-    `sums` may be `out` itself.
+    `sums` may be `out` itself. If `ranked`, a row of `out` is a heap to offer results to.
     """
 
     accumulator: str
     dtype: str
     bias: bool
+    ranked: bool
 
     def emit(
         self, code: Code, work: Value, sums: Value, sums_stride: Value, out: Value, c: Value,
@@ -36,8 +38,7 @@ class _Finish(Routine):
     ) -> None:  # fmt: skip
         element, width = STORAGE[self.accumulator], elements.lanes_per_element(self.accumulator)
         lanes = lanes_of(element)
-        out_stride = field(work, "n") * DTYPES[self.dtype].size
-        c_stride = field(work, "c_row_stride")
+        out_stride, c_stride = field(work, "out_row_stride"), field(work, "c_row_stride")
         starts = {
             name: field(work, name) + column * DTYPES[self.accumulator].size
             for name in ("bias", "multiplier", "shift")
@@ -45,6 +46,8 @@ class _Finish(Routine):
         apply = self._prepare(code, work)
         with code.loop(0, rows) as row:
             starts["sums"], starts["c"] = sums + row * sums_stride, c + row * c_stride
+            target = out + row * out_stride
+            selector = Selector(code, work, self.dtype, target) if self.ranked else None
             for first, rest in code.chunks(columns * width, lanes):
 
                 def load(name: str, dtype: str, first: Value = first, rest: Any = rest) -> Value:
@@ -52,7 +55,10 @@ class _Finish(Routine):
                         return broadcast_as(element, dtype, lanes, starts["c"], 0)
                     return load_as(STORAGE[dtype], dtype, lanes, starts[name], first, rest)
 
-                store_as(self.dtype, apply(load), out + row * out_stride, first, rest)
+                if selector:
+                    selector.select(apply(load), column + first, rest)
+                else:
+                    store_as(self.dtype, apply(load), target, first, rest)
 
     def _prepare(self, code: Code, work: Value) -> Callable[[Loader], Value]:
         """Read the scalars, ahead of the loops, and return what emits one vector of results."""
@@ -188,7 +194,7 @@ class SubtractZeroPoints(Routine):
 
 def finish_for(problem: GemmProblem) -> _Finish:
     epilogue = problem.epilogue
-    common = problem.accumulator, epilogue.dtype, epilogue.bias
+    common = problem.accumulator, epilogue.dtype, epilogue.bias, problem.top_k > 0
     if not isinstance(epilogue, FloatEpilogue):
         return IntegerFinish(*common, epilogue.stage)
 
@@ -202,15 +208,18 @@ def finish_for(problem: GemmProblem) -> _Finish:
 
 
 def only_copies(finish: _Finish) -> bool:
-    plain = finish.accumulator, finish.accumulator, False
+    plain = finish.accumulator, finish.accumulator, False, False
     return finish in (
         FloatFinish(*plain, None, None, False, "identity"),
         IntegerFinish(*plain, None),
     )
 
 
-def describe_epilogue(work: Work, problem: GemmProblem) -> None:
+def describe_epilogue(work: Work, problem: GemmProblem, compiler: Compiler) -> None:
     epilogue = problem.epilogue
+    if problem.top_k:
+        work.top_k, work.offer = problem.top_k, compiler.loop(offer).address
+        work.out_row_stride, work.out_size = (1 + problem.top_k) * ENTRY_BYTES, 0
     if isinstance(epilogue, FloatEpilogue):
         work.alpha_real, work.alpha_imaginary = epilogue.alpha.real, epilogue.alpha.imag
         work.beta_real, work.beta_imaginary = epilogue.beta.real, epilogue.beta.imag

@@ -8,11 +8,20 @@ from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
 from engines.cpu.machine import ISA
 from engines.cpu.staging import staged, staged_stack, staging_counts
-from engines.cpu.streaming import STREAM_ROWS, StreamAcross, StreamAlong, stream_depth, walk_streams
+from engines.cpu.streaming import (
+    STREAM_ROWS,
+    Stream,
+    StreamAcross,
+    StreamAlong,
+    stream_depth,
+    walk_streams,
+)
+from engines.cpu.weights import StreamWeights
 from engines.kernel import Operand, Operands, Phases, Plan, Window
 from engines.ops.configs import KernelInfo, LhsInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
+from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, round_up
 
@@ -45,15 +54,18 @@ class Gemv(CpuKernel[GemmProblem, Split]):
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:
         (batches, rows, columns), size = window, DTYPES[problem.accumulator].size
-        lanes, groups = ISA.vector_bytes // size, ceil_div(rows, STREAM_ROWS)
+        unit = PANEL_COLUMNS if problem.b.quantize else ISA.vector_bytes // size
+        groups = ceil_div(rows, STREAM_ROWS)
         # Across B, long runs of each row matter more than even shares, and the sums stay in L1.
-        wanted = threads * (8 if problem.b.transposed else 1)
+        wanted = threads * (8 if problem.b.transposed or problem.b.quantize else 1)
         widest = self.engine.caches.l1 // 2 // (min(rows, STREAM_ROWS) * size)
+        if groups > 1 and problem.b.quantize:  # The later rows find the panel in L2.
+            widest = unit
         parts = 1 if threads == 1 else ceil_div(wanted, batches * groups)
         task = (
             ceil_div(batches, 16 * threads),
             STREAM_ROWS * ceil_div(groups, ceil_div(16 * threads, batches)),
-            balance(columns, min(round_up(ceil_div(columns, parts), lanes), widest), lanes),
+            balance(columns, min(round_up(ceil_div(columns, parts), unit), widest), unit),
         )
         if (tasks := math.prod(map(ceil_div, window, task))) >= threads:
             share = batches * busiest_share(tasks, threads)
@@ -71,17 +83,22 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         lanes, groups = ISA.vector_bytes // size, ceil_div(rows, STREAM_ROWS)
         vectors, across = ceil_div(columns, lanes), ceil_div(columns, width)
         counts = finish_counts(problem, rows * vectors) or {"finish": rows * vectors}
-        if problem.b.transposed:
+        if problem.b.quantize:
+            loads = vectors * k
+            counts["stream.widen"] = groups * loads
+        elif problem.b.transposed:
             loads = columns * ceil_div(k, lanes)
             counts["stream.dot"] = rows * columns
         else:  # Sums are stored after each group of B's rows, and each element of A is broadcast.
             loads, passes = vectors * k, 1 + sum(divmod(k, stream_depth(min(rows, STREAM_ROWS))))
             counts |= {"stream.sum": rows * vectors * passes, "stream.broadcast": rows * k * across}
-        counts |= {"stream.load": groups * loads, "stream.mac": rows * loads}
+        counts["stream.load"] = 0 if problem.b.quantize else groups * loads
+        counts["stream.mac"] = rows * loads
         counts["call"] = 2 * groups * across
 
-        rereads = groups if k * width * size > caches.l2 else 1
-        moved = (rereads * columns + rows) * k * DTYPES[problem.a.dtype].size
+        column_bytes = problem.b.nbytes / (problem.b.count * problem.n)
+        rereads = groups if width * column_bytes > caches.l2 else 1
+        moved = rereads * columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
         return counts | line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
 
@@ -92,10 +109,13 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         epilogue, zero_points = problem.epilogue, (False, False)
         if isinstance(epilogue, IntegerEpilogue):
             zero_points = epilogue.a_zero_point, epilogue.b_zero_point
-        stream = StreamAlong if problem.b.transposed else StreamAcross
-        work.tile = compiler.routine(stream(problem.a.dtype, problem.b.dtype, *zero_points))
+        fields = problem.a.dtype, problem.b.dtype, *zero_points
+        stream: Stream = (StreamAlong if problem.b.transposed else StreamAcross)(*fields)
+        if problem.b.quantize:
+            stream = StreamWeights(*fields, FORMATS[problem.b.quantize])
+        work.tile = compiler.routine(stream)
         work.finish = compiler.routine(finish_for(problem))
-        describe_epilogue(work, problem)
+        describe_epilogue(work, problem, compiler)
         return Program(compiler.loop(walk_streams).address, work)
 
     def run(self, plan: GemvPlan, operands: Operands, window: Window, out: Operand) -> Phases:

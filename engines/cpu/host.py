@@ -19,6 +19,7 @@ from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import Problem
 from engines.planner.tiling import ceil_div, window_shape
+from engines.ranking import Ranking
 
 
 class Host(Engine):
@@ -94,7 +95,7 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
     def estimate(self, problem: ProblemT) -> Sequence[Plan[ProblemT, SplitT]]:
         """One plan for each count of threads that can be kept busy."""
         plans, tiles, rates = [], self.tiles(problem), self.engine.rates
-        whole = problem.batch, problem.m, problem.n
+        whole, prepares = (problem.batch, problem.m, problem.n), self.prepares(problem)
 
         def cycles(split: Split) -> float:
             return sum(rates.terms(split.counts))
@@ -110,8 +111,13 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
                     break
             terms = rates.terms(job_counts(problem, window, threads, split))
             scratch = split.shared_bytes + threads * split.worker_bytes + self.copied_bytes(problem)
-            plans.append(Plan(self, problem, tiles, threads, scratch, terms, window, split))
+            plans.append(
+                Plan(self, problem, tiles, threads, scratch, terms, window, split, prepares)
+            )
         return plans
+
+    def prepares(self, problem: ProblemT) -> bool:
+        return False
 
     def copied_bytes(self, problem: ProblemT) -> int:
         """Memory that a run needs beside the threads' scratch."""
@@ -120,6 +126,7 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
     def new_work(self, plan: Plan[ProblemT, SplitT]) -> Work:
         problem, split = plan.problem, plan.detail
         work = Work(m=problem.m, n=problem.n, out_size=DTYPES[problem.out_dtype].size)
+        work.out_row_stride = work.n * work.out_size
         work.task_batches, work.task_rows, work.task_columns = split.task
         work.shared_bytes, work.worker_bytes = split.shared_bytes, split.worker_bytes
         work.describe("a", problem.a)
@@ -129,11 +136,6 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
     def run(
         self, plan: Plan[ProblemT, SplitT], operands: Operands, window: Window, out: Operand
     ) -> Phases:
-        return self.launch(plan, plan.program.body, operands, window, out)
-
-    def launch(
-        self, plan: Plan[Any, Any], body: int, operands: Operands, window: Window, out: Operand
-    ) -> Phases:
         work = plan.program.work
         for name, operand in operands.items():
             setattr(work, name, memory.address(operand.host))
@@ -142,7 +144,9 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
             work.first_batch, work.first_row, work.first_column = (axis.start for axis in window)
             work.batches, work.rows, work.columns = map(len, window)
         work.out, work.packing_ticks = memory.address(out.host), 0
-        seconds = self.engine.launch(body, work, plan.threads)
+        if isinstance(out, Ranking):
+            work.first_index = out.first_index
+        seconds = self.engine.launch(plan.program.body, work, plan.threads)
         packing = work.packing_ticks * self.engine.team.tick_seconds
         return Phases(packing, 0.0, seconds - packing)
 

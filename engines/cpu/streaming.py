@@ -24,7 +24,7 @@ def stream_depth(rows: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Stream(Routine):
+class Stream(Routine):
     """sums[:rows, :columns] = A @ B over all of K, for up to STREAM_ROWS rows.
 
     `row` and `column` are the box's place in the output. `sums` has room for whole vectors.
@@ -48,7 +48,7 @@ class _Stream(Routine):
         for height in code.cases(rows, {count: count for count in range(1, STREAM_ROWS + 1)}):
             points = field(work, "a_zero_point") + row * 4
             lines = [
-                _Row(
+                Row(
                     a + a_stride * i,
                     sums + sums_stride * i,
                     code.load(I32, points, 4 * i) if self.a_zero_point else 0,
@@ -58,13 +58,13 @@ class _Stream(Routine):
             self._multiply(code, work, lines, b, b_points, columns)
 
     def _multiply(
-        self, code: Code, work: Value, rows: "list[_Row]", b: Value, b_points: Value, columns: Value
+        self, code: Code, work: Value, rows: "list[Row]", b: Value, b_points: Value, columns: Value
     ) -> None:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class _Row:
+class Row:
     a: Value
     sums: Value
     zero_point: Value | int
@@ -75,11 +75,11 @@ def _multiply_add(total: Value, x: Value, y: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class StreamAcross(_Stream):
+class StreamAcross(Stream):
     """For a row-major B: add several of its rows at a time into sums that wait in L1."""
 
     def _multiply(
-        self, code: Code, work: Value, rows: list[_Row], b: Value, b_points: Value, columns: Value
+        self, code: Code, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value
     ) -> None:
         vector, k, stride = self.vector, field(work, "k"), field(work, "b_row_stride")
         element, lanes, size = vector.element, vector.count, size_of(vector.element)
@@ -120,11 +120,11 @@ class StreamAcross(_Stream):
 
 
 @dataclass(frozen=True)
-class StreamAlong(_Stream):
+class StreamAlong(Stream):
     """For a transposed B: dot products of the rows with a few columns at a time."""
 
     def _multiply(
-        self, code: Code, work: Value, rows: list[_Row], b: Value, b_points: Value, columns: Value
+        self, code: Code, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value
     ) -> None:
         vector, k, stride = self.vector, field(work, "k"), field(work, "b_column_stride")
         element, lanes = vector.element, vector.count

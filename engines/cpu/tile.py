@@ -19,11 +19,12 @@ class Tile(Routine):
     vectors. There is a variant for every count of rows and of vectors, so edges waste no work, and
     nothing outside the tile is read from or written to `sums`.
 
-    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, and for a line of B
-    at each step, from `b_ahead` on and `b_ahead_step` bytes apart.
+    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, and for `b_lines`
+    lines of B at each step, from `b_ahead` on and `b_ahead_step` bytes apart.
     """
 
     arithmetic: Arithmetic
+    b_lines: int = 1
 
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
@@ -49,7 +50,8 @@ class Tile(Routine):
                     for start in starts:
                         code.prefetch(start, offset.value + a_ahead, level=2)
                     with code.loop(0, code.least(steps - first, line_steps)):
-                        code.prefetch(wanted.value, level=2)
+                        for line in range(self.b_lines):
+                            code.prefetch(wanted.value, line * CACHE_LINE, level=2)
                         self._step(code, totals, starts, offset.value, b.value)
                         offset.value += a_step
                         b.value += ISA.tile_vectors * ISA.vector_bytes

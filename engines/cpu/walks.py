@@ -66,20 +66,44 @@ def walk_alone(address: int, worker: int) -> int:
             break
         first_batch, batches, row, rows, column, columns = task_box(work, task)
         for batch in range(first_batch, first_batch + batches):
-            offset = batch_offset(work.b_runs, batch)
+            offset, slot = batch_offset(work.b_runs, batch), own + work.slot_at
             for k_index in range(work.k_blocks):
-                block, stride = own + work.slot_at, work.panel_bytes
-                if work.prepared:
-                    block, stride = _prepared_block(work, offset, k_index, column)
-                elif in_slot != (offset, k_index, column):
+                if in_slot != (offset, k_index, column):
                     in_slot, started = (offset, k_index, column), ticks() if worker == 0 else 0
-                    pack_block(work, own, work.b + offset, k_index, column, columns, block, stride)
+                    b = work.b + offset
+                    pack_block(work, own, b, k_index, column, columns, slot, work.panel_bytes)
                     if worker == 0:
                         work.packing_ticks += ticks() - started
                 multiply_block(
-                    address, work, own, block, stride, own + work.sums_at,
+                    address, work, own, slot, 0, work.panel_bytes, own + work.sums_at,
                     batch, k_index, row, rows, column, columns,
                 )  # fmt: skip
+    return 0
+
+
+def walk_prepared(address: int, worker: int) -> int:
+    """A task is several blocks wide, so that each block can be fetched during the one before."""
+    work = work_at(address)
+    own, tasks = own_scratch(work, worker), task_count(work)
+    while True:
+        task = claim(work)
+        if task >= tasks:
+            break
+        first_batch, batches, row, rows, first_column, columns = task_box(work, task)
+        stop = first_column + columns
+        for batch in range(first_batch, first_batch + batches):
+            offset = batch_offset(work.b_runs, batch)
+            for column in range(first_column, stop, work.block_columns):
+                beside = column + work.block_columns
+                for k_index in range(work.k_blocks):
+                    block, stride = _prepared_block(work, offset, k_index, column)
+                    after = block + work.panel_bytes
+                    if k_index == work.k_blocks - 1:
+                        after = _prepared_block(work, offset, 0, beside)[0] if beside < stop else 0
+                    multiply_block(
+                        address, work, own, block, after, stride, own + work.sums_at,
+                        batch, k_index, row, rows, column, min(beside, stop) - column,
+                    )  # fmt: skip
     return 0
 
 
@@ -131,7 +155,7 @@ def walk_ring(address: int, worker: int) -> int:
             wait_until_at_least(counter + PACKED, (lap + 1) * panels)
             wait_until_at_least(progress, index)
             multiply_block(
-                address, work, own, block, work.panel_bytes,
+                address, work, own, block, 0, work.panel_bytes,
                 partial_sums + row * work.task_columns * work.sum_size, batch, k_index,
                 work.first_row + row, min(work.task_rows, work.rows - row), column, columns,
             )  # fmt: skip

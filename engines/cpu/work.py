@@ -6,6 +6,7 @@ from typing import Any
 from engines.cpu.code import F64, I64, Value
 from engines.cpu.native import atomic_add, compiled, record_reader
 from engines.ops.problem import MAX_BATCH_RUNS, Stack
+from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 
 OPERANDS = ("a", "b", "c", "bias", "a_zero_point", "b_zero_point", "multiplier", "shift")
 
@@ -16,12 +17,15 @@ _INTEGERS = (
     # The problem. Strides are in bytes, and 0 along a broadcast axis.
     "m", "n", "k", "sections", "a_size", "b_size", "sum_size", "out_size",
     "a_row_stride", "a_column_stride", "b_row_stride", "b_column_stride",
-    "c_row_stride", "c_column_stride",
+    "c_row_stride", "c_column_stride", "out_row_stride", "b_quantized",
+    # With `top_k`, `out` is a ranking, whose rows have no columns.
+    "top_k", "first_index", "offer",
     # Patches, if `convolving`. `padding` is a section of the fill value.
     "convolving", "padding", "height", "width", "out_height", "out_width", "filter_height",
     "filter_width", "stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left",
     # Tasks and blocks.
-    "task_batches", "task_rows", "task_columns", "k_block", "section_block", "k_blocks",
+    "task_batches", "task_rows", "task_columns",
+    "block_columns", "k_block", "section_block", "k_blocks",
     "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
     "a_along", "b_along", "sums_in_out",
     # Offsets in a worker's scratch, which starts at shared_bytes + worker · worker_bytes.
@@ -49,6 +53,10 @@ class Work(ctypes.Structure):
 
     def describe(self, name: str, stack: Stack) -> None:
         """Fill in the strides of operand `name`, by its logical rows and columns."""
+        if stack.quantize:  # Only the first column of a panel has an address.
+            self.b_quantized = True
+            self.b_column_stride = FORMATS[stack.quantize].panel_bytes(stack.rows) // PANEL_COLUMNS
+            return
         matrix_bytes = stack.nbytes // stack.count
         size = matrix_bytes // (stack.rows * stack.columns)
         strides = [stack.columns * size * (stack.rows > 1), size * (stack.columns > 1)]
@@ -110,7 +118,7 @@ def task_box(work: Any, task: int) -> tuple[int, int, int, int, int, int]:
 
 @compiled
 def out_address(work: Any, batch: int, row: int, column: int) -> int:
-    return int(work.out + ((batch * work.m + row) * work.n + column) * work.out_size)
+    return int(work.out + (batch * work.m + row) * work.out_row_stride + column * work.out_size)
 
 
 @compiled

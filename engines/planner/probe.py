@@ -10,8 +10,10 @@ from engines import memory
 from engines.job import Job
 from engines.kernel import Operand, Phases, Plan
 from engines.ops.dtypes import DTYPES, Array
+from engines.ops.quantized import FORMATS
 from engines.ops.request import Request, TensorSpec
 from engines.ops.resolve import resolve
+from engines.shelf import Origin, Part, Segment
 
 _PATTERN_LENGTH = 65521  # A prime, so that rows differ. Drawing every value would take longer.
 
@@ -49,10 +51,18 @@ def time_plan(plan: Plan[Any, Any], repeat: int) -> Timing:
     request = plan.problem.request
     resolution = resolve(request)
     assert resolution.out is not None
-    arrays = resolution.bind(random_operands(request))
+    made = random_operands(request)
+    arrays = resolution.bind(made)
+    origin = Origin(Segment(made["b"]), Part(None, None))  # The first run prepares a constant B.
+    if (b := plan.problem.b).quantize:
+        weights = made["b"].reshape(b.rows, b.columns)
+        arrays["b"] = FORMATS[b.quantize].quantize(weights, memory.lasting(b.nbytes))
+    elif "b" not in arrays:
+        arrays["b"] = made["b"].reshape(b.shape)
     jobs = []
     for _ in range(1 + repeat):
         operands = {name: Operand(array) for name, array in arrays.items()}
+        operands["b"].origin = origin if plan.prepares else None
         job = Job.of(plan, operands, resolution.out)
         job.finish()
         jobs.append(Timing(plan, job.seconds, job.phases))

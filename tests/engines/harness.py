@@ -14,7 +14,7 @@ from tests import oracle
 
 ACL_LIMITS = {
     "a.dtype.unsupported", "a.rank", "b.rank", "c.3d_needs_broadcast", "c.dtype.mismatch",
-    "convolution.unsupported", "out.dtype.mismatch",
+    "convolution.unsupported", "out.dtype.mismatch", "b.dtype.mismatch", "b.quantize",
 }  # fmt: skip
 
 # The only reasons for which a kernel may turn down a request of this suite.
@@ -49,6 +49,10 @@ class Subject:
     prepared: bool = False  # B is stored, so it is prepared first.
 
     def results(self, kind, document, arrays):
+        return (job.result for job in self.jobs(kind, document, arrays))
+
+    def jobs(self, kind, document, arrays):
+        """Each is finished."""
         config = kind(**document, engine=self.engine, kernel=self.kernel)
         if self.prepared:
             arrays = arrays | {"b": stored(arrays["b"])}
@@ -64,7 +68,7 @@ class Subject:
             result = job.finish()
             assert (result.dtype.name, result.shape) == verdict.out[:2]
             assert plan.kernel.name == self.kernel, plan.kernel.engine.dropped
-            yield result
+            yield job
 
     def gemm(self, document=None, **arrays):
         document = document or {}

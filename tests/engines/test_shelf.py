@@ -1,0 +1,78 @@
+"""Prepared forms are made once for a segment, stay within their budget, and go with it."""
+
+import numpy as np
+import pytest
+
+from engines import tensors as tensors_module
+from engines.ops.configs import Gemm
+from engines.ops.request import Request
+from engines.shelf import Origin, Part, Segment, Shelf
+from engines.tensors import Stored
+from tests import oracle
+from tests.engines.harness import open_runtime, stored, tensors
+
+PACKING = Gemm(engine="cpu", kernel="hybrid", gemm_info={"transpose_b": True})
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    runtime, shelf = open_runtime("cpu"), Shelf(1 << 30)
+    monkeypatch.setattr(runtime, "shelf", shelf)
+    monkeypatch.setattr(runtime.engines[0], "shelf", shelf)
+    return runtime
+
+
+def test_the_form_unused_longest_is_evicted():
+    shelf, segment = Shelf(100), Segment(np.zeros(1))
+    origin, made = Origin(segment, Part(0, None)), []
+    for key, size in [("a", 40), ("b", 40), ("a", 40), ("c", 40), ("a", 40), ("huge", 101)]:
+        assert shelf.fetch(origin, key, size, lambda key=key: made.append(key) or key) == key
+    assert made == ["a", "b", "c", "huge"]
+    assert (sorted(segment.forms.values()), shelf.held) == (["a", "c"], 80)
+
+
+def test_an_append_prepares_only_its_own_rows(cpu):
+    x = tensors(a=(8, 32), b=(500, 32))
+    before = stored(x["b"][:400], (100,))
+    cpu.run(PACKING, a=x["a"], b=before)
+    after = Stored(x["b"].shape, (*before.segments, Segment(x["b"][400:])))
+    result = cpu.run(PACKING, a=x["a"], b=after)
+    assert (cpu.shelf.misses, cpu.shelf.hits) == (3, 2)
+    oracle.assert_close(result, *oracle.gemm({"gemm_info": {"transpose_b": True}}, **x), "float32")
+
+
+def test_forms_go_with_their_segment(cpu):
+    x = tensors(a=(8, 32), b=(500, 32))
+    table = stored(x["b"])
+    cpu.run(PACKING, a=x["a"], b=table)
+    assert cpu.shelf.held >= x["b"].nbytes
+    del table
+    assert cpu.shelf.held == 0
+
+
+def test_a_large_segment_is_prepared_in_pieces(cpu, monkeypatch):
+    monkeypatch.setattr(tensors_module, "PIECE_BYTES", 20_000)
+    x = tensors(a=(8, 32), b=(500, 32))
+    result = cpu.run(PACKING, a=x["a"], b=stored(x["b"]))
+    assert cpu.shelf.misses == 4
+    oracle.assert_close(result, *oracle.gemm({"gemm_info": {"transpose_b": True}}, **x), "float32")
+
+
+def test_a_table_past_the_budget_is_read_in_place(cpu):
+    cpu.shelf.limit = 50_000
+    x = tensors(a=(9, 32), b=(501, 32))
+    result = cpu.run(PACKING, a=x["a"], b=stored(x["b"], (200,)))
+    assert cpu.shelf.held == 0
+    oracle.assert_close(result, *oracle.gemm({"gemm_info": {"transpose_b": True}}, **x), "float32")
+
+
+def test_the_planner_knows_what_is_prepared(cpu):
+    x = tensors(a=(8, 300), b=(900, 300))
+    given = x | {"b": stored(x["b"])}
+
+    def packing(operands):
+        return cpu.judge(Request.of(PACKING, operands)).plans[0].terms.prepare
+
+    inline, unprepared = packing(x), packing(given)
+    cpu.run(PACKING, **given)
+    assert inline / 20 > unprepared > packing(given) == 0
