@@ -1,6 +1,7 @@
 """A server with tight limits, an API key and no OpenCL runtime."""
 
 import os
+import select
 import shutil
 import time
 from importlib.util import find_spec
@@ -67,6 +68,16 @@ def wait_for_status(http, status):
             return
         time.sleep(0.01)
     pytest.fail(f"never got {status}")
+
+
+def hang_up_once_memory_is_held(http, url, path, length, body):
+    """The probe may take the memory first. Then the request is refused, and is sent again."""
+    for _ in range(20):
+        with begun(url, path, UPLOAD | {"Content-Length": length}, body) as connection:
+            while not select.select([connection], [], [], 0.1)[0]:
+                if outer_product(http, 1000, 1000).status_code == 503:
+                    return
+    pytest.fail("the request never held its memory")
 
 
 @pytest.mark.parametrize("header", ["", "Bearer", "Bearer wrong", "Basic sésame", "sésame"])
@@ -144,15 +155,13 @@ def test_a_full_server_says_when_to_retry_and_recovers_from_a_hang_up(http, url)
 
 def test_an_upload_cut_short_leaves_nothing_behind(http, url):
     body = safetensors_file({"a": np.ones(900_000, np.float32), "b": np.ones(1, np.float32)})
-    with begun(url, "/v1/mul", UPLOAD | {"Content-Length": len(body)}, body[:-9]):
-        wait_for_status(http, 503)
+    hang_up_once_memory_is_held(http, url, "/v1/mul", len(body), body[:-9])
     wait_for_status(http, 200)
 
 
 def test_a_caller_that_hangs_up_gives_up_its_job(http, url):
     body = long_job(filter_size=400, out_size=800, channels=1)
-    with begun(url, "/v1/gemm", UPLOAD | {"Content-Length": len(body)}, body):
-        wait_for_status(http, 503)
+    hang_up_once_memory_is_held(http, url, "/v1/gemm", len(body), body)
     wait_for_status(http, 200)
 
 
