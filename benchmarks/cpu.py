@@ -25,6 +25,7 @@ from engines.ops.dtypes import Array
 from engines.ops.request import Request, TensorSpec
 from engines.planner.probe import random_array
 from engines.runtime import Runtime, default_cache_dir
+from engines.tensors import Tensors
 from tests.server import serve
 
 SQUARES = [(size, size, size) for size in (256, 512, 1024, 2048)]
@@ -43,7 +44,7 @@ def operands(m: int, n: int, k: int, a: str = "float32", b: str = "") -> dict[st
     return {name: random_array(spec) for name, spec in specs.items()}
 
 
-def ours(runtime: Runtime, config: Config, arrays: dict[str, Array], threads: int = 0) -> Timer:
+def ours(runtime: Runtime, config: Config, arrays: Tensors, threads: int = 0) -> Timer:
     verdict = runtime.judge(Request.of(config, arrays))
     plans = tuple(plan for plan in verdict.plans if threads in (0, plan.threads))
     verdict = replace(verdict, plans=plans)

@@ -1,53 +1,111 @@
-"""The machine's measured limit: float32 multiply-adds that touch no memory, on every thread."""
+"""The machine's measured limits, on every thread: multiply-adds that touch no memory, and reads."""
 
 import ctypes
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from benchmarks.turns import Timer
-from engines.cpu.code import F32, Code, Value, Variable, Vector
+from engines import memory
+from engines.cpu.arithmetic import Arithmetic, arithmetic_for
+from engines.cpu.code import CACHE_LINE, F32, Code, Value, Variable, Vector
 from engines.cpu.host import Host
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
+from engines.ops.dtypes import Array
 
 CHAINS = ISA.registers * 3 // 4
-LANES = ISA.vector_bytes // 4
-TURNS = 1 << 22
+TURNS = 1 << 20
+L3_MULTIPLE = 6
 
 
 @dataclass(frozen=True)
 class MultiplyAdds(Routine):
+    arithmetic: Arithmetic
     chains: int
 
     def emit(self, code: Code, cells: Value, turns: Value) -> None:
         x, y, *starts = (
-            code.load(Vector(F32, LANES), cells, i * ISA.vector_bytes)
+            code.load(self.arithmetic.vector, cells, i * ISA.vector_bytes)
             for i in range(2 + self.chains)
         )
         totals = [Variable(start) for start in starts]
         with code.loop(0, turns):
-            for total in totals:
-                total.value = code.lanewise("fmuladd", x, y, total.value)
+            before = [total.value for total in totals]
+            for i, total in enumerate(totals):
+                # Of two constants, LLVM would take the 16-bit product out of the loop.
+                factor = before[i - 1] if self.arithmetic.name == "int16" else x
+                total.value = self.arithmetic.multiply_add(total.value, factor, y)
         for i, total in enumerate(totals):
             code.store(total.value, cells, (2 + i) * ISA.vector_bytes)
 
 
-def peak_timer(host: Host, operations: float) -> Timer:
-    """A contender that does that many float32 operations at the machine's peak."""
-    address = host.compiler.routine(MultiplyAdds(CHAINS))
-    routine = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)
+@dataclass(frozen=True)
+class Read(Routine):
+    """Add up `size` bytes as several streams, which keep more requests in flight than one."""
+
+    streams: int
+
+    def emit(self, code: Code, start: Value, size: Value) -> None:
+        line, length = Vector(F32, CACHE_LINE // 4), size // self.streams
+        totals = [Variable(code.constant(line, 0)) for _ in range(self.streams)]
+        with code.loop(0, length, CACHE_LINE) as offset:
+            for i, total in enumerate(totals):
+                code.prefetch(start + length * i, offset + 4096, level=2)
+                total.value += code.load(line, start + length * i, offset)
+        code.store(sum((total.value for total in totals), code.constant(line, 0)) * 0, start)
+
+
+def _native(host: Host, routine: Routine) -> Callable[[int, int], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(host.compiler.routine(routine))
+
+
+def _total_rate(host: Host, rate: Callable[[int], float]) -> float:
+    with ThreadPoolExecutor(host.team.size) as threads:
+        return sum(threads.map(rate, range(host.team.size)))
+
+
+def peak_timer(host: Host, operations: float, dtype: str = "float32") -> Timer:
+    """A contender that does that many operations at the peak of the exact instructions for A."""
+    arithmetic = arithmetic_for(dtype)
+    routine = _native(host, MultiplyAdds(arithmetic, CHAINS))
 
     def rate(seed: int) -> float:
-        cells = np.random.default_rng(seed).uniform(-1, 1, (2 + CHAINS, LANES)).astype(np.float32)
+        count = (2 + CHAINS) * ISA.vector_bytes // arithmetic.word_bytes
+        cells = np.random.default_rng(seed).uniform(-1, 1, count)
+        cells = cells.astype(np.float64 if dtype == "float64" else np.float32)
         started = time.perf_counter()
         routine(cells.ctypes.data, TURNS)
-        return 2 * TURNS * CHAINS * LANES / (time.perf_counter() - started)
+        products = TURNS * CHAINS * arithmetic.words_per_vector * arithmetic.depth
+        return 2 * products / (time.perf_counter() - started)
 
-    def timer() -> float:
-        with ThreadPoolExecutor(host.team.size) as threads:
-            return operations / sum(threads.map(rate, range(host.team.size)))
+    return lambda: operations / _total_rate(host, rate)
 
-    return timer
+
+@cache
+def _far_memory(threads: int, size: int) -> Array:
+    parts = memory.lasting(threads * size).reshape(threads, size)
+    parts[...] = 0
+    return parts
+
+
+def bandwidth_timer(host: Host, size: float) -> Timer:
+    """A contender that reads that many bytes from memory, in the fastest of a few ways."""
+    parts = _far_memory(host.team.size, L3_MULTIPLE * host.caches.l3 // host.team.size >> 12 << 12)
+
+    def total_rate(streams: int) -> float:
+        routine = _native(host, Read(streams))
+
+        def rate(thread: int) -> float:
+            started = time.perf_counter()
+            routine(parts[thread].ctypes.data, parts.shape[1])
+            return float(parts.shape[1] / (time.perf_counter() - started))
+
+        return _total_rate(host, rate)
+
+    best = max((1, 4, 8), key=total_rate)
+    return lambda: size / total_rate(best)

@@ -1,0 +1,170 @@
+"""Stored weights beside oneDNN, onnxruntime and NumPy: `python -m benchmarks.layers [SECTION …]`.
+
+It needs the extra `peers`. Up to M = 16 every contender rotates through matrices that outgrow L3.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+from rich.table import Table
+
+from benchmarks import prepared_peers as peers
+from benchmarks.cpu import operands, ours
+from benchmarks.peak import bandwidth_timer, peak_timer
+from benchmarks.peers import give_numpy_its_best
+from benchmarks.turns import Timer, console, report, take_turns
+from engines.cpu.engine import CpuEngine
+from engines.ops.configs import Config, Gemm, GemmLowp
+from engines.ops.dtypes import Array
+from engines.ops.quantized import FormatName
+from engines.ops.request import TensorSpec
+from engines.planner.probe import random_array
+from engines.runtime import Runtime, default_cache_dir
+from engines.shelf import Segment
+from engines.tensors import Stored
+
+LAYERS = {  # N and K.
+    "BERT": [(768, 768), (3072, 768)],
+    "GPT-2": [(4800, 1600), (1600, 6400)],
+    "Llama": [(4096, 4096), (11008, 4096)],
+    "ResNet": [(1000, 2048)],
+    "odd": [(1203, 777)],
+}
+ROWS = {"M = 1": [1], "M = 4 to 16": [4, 16], "M ≥ 64": [64, 384]}
+TARGETS = {"M = 4 to 16": 1.25, "M ≥ 64": 1.0}
+RESNET_3X3 = [(56, 64), (28, 128), (14, 256), (7, 512)]  # An image's side, and its channels.
+L3_MULTIPLE = 3
+
+
+class Bench:
+    def __init__(self) -> None:
+        self.engine = CpuEngine(default_cache_dir())
+        self.runtime = Runtime([self.engine])
+        self.points: list[dict[str, object]] = []  # For the roofline.
+        torch.set_num_threads(self.engine.team.size)
+        console.print(f"{self.engine.device}; {give_numpy_its_best(self.engine.team.size)}")
+
+    def copies(self, b: Array, m: int = 1, shrink: int = 1) -> list[Array]:
+        wanted = L3_MULTIPLE * self.engine.caches.l3 * shrink
+        return [b, *(b.copy() for _ in range(wanted // b.nbytes if m <= 16 else 0))]
+
+    def ours(
+        self, config: Config, a: Array, weights: list[Array], quantize: FormatName | None = None,
+        **others: Array,
+    ) -> Timer:  # fmt: skip
+        tensors = [Stored(b.shape, (Segment(b),), quantize) for b in weights]
+        for b in tensors:
+            self.runtime.run(config, a=a, b=b, **others)
+        timers = [ours(self.runtime, config, {"a": a, "b": b, **others}) for b in tensors]
+        return lambda: sum(timer() for timer in timers) / len(timers)
+
+    def stored(self, dtype: str) -> None:
+        config, b_dtype = (GemmLowp(), "int8") if dtype == "uint8" else (Gemm(), dtype)
+        rivals = peers.peers_for(dtype)
+        names = "ours", *rivals
+        table = Table("M×N×K", *names, "× fastest", "of roofline", title=f"{dtype}, G op/s")
+        ratios, bandwidths = defaultdict(list), []
+        for group, (m, n, k) in _layer_shapes():
+            a, b = operands(m, n, k, dtype, b_dtype).values()
+            weights, operations = self.copies(b, m), 2 * m * n * k
+            timers = {"ours": self.ours(config, a, weights)}
+            timers |= {name: peer(a, weights) for name, peer in rivals.items()}
+            timers["memory"] = bandwidth_timer(self.engine, b.nbytes)
+            timers["peak"] = peak_timer(self.engine, operations, dtype)
+            seconds = take_turns(timers, rounds=3, turn=0.04, settle=0.06)
+            ratios[group].append(min(seconds[name] for name in rivals) / seconds["ours"])
+            floor = max(seconds["peak"], seconds["memory"] * (m <= 16))
+            bandwidths += [seconds["memory"] / seconds["ours"]] * (m == 1)
+            rates = {name: operations / each / 1e9 for name, each in seconds.items()}
+            self.points.append({"dtype": dtype, "shape": (m, n, k), "bytes": b.nbytes, **rates})
+            table.add_row(
+                f"{m}×{n}×{k}", *(f"{rates[name]:.1f}" for name in names),
+                f"{ratios[group][-1]:.2f}", f"{floor / seconds['ours']:.0%}",
+            )  # fmt: skip
+        console.print(table)
+        report("M = 1, share of the memory's bandwidth", geometric_mean(bandwidths), 0.9)
+        for group, each in ratios.items():
+            report(f"{group}, over the fastest peer", geometric_mean(each), TARGETS.get(group, 0.9))
+        report("The worst shape", min(map(min, ratios.values())), 0.9)
+
+    def weights(self) -> None:
+        a, b = operands(1, 4096, 4096).values()
+        formats: dict[str, FormatName | None] = {"float32": None, "int8": "int8", "int4": "int4"}
+        shrinks = {"float32": 1, "int8": 4, "int4": 7}
+        seconds = take_turns({
+            name: self.ours(Gemm(), a, self.copies(b, shrink=shrinks[name]), quantize)
+            for name, quantize in formats.items()
+        })  # fmt: skip
+        _show("1×4096×4096, weights well past L3", seconds)
+        for name, target in (("int8", 3), ("int4", 5)):
+            report(f"{name} over float32", seconds["float32"] / seconds[name], target)
+
+    def fused(self) -> None:
+        config, ratios = Gemm.model_validate({"gemm_info": {"activation": "gelu"}}), []
+        for m, n, k in [(128, 3072, 768), (384, 3072, 768), (512, 4096, 1024), (100, 1203, 777)]:
+            (a, b), bias = operands(m, n, k).values(), random_array(TensorSpec("float32", (n,)))
+            seconds = take_turns({
+                "ours": self.ours(config, a, [b], bias=bias),
+                "oneDNN": peers.onednn_products(a, [b], bias),
+                "onnxruntime": peers.onnxruntime_products(a, [b], bias),
+            })  # fmt: skip
+            ratios.append(_show(f"{m}×{n}×{k} with bias and GELU", seconds))
+        report("Bias and GELU, over the fastest peer", geometric_mean(ratios), 1.1)
+
+    def convolutions(self) -> None:
+        config = Gemm.model_validate({"gemm_info": {"convolution": {"padding": [1] * 4}}})
+        ratios = []
+        for count in (1, 8):
+            for side, channels in RESNET_3X3:
+                images = random_array(TensorSpec("float32", (count, side, side, channels)))
+                filters = random_array(TensorSpec("float32", (3, 3, channels, channels)))
+                timers = {"ours": self.ours(config, images, [filters])}
+                seconds = take_turns(timers | {"oneDNN": peers.onednn_convolution(images, filters)})
+                ratios.append(_show(f"3×3 over {list(images.shape)}", seconds))
+        report("ResNet-50's 3×3 convolutions, over oneDNN", geometric_mean(ratios), 0.9)
+
+    def batch(self) -> None:
+        arrays = {name: random_array(TensorSpec("float32", (10_000, 16, 16))) for name in "ab"}
+        timers = {"ours": ours(self.runtime, Gemm(), arrays), "bmm": peers.torch_batch(**arrays)}
+        report("Over torch.bmm", _show("10,000 products of 16³", take_turns(timers)), 1.5)
+
+
+def _layer_shapes() -> Iterator[tuple[str, tuple[int, int, int]]]:
+    sizes = [size for model in LAYERS.values() for size in model]
+    return ((group, (m, *size)) for group, rows in ROWS.items() for m in rows for size in sizes)
+
+
+def _show(title: str, seconds: Mapping[str, float]) -> float:
+    """Return the first contender's speed over the fastest of the others."""
+    console.print(
+        f"{title}: " + ", ".join(f"{x} {each * 1e3:.3f} ms" for x, each in seconds.items())
+    )
+    first, *others = seconds.values()
+    return min(others) / first
+
+
+def main() -> None:
+    sections = {x: partial(Bench.stored, dtype=x) for x in ("float32", "bfloat16", "uint8")}
+    sections |= {
+        x.__name__: x for x in (Bench.weights, Bench.fused, Bench.convolutions, Bench.batch)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", default=list(sections), metavar="|".join(sections))
+    parser.add_argument("--json", type=Path, help="write the points that benchmarks.roofline draws")
+    arguments, bench = parser.parse_args(), Bench()
+    for name in arguments.sections:
+        sections[name](bench)
+    if arguments.json:
+        arguments.json.write_text(
+            json.dumps({"device": bench.engine.device, "points": bench.points})
+        )
+
+
+if __name__ == "__main__":
+    main()
