@@ -87,6 +87,7 @@ def _probes(host: Host) -> Iterator[Request]:
     yield _product(600, 256, 32, activation="gelu")
     for dtype in ("float64", "complex64", "bfloat16", "uint8"):
         yield _product(360, 384, 512, dtype)
+    yield Request.of(Gemm(), dict.fromkeys("ab", TensorSpec("float32", (300, 20, 20))))
     for length in (4000, 40_000, 600_000):
         yield Request.of(Mul(), dict.fromkeys("ab", TensorSpec("float32", (length,))))
 

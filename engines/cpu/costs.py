@@ -40,6 +40,7 @@ UNITS = {
     "stream.broadcast": Unit("mac", 2.0),
     "stream.sum": Unit("merge", 2.0),
     "stream.dot": Unit("merge", 4.0),
+    "direct.mac": Unit("mac", 0.7),
     "multiply": Unit("mac", 2.0),
     # Vectors packed, and elements of A copied by NumPy.
     "pack.across": Unit("prepare", 3.0),

@@ -10,12 +10,13 @@ from engines.cpu import machine
 from engines.cpu.blocked import Hybrid, Interleaved
 from engines.cpu.calibrate import measure_rates
 from engines.cpu.costs import Rates
+from engines.cpu.direct import Direct
 from engines.cpu.elementwise import Elementwise
 from engines.cpu.gemv import Gemv
 from engines.cpu.host import Host
 from engines.planner.calibration import calibrated, fingerprint
 
-KERNELS = (Interleaved, Hybrid, Gemv, Elementwise)
+KERNELS = (Interleaved, Hybrid, Gemv, Direct, Elementwise)
 
 
 class CpuEngine(Host):

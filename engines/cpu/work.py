@@ -82,8 +82,9 @@ def field(work: Value, name: str) -> Value:
 def batch_offset(runs: Any, batch: int) -> int:
     offset = 0
     for run in range(0, 3 * MAX_BATCH_RUNS, 3):
-        if runs[run]:
-            offset += batch // runs[run] % runs[run + 1] * runs[run + 2]
+        if runs[run]:  # Mostly no division is needed, and one costs as much as a tiny product.
+            step = batch if runs[run] == 1 else batch // runs[run]
+            offset += (step if step < runs[run + 1] else step % runs[run + 1]) * runs[run + 2]
     return offset
 
 

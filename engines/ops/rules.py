@@ -42,6 +42,9 @@ RULES = {
     "a.rank": Rule("both", "`a` has at least one axis; for ACL's kernels, at most 4."),
     "b.rank": Rule("both", "`b` has at least one axis; for ACL's kernels, at most 3."),
     "convolution.unsupported": Rule("kernel", "The kernel can read K-sections."),
+    "b.in_place": Rule(
+        "kernel", "`direct`: `b` has the dtype of `a`, untransposed, in matrices of up to 32 KiB."
+    ),
     "convolution.rank": Rule("request", "`a` is `[batch, H, W, C]` and `b` is `[kh, kw, C, N]`."),
     "convolution.options": Rule("request", "A convolution has no transposes and no 3D fields."),
     "convolution.window": Rule("request", "The dilated filter fits inside the padded image."),

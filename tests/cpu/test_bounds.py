@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 
 from engines import memory
+from engines.ops.configs import Gemm
 from engines.ops.request import Request
 from engines.runtime import Runtime
-from tests.engines.harness import Subject, bytes_pair, tensors
+from tests import oracle
+from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
 SIZES = [(1, 1, 1), (7, 1, 9), (1, 9, 7), *((1 + n % 13, n, 1 + n * 5 % 67) for n in range(2, 132))]
 
@@ -52,6 +54,7 @@ def subject(request, cpu, monkeypatch):
     runtime = GuardedRuntime(cpu.engines)
     runtime.at_end = request.param
     monkeypatch.setattr(memory, "empty", lambda *args: guarded(*args, at_end=request.param))
+    monkeypatch.setattr(memory, "lasting", lambda size: memory.empty((size,)))
     return lambda kernel: Subject(runtime, "cpu", kernel)
 
 
@@ -59,7 +62,7 @@ def shapes(m, n, k, transposed):
     return {"a": (k, m), "b": (n, k)} if transposed else {"a": (m, k), "b": (k, n)}
 
 
-@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv"])
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv", "direct"])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16", "complex64"])
 def test_gemm(subject, kernel, dtype):
     for (m, n, k), transposed in product(SIZES, [False, True]):
@@ -76,6 +79,18 @@ def test_gemmlowp(subject, kernel):
         document = {"a_zero_point": [3] * m, "b_zero_point": [5] * n, "gemm_info": info}
         arrays = bytes_pair(*shapes(m, n, k, transposed).values())
         subject(kernel).gemmlowp(document, **arrays, bias=np.arange(n, dtype=np.int32))
+
+
+@pytest.mark.parametrize("kernel", ["hybrid", "gemv"])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_prepared_and_weight_only_b(subject, kernel, quantize):
+    for m, n, k in SIZES:
+        x = tensors(a=(m, k), b=(k, n))
+        expected = oracle.gemm(
+            {}, x["a"], oracle.dequantized(x["b"], quantize) if quantize else x["b"]
+        )
+        for result in subject(kernel).results(Gemm, {}, x | {"b": stored(x["b"], (), quantize)}):
+            oracle.assert_close(result, *expected, "float32")
 
 
 @pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])

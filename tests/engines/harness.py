@@ -19,6 +19,7 @@ ACL_LIMITS = {
 
 # The only reasons for which a kernel may turn down a request of this suite.
 LIMITS = {
+    "direct": {"a.dtype.unsupported", "b.in_place", "convolution.unsupported"},
     "gemv": {"a.dtype.unsupported", "convolution.unsupported"},
     "tensor_core": {"a.dtype.unsupported", "convolution.unsupported"},
     "native": ACL_LIMITS,

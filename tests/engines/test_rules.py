@@ -150,6 +150,7 @@ CASES = [
     ),
     ("top_k.range", "top_k", "N = 5", gemm({"top_k": 6})),
     ("top_k.range", "top_k", "N = 5", lowp({"top_k": 6})),
+    ("b.in_place", "b", "32768 bytes", gemm({"kernel": "direct"}, b=(4, 2049))),
     ("top_k.dtype", "top_k", "complex64", gemm({"top_k": 1}, "complex64")),
     ("b.dtype.mismatch", "b", "unless b is a stored", gemm(b=("float16", (4, 5)))),
     ("b.quantize", "b.quantize", "a matrix", gemm(b=("float32", (2, 4, 5), False, True, "int8"))),
