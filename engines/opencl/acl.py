@@ -1,7 +1,7 @@
 """ACL's kernels: `native` packs nothing, `reshaped_only_rhs` packs B, and `reshaped` both."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import product
 from typing import ClassVar, NamedTuple, TypeVar, cast
 
@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import acl_rules, arguments, mirrors
-from engines.opencl.base import Detail, DeviceKernel, addend_bytes
+from engines.opencl.base import Detail, DeviceKernel, check_plain_b
 from engines.opencl.cost import Load, Pace, Shape, Work, groups_of
 from engines.opencl.packing import NO_PACKING, Packed, Packing, build_packer
 from engines.opencl.pipeline import Buffer, Pipeline
@@ -38,10 +38,6 @@ class Blocks(NamedTuple):
     def packings(self) -> list[Packing]:
         return [packing for packing in (self.a, self.b) if packing]
 
-    @property
-    def buffer_sizes(self) -> list[int]:
-        return [size for packing in self.packings for size in packing.buffer_sizes]
-
 
 class AclPrograms(NamedTuple):
     multiply: Program
@@ -63,6 +59,7 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
         yield from acl_rules.check_operands(problem, self.name)
+        yield from check_plain_b(problem, self.name)
         yield from self._check(problem, *self._complete(problem))
 
     def estimate(self, problem: GemmProblem) -> list[AclPlan]:
@@ -78,13 +75,17 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
             groups = groups_of(shape, (1, m0 * GROUP_M, n0 * GROUP_N))
             return self.loop_work(problem, shape, groups, pace, depth)
 
-        pack_seconds = sum(
-            len(packing.buffer_sizes) * rates.part_seconds + packing.size / rates.packed_per_second
-            for packing in blocks.packings
+        def pack_seconds(packing: Packing | None) -> float:
+            if not packing:
+                return 0.0
+            commands = len(packing.buffer_sizes) * rates.part_seconds
+            return commands + packing.size / rates.packed_per_second
+
+        load = Load(
+            work, m0 * GROUP_M, n0 * GROUP_N, pack_seconds(blocks.a), pack_seconds(blocks.b)
         )
-        load = Load(work, m0 * GROUP_M, n0 * GROUP_N, addend_bytes(problem), pack_seconds)
         tiles = KernelInfo(name=self.name, lhs_info=lhs, rhs_info=rhs)
-        return [self.plan(problem, blocks, tiles, load, sum(blocks.buffer_sizes))]
+        return [self.plan(problem, blocks, tiles, load)]
 
     def build(self, problem: GemmProblem, config: Blocks) -> AclPrograms:
         a, b = config.a, config.b
@@ -103,10 +104,25 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
         multiply = self.device.programs.get("blocked", gemm_source(["packed", "blocked"], defines))
         return AclPrograms(multiply, build_packer(self.device) if b else None)
 
-    def make_resident(self, pipeline: Pipeline, plan: AclPlan, b: Operand) -> None:
-        problem = plan.problem
-        everything = Window(range(problem.batch), range(problem.m), range(problem.n))
-        self._right(pipeline, plan, b, everything)
+    def refit(self, config: Blocks, problem: GemmProblem) -> Blocks:
+        a, b = config.a, config.b
+        return config._replace(
+            a=a and a._replace(stack=problem.a), b=b and b._replace(stack=problem.b)
+        )
+
+    def packed_sizes(self, config: Blocks) -> list[int]:
+        return [size for packing in config.packings for size in packing.buffer_sizes]
+
+    def kept_form(self, problem: GemmProblem, config: Blocks) -> tuple[Hashable, int]:
+        if config.b:
+            return config.b.key(self.device), sum(config.b.buffer_sizes)
+        return super().kept_form(problem, config)
+
+    def keep(self, plan: AclPlan, b: Operand) -> None:
+        if packing := plan.detail.config.b:
+            Packed.keep(self.device, self.engine.shelf, plan.program.pack, b, packing)
+        else:
+            super().keep(plan, b)
 
     def enqueue(
         self, pipeline: Pipeline, plan: AclPlan, operands: Operands, part: Window, out: Buffer
@@ -178,7 +194,7 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
                 problem.b.dtype, blocks.b if blocks else None, self.device
             )
         if blocks:
-            yield from self.check_memory(problem, [addend_bytes(problem), *blocks.buffer_sizes])
+            yield from self.footprint(blocks).check(problem)
 
     def _blocks(self, problem: GemmProblem, lhs: LhsInfo, rhs: RhsInfo) -> Blocks:
         m0, n0, k0 = (cast(int, size) for size in (lhs.m0, rhs.n0, rhs.k0))

@@ -26,10 +26,12 @@ from engines.ops.problem import (
 DTYPE_CODES = {name: code for code, name in enumerate(DTYPES, 1)}
 STAGE_CODES = {name: code for code, name in enumerate(get_args(StageKind), 1)}
 KIND_CODES = {name: code for code, name in enumerate(get_args(MulKind), 1)}
+INT4_CODE = len(DTYPES) + 1
 
 # Every program is compiled with these.
 PRELUDE = {
     "MAX_BATCH_RUNS": MAX_BATCH_RUNS,
+    "INT4": INT4_CODE,
     **{name.upper(): code for name, code in DTYPE_CODES.items()},
     **{f"STAGE_{name.upper()}": code for name, code in STAGE_CODES.items()},
     **{f"KIND_{name.upper()}": code for name, code in KIND_CODES.items()},
@@ -48,6 +50,11 @@ def stack_record(stack: Stack) -> bytes:
     runs = stack.runs + (BatchRun(1, 1, 0),) * (MAX_BATCH_RUNS - len(stack.runs))
     head = DTYPE_CODES[stack.dtype], stack.rows, stack.columns, stack.transposed
     return longs(*head, *(value for run in runs for value in run))
+
+
+def weights_code(b: Stack) -> int:
+    """WEIGHTS of weights.cl."""
+    return INT4_CODE if b.quantize == "int4" else DTYPE_CODES[b.quantize or b.dtype]
 
 
 def geometry(problem: Problem, box: Window) -> tuple[bytes, bytes, bytes]:

@@ -2,31 +2,37 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from engines.kernel import Kernel, Operand, Operands, Phases, Plan, ProblemT, Terms, Window
-from engines.opencl.cost import EPILOGUE_DEPTH, Load, Pace, Shape, Work, parts_of, schedule
+from engines.opencl import mirrors
+from engines.opencl.cost import EPILOGUE_DEPTH, Load, Pace, Shape, Uploads, Work, parts_of, schedule
 from engines.opencl.device import device_errors
-from engines.opencl.mirrors import whole
+from engines.opencl.excerpts import Excerpt
+from engines.opencl.footprint import Footprint, addend_bytes, is_table
 from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.results import results_for
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import FloatEpilogue, GemmProblem, Problem
+from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
+from engines.planner.tiling import ceil_div
+from engines.shelf import AMORTISED_OVER
 
 if TYPE_CHECKING:
     from engines.opencl.engine import OpenClEngine
 
 ConfigT = TypeVar("ConfigT")
 
-WINDOW_BYTES = 1 << 30  # More results than any bus carries in one window.
-
 
 class Detail(NamedTuple, Generic[ConfigT]):
     config: ConfigT
     part_shape: Shape
     corner: Shape  # Every launch begins on a multiple of this, wherever its window does.
+    excerpt_shape: Shape | None  # If the operands do not fit the device whole.
+    device_bytes: int  # What the job holds there, besides kept forms.
 
 
 class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
@@ -53,18 +59,36 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
     ) -> None:
         """Upload what `part` reads, and launch what writes it densely to `out`."""
 
-    def make_resident(
-        self, pipeline: Pipeline, plan: Plan[ProblemT, Detail[ConfigT]], b: Operand
-    ) -> None:
-        whole(pipeline, b)
+    def refit(self, config: ConfigT, problem: ProblemT) -> ConfigT:
+        """The same choices, for an excerpt of the problem that they were made for."""
+        return config
+
+    def packed_sizes(self, config: ConfigT) -> list[int]:
+        return []
+
+    def kept_form(self, problem: ProblemT, config: ConfigT) -> tuple[Hashable, int]:
+        """The key and the size of the form that `keep` makes of a stored B."""
+        return self.device, problem.b.nbytes
+
+    def keep(self, plan: Plan[ProblemT, Detail[ConfigT]], b: Operand) -> None:
+        mirrors.keep(self.device, self.engine.shelf, b)
+
+    def is_faithful(self, config: ConfigT, operands: Operands) -> bool:
+        """False if a window met values that the kernel cannot multiply, so `tiled` must."""
+        return True
 
     def compile(self, plan: Plan[ProblemT, Detail[ConfigT]]) -> object:
+        problem, config = plan.problem, plan.detail.config
         with device_errors():
-            return self.build(plan.problem, plan.detail.config)
+            if isinstance(problem, GemmProblem) and problem.top_k:
+                self.engine.selector.program(DTYPES[problem.out_dtype].size)
+            return self.build(plan.problem, config)
 
     def prepare(self, plan: Plan[ProblemT, Detail[ConfigT]], b: Operand) -> None:
-        with device_errors(), Pipeline(self.device, overlap=False) as pipeline:
-            self.make_resident(pipeline, plan, b)
+        shape = plan.detail.excerpt_shape
+        if shape is None or shape[2] == plan.problem.n:  # Or else it is one piece, and too large.
+            with device_errors():
+                self.keep(plan, b)
 
     def run(
         self,
@@ -73,33 +97,89 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         window: Window,
         out: Operand,
     ) -> Phases:
-        parts = list(parts_of(window, plan.detail.part_shape))
+        device, own, read, origin = self.device, plan, operands, (0, 0, 0)
         with device_errors():
-            with Pipeline(self.device, overlap=len(parts) > 1) as pipeline:
+            results = results_for(plan.problem, out, device, self.engine.selector)
+            if shape := plan.detail.excerpt_shape:
+                excerpt = Excerpt(plan.problem, window, shape)
+                own, read = self._plan_excerpt(plan, excerpt), excerpt.operands(operands, device)
+                origin = (
+                    excerpt.box.batches.start,
+                    excerpt.box.rows.start,
+                    excerpt.box.columns.start,
+                )
+            for (
+                name,
+                operand,
+            ) in read.items():  # Whether a product's B is kept is the plan's choice.
+                if operand.origin and not (name == "b" and isinstance(own.problem, GemmProblem)):
+                    mirrors.keep(device, self.engine.shelf, operand)
+
+            parts = list(parts_of(window, plan.detail.part_shape))
+            with Pipeline(device, overlap=len(parts) > 1) as pipeline:
                 for part in parts:
-                    edges = zip(part, plan.detail.corner, strict=True)
-                    box = Window(*(range(x.start - x.start % unit, x.stop) for x, unit in edges))
-                    results = pipeline.scratch(math.prod(map(len, box)) * out.host.itemsize)
-                    self.enqueue(pipeline, plan, operands, box, results)
-                    pipeline.download(out.host, part, results, box)
-            return pipeline.phases
+                    box = _box_around(part, plan.detail.corner, origin)
+                    buffer = results.buffer_for(pipeline, box)
+                    self.enqueue(pipeline, own, read, _moved(box, origin) if shape else box, buffer)
+                    results.collect(pipeline, buffer, part, box)
+            if not self.is_faithful(own.detail.config, read):
+                other = self.engine.fallback(plan.problem)
+                again = other.kernel.run(other, operands, window, out)
+                return Phases(*map(sum, zip(pipeline.phases, again, strict=True)))
+        results.deliver()
+        return pipeline.phases
+
+    def _plan_excerpt(
+        self, plan: Plan[ProblemT, Detail[ConfigT]], excerpt: Excerpt[ProblemT]
+    ) -> Plan[ProblemT, Detail[ConfigT]]:
+        config = self.refit(plan.detail.config, excerpt.problem)
+        detail, program = plan.detail._replace(config=config), self.build(excerpt.problem, config)
+        return replace(plan, problem=excerpt.problem, detail=detail, program=program)
+
+    def footprint(self, config: ConfigT) -> Footprint[ProblemT]:
+        return Footprint(self.device, lambda each: self.packed_sizes(self.refit(config, each)))
 
     def plan(
-        self,
-        problem: ProblemT,
-        config: ConfigT,
-        tiles: KernelInfo,
-        load: Load,
-        packed_bytes: int = 0,
+        self, problem: ProblemT, config: ConfigT, tiles: KernelInfo, load: Load
     ) -> Plan[ProblemT, Detail[ConfigT]]:
-        device = self.device
-        window, part, seconds = schedule(problem, load, device, self.engine.rates)
-        results = window[0] * window[1] * window[2] * DTYPES[problem.out_dtype].size
-        copies = problem.a.nbytes + problem.b.nbytes + load.other_bytes
-        scratch = packed_bytes + results + (copies if device.is_unified else 0)
+        device, rates, footprint = self.device, self.engine.rates, self.footprint(config)
+        fits, (key, size) = footprint.fits(problem), self.kept_form(problem, config)
+        a_share, b_share, c_share = (self._upload_share(problem, name) for name in "abc")
+        keeps = False
+        if isinstance(problem, GemmProblem) and problem.constant_b:
+            keeps = size <= self.engine.shelf.limit and (fits or is_table(problem))
+            b_share = self.engine.preparing_share(problem, key, size) if keeps else 1.0
+            load = load._replace(b_pack_seconds=b_share * load.b_pack_seconds)
+        uploads = Uploads(
+            a_share * problem.a.nbytes, b_share * problem.b.nbytes, c_share * addend_bytes(problem)
+        )
+        largest = footprint.largest_window(problem, load, fits)
+        window, part, seconds = schedule(problem, load, device, rates, uploads, largest)
+
+        excerpt_shape, held = None, problem
+        if not fits:
+            excerpt_shape = footprint.excerpt_shape(problem, window)
+            held = Excerpt.largest(problem, excerpt_shape).problem
+            # Parts are copied on the host first, and those of B again for each row of windows.
+            passes = ceil_div(problem.m, window[1]) if held.n < problem.n else 1
+            extra = sum(uploads) + 2 * (passes - 1) * uploads.b
+            seconds = seconds._replace(
+                transfer=seconds.transfer + extra / rates.upload_bytes_per_second
+            )
+        results = math.prod(window) * DTYPES[problem.out_dtype].size
+        device_bytes = max(sum(footprint.sizes(held)) - keeps * size, 0) + results
+        scratch = device_bytes if device.is_unified or not fits else 0
         terms = Terms(*(each * device.hertz for each in seconds))
-        detail = Detail(config, part, (1, load.row_unit, load.column_unit))
-        return Plan(self, problem, tiles, 1, scratch, terms, window, detail)
+        corner = 1, load.row_unit, load.column_unit
+        detail = Detail(config, part, corner, excerpt_shape, device_bytes)
+        return Plan(self, problem, tiles, 1, scratch, terms, window, detail, keeps)
+
+    def _upload_share(self, problem: ProblemT, name: str) -> float:
+        """Nothing of what is on the device already, and little of what will stay there."""
+        spec = problem.request.operands.get(name)
+        if spec is None or self.engine.result_form in spec.forms:
+            return 0.0
+        return 1 / AMORTISED_OVER if spec.stored and spec.nbytes <= self.engine.shelf.limit else 1.0
 
     def loop_work(
         self, problem: GemmProblem, shape: Shape, groups: int, pace: Pace, depth: int
@@ -108,8 +188,10 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         rates, (batches, rows, columns) = self.engine.rates, shape
         step = pace.seconds(groups, self.device.units)
         step *= rates.slowdowns.get(problem.accumulator, 1.0)
-        lines = min(batches, problem.a.count) * rows + min(batches, problem.b.count) * columns
-        reading = lines * depth * DTYPES[problem.a.dtype].size / rates.memory_bytes_per_second
+        a, b = problem.a, problem.b
+        read = min(batches, a.count) * rows * problem.sections * problem.k * DTYPES[a.dtype].size
+        read += min(batches, b.count) * columns * b.nbytes // (b.count * problem.n)
+        reading = read / rates.memory_bytes_per_second
         return Work(step * depth, max(reading - step * depth, 0.0), step * EPILOGUE_DEPTH)
 
     def check_float64(self, needed: bool) -> Iterator[Violation]:
@@ -117,19 +199,22 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             message = f"the job needs float64, which {self.device.name} lacks; use the engine cpu"
             yield Violation("device.float64", "engine", message)
 
-    def check_memory(self, problem: Problem, others: Sequence[int] = ()) -> Iterator[Violation]:
-        """`others` are the sizes of buffers besides A, B and the result."""
-        device, sizes = self.device, [problem.a.nbytes, problem.b.nbytes, *others]
-        if max(sizes) > device.max_buffer_bytes:
-            seen, limit = f"a buffer of {max(sizes)} bytes", device.max_buffer_bytes
-        elif (total := sum(sizes) + min(problem.out_bytes, WINDOW_BYTES)) > device.memory_bytes:
-            seen, limit = f"{total} bytes", device.memory_bytes
-        else:
-            return
-        message = f"the job needs {seen}; {device.name} allows {limit}"
-        yield Violation("device.memory", "engine", message)
+
+def check_plain_b(problem: GemmProblem, kernel: str) -> Iterator[Violation]:
+    """For the kernels that cannot widen B."""
+    a, b = problem.a, problem.b
+    if b.quantize:
+        message = f"b has quantize {b.quantize}, which {kernel} cannot read; use tiled or gemv"
+        yield Violation("b.quantize", "b.quantize", message)
+    elif b.dtype != a.dtype and problem.accumulator != "int32":
+        message = f"b is {b.dtype} but a is {a.dtype}; {kernel} needs one dtype; use tiled or gemv"
+        yield Violation("b.dtype.mismatch", "b", message)
 
 
-def addend_bytes(problem: GemmProblem) -> int:
-    epilogue = problem.epilogue
-    return epilogue.c.nbytes if isinstance(epilogue, FloatEpilogue) and epilogue.c else 0
+def _box_around(part: Window, corner: Shape, origin: Shape) -> Window:
+    axes = zip(part, corner, origin, strict=True)
+    return Window(*(range(x.start - (x.start - at) % unit, x.stop) for x, unit, at in axes))
+
+
+def _moved(box: Window, origin: Shape) -> Window:
+    return Window(*(range(x.start - at, x.stop - at) for x, at in zip(box, origin, strict=True)))

@@ -12,6 +12,7 @@ from engines.kernel import Kernel, Plan, Window
 from engines.opencl.acl import DEFAULT_SIZE, GROUP_M, GROUP_N, AclKernel
 from engines.opencl.cost import EPILOGUE_DEPTH, Pace, Rates, Shape
 from engines.opencl.device import Device
+from engines.opencl.gemv import COLUMNS, Gemv, Strip, pace_name
 from engines.opencl.pipeline import Pipeline
 from engines.opencl.tiles import Tile
 from engines.ops.configs import Config, Gemm, GemmLowp, Mul
@@ -42,6 +43,11 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
         m, n = DEFAULT_SIZE * GROUP_M * device.units, DEFAULT_SIZE * GROUP_N * crowd
         return _time(kernel.estimate(_product(m, n, depth))[0])
 
+    def run_gemv(kernel: Gemv, crowd: int, transposed: bool) -> Timing:
+        strip = Strip(kernel.heights[-1], crowd=0)
+        problem = _product(strip.rows * crowd, COLUMNS * device.units, depth, "float32", transposed)
+        return _time(kernel.plan_strip(problem, strip))
+
     def pace(alone: Timing, crowded: Timing) -> Pace:
         steps = depth + EPILOGUE_DEPTH
         return Pace(alone.phases.kernel / steps, crowded.phases.kernel / steps / CROWD)
@@ -51,6 +57,11 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
     for tile in tiles:
         if (name := tiled.pace_name(tile, b_transposed=True)) not in paces:
             paces[name] = pace(*(run_tile(tile, crowd, transposed=True) for crowd in (1, CROWD)))
+    for transposed in (False, True):
+        if gemv := engine.gemv:
+            paces[pace_name(transposed)] = pace(
+                *(run_gemv(gemv, n, transposed) for n in (1, CROWD))
+            )
     packed = packing_seconds = 0.0
     for kernel in engine.acl_kernels:
         job = run_acl(kernel, CROWD)

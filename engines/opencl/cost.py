@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 from engines.kernel import Terms, Window
 from engines.opencl.device import Device
-from engines.ops.problem import Problem
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import GemmProblem, Problem
 from engines.planner.tiling import balance, ceil_div, window_shape
 
 Shape = tuple[int, int, int]
@@ -16,6 +18,10 @@ Shape = tuple[int, int, int]
 PART_COUNTS = (2, 3, 4, 6, 8, 12, 16)
 GAP_SHARE = 0.2  # Of a part's commands: the time that the device idles between two parts.
 EPILOGUE_DEPTH = 24  # Starting a tile and storing it take about as long as this much of K.
+LAUNCH_SHARE = 0.25  # Of what a part adds: one more launch.
+SELECTION_PASSES = 6  # Selecting from scores takes about as long as reading them this often.
+OFFER_SECONDS, CANDIDATE_SECONDS = 5e-5, 2e-7  # The host's, to merge a part's best into a ranking.
+RANKED_TALLNESS = 1 / 1024  # Each window of a row costs the host a merge, so they are wide.
 
 
 @dataclass(frozen=True)
@@ -67,20 +73,37 @@ class Load(NamedTuple):
     work: Callable[[Shape], Work]
     row_unit: int  # Windows and parts are multiples of these.
     column_unit: int
-    other_bytes: int = 0  # Uploaded besides A and B.
-    pack_seconds: float = 0.0
+    pack_seconds: float = 0.0  # But for B.
+    b_pack_seconds: float = 0.0
+    launches: int = 1  # For each part.
     streams: bool = False  # Operands are laid out like the result, so whole rows go together.
 
 
-def schedule(problem: Problem, load: Load, device: Device, rates: Rates) -> Schedule:
+class Uploads(NamedTuple):
+    """The bytes that a job is charged for."""
+
+    a: float
+    b: float
+    c: float
+
+
+def tallness_of(problem: Problem, load: Load) -> float:
+    """The rows that a window should have for each column."""
+    if load.streams:
+        return 1 / (problem.m * problem.n) ** 2
+    return RANKED_TALLNESS if _top_k(problem) else 1.0
+
+
+def schedule(
+    problem: Problem, load: Load, device: Device, rates: Rates, uploads: Uploads, largest: Shape
+) -> Schedule:
     """More parts hide more of the transfers, but cost commands and leave waves part empty."""
-    whole = problem.batch, problem.m, problem.n
-    best = Schedule(whole, whole, _predict(problem, load, rates, whole, whole))
+    predict = partial(_predict, problem, load, rates, uploads)
+    best = Schedule(largest, largest, predict(largest, largest))
     units = load.row_unit, load.column_unit
-    tallness = 1 / (problem.m * problem.n) ** 2 if load.streams else 1.0
-    window = window_shape(problem, sum(best.seconds), *units, tallness)
-    if window != whole:
-        best = Schedule(window, window, _predict(problem, load, rates, window, window))
+    window = window_shape(problem, sum(best.seconds), *units, tallness_of(problem, load))
+    if (window := _within(window, largest)) != largest:
+        best = Schedule(window, window, predict(window, window))
     if device.is_unified or best.seconds.transfer < 2 * rates.part_seconds:
         return best
     by_rows = window[1] > 1 if load.streams else 2 * window[1] >= window[2]
@@ -88,7 +111,7 @@ def schedule(problem: Problem, load: Load, device: Device, rates: Rates) -> Sche
     unit = (1, *units)[axis]
     for size in {balance(window[axis], ceil_div(window[axis], n), unit) for n in PART_COUNTS}:
         part = _within(tuple(size if i == axis else window[i] for i in range(3)), window)
-        seconds = _predict(problem, load, rates, window, part)
+        seconds = predict(window, part)
         if sum(seconds) < sum(best.seconds):
             best = Schedule(window, part, seconds)
     return best
@@ -121,10 +144,16 @@ def _pieces(extent: int, window: int, part: int) -> list[tuple[int, int]]:
     return [(size, i * j) for piece, i in cut(extent, window) for size, j in cut(piece, part)]
 
 
-def _predict(problem: Problem, load: Load, rates: Rates, window: Shape, part: Shape) -> Terms:
+def _top_k(problem: Problem) -> int:
+    return problem.top_k if isinstance(problem, GemmProblem) else 0
+
+
+def _predict(
+    problem: Problem, load: Load, rates: Rates, uploads: Uploads, window: Shape, part: Shape
+) -> Terms:
     whole = problem.batch, problem.m, problem.n
     windows = math.prod(map(ceil_div, whole, window))
-    parts, mac, prepare, merge = 0, 0.0, load.pack_seconds, 0.0
+    parts, mac, prepare, merge = 0, 0.0, load.pack_seconds + load.b_pack_seconds, 0.0
     for (batches, i), (rows, j), (columns, k) in product(*map(_pieces, whole, window, part)):
         count, work = i * j * k, load.work((batches, rows, columns))
         parts += count
@@ -132,21 +161,31 @@ def _predict(problem: Problem, load: Load, rates: Rates, window: Shape, part: Sh
         prepare += count * work.prepare
         merge += count * work.merge
 
+    launches, downloaded, offering = load.launches, problem.out_bytes, 0.0
+    if top_k := _top_k(problem):
+        size = DTYPES[problem.out_dtype].size
+        merge += SELECTION_PASSES * math.prod(whole) * size / rates.memory_bytes_per_second
+        candidates = problem.batch * problem.m * ceil_div(problem.n, part[2]) * top_k
+        launches, downloaded = launches + 3, candidates * (size + 4)
+        offering = parts * OFFER_SECONDS + candidates * CANDIDATE_SECONDS
+
     # An operand that all parts of a window read must arrive before anything can overlap.
-    a, b = problem.a, problem.b
     if part[0] < window[0]:
-        shared = sum(stack.nbytes for stack in (a, b) if stack.count == 1)
+        shared = uploads.a * (problem.a.count == 1) + uploads.b * (problem.b.count == 1)
     else:
-        shared = 0 if load.streams else (b if part[1] < window[1] else a).nbytes
-    streamed = a.nbytes + b.nbytes + load.other_bytes - shared
+        shared = 0 if load.streams else uploads.b if part[1] < window[1] else uploads.a
+    streamed = sum(uploads) - shared
     compute = mac + prepare + merge
-    download = problem.out_bytes / rates.download_bytes_per_second
+    download = downloaded / rates.download_bytes_per_second
     stages = streamed / rates.upload_bytes_per_second, compute, download
     overlapped = max(stages) + (sum(stages) - max(stages)) * windows / parts
     transfer = shared / rates.upload_bytes_per_second + overlapped - compute
 
     # The host enqueues later parts while the device works on earlier ones, if it can keep up.
-    commands = (parts - windows) * rates.part_seconds
+    further = (launches - 1) * LAUNCH_SHARE * rates.part_seconds
+    commands = (parts - windows) * (rates.part_seconds + further)
     hidden = compute + transfer - sum(stages) * windows / parts
-    launch = windows * rates.launch_seconds + max(commands - hidden, GAP_SHARE * commands)
-    return Terms(mac, prepare, merge, transfer, launch)
+    launch = windows * (rates.launch_seconds + further) + max(
+        commands - hidden, GAP_SHARE * commands
+    )
+    return Terms(mac, prepare, merge + offering, transfer, launch)

@@ -14,6 +14,7 @@ from engines.opencl.programs import Programs
 from engines.planner.calibration import fingerprint
 
 VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel", 0x13B5: "arm"}
+RESULT_BYTES = 1 << 30  # More than any bus carries in one window.
 
 
 @contextmanager
@@ -80,10 +81,24 @@ class Device:
         self.cache_dir = cache_dir / "opencl" / fingerprint(Path(__file__).parent, *facts)
         self.programs = Programs(self.context, self.cache_dir)
 
+    @property
+    def operand_bytes(self) -> int:
+        """What the operands of one job may take, and by default all kept forms together."""
+        return self.memory_bytes * 3 // 4
+
+    @property
+    def result_bytes(self) -> int:
+        """The most for a window's results, and for a result that stays."""
+        return min(self.memory_bytes // 16, self.max_buffer_bytes, RESULT_BYTES)
+
+    def allocate_lasting(self, size: int) -> cl.Buffer:
+        """A buffer of just that size, which goes back to the driver when it is dropped."""
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+
     def allocate(self, size: int) -> cl.Buffer:
         """A buffer that returns to the pool when it is dropped."""
         if self.pool.managed_bytes - self.pool.active_bytes > self.idle_limit:
             self.pool.free_held()
         if size > self.max_buffer_bytes // 2:  # The pool rounds sizes up, perhaps past the limit.
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+            return self.allocate_lasting(size)
         return cast(cl.Buffer, self.pool.allocate(size))

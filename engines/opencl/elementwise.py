@@ -23,7 +23,7 @@ class Elementwise(DeviceKernel[MulProblem, None]):
 
     def validate(self, problem: MulProblem) -> Iterator[Violation]:
         yield from self.check_float64(problem.dtype == "float64" or problem.kind == "quantized")
-        yield from self.check_memory(problem)
+        yield from self.footprint(None).check(problem)
 
     def estimate(self, problem: MulProblem) -> list[MulPlan]:
         def work(shape: Shape) -> Work:

@@ -3,18 +3,22 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pyopencl as cl
 
 from engines import memory
 from engines.errors import DeviceError
-from engines.kernel import Engine
+from engines.job import compile_plan
+from engines.kernel import Engine, Plan
 from engines.opencl import pocl
 from engines.opencl.acl import Native, Reshaped, ReshapedOnlyRhs
 from engines.opencl.calibration import measure_rates
 from engines.opencl.cost import Rates
 from engines.opencl.device import Device, device_errors, find_devices
 from engines.opencl.elementwise import Elementwise
+from engines.opencl.gemv import THREADS, Gemv
+from engines.opencl.selection import Selector
 from engines.opencl.tensor_core.kernel import TensorCore
 from engines.opencl.tensor_core.shapes import instructions_for
 from engines.opencl.tiled import Tiled
@@ -31,10 +35,15 @@ class OpenClEngine(Engine):
         self.hardware = device
         self.hertz = device.hertz
         self.rates = Rates()
+        self.shelf.limit, self.result_form = device.operand_bytes, device
+        self.selector = Selector(device)
         self.tiled = Tiled(self)
+        self.gemv = Gemv(self) if device.max_threads >= THREADS else None
         self.acl_kernels = Native(self), Reshaped(self), ReshapedOnlyRhs(self)
         self.elementwise = Elementwise(self)
-        self.kernels = (self.tiled, *self.acl_kernels, self.elementwise)
+        self.kernels = tuple(
+            filter(None, (self.tiled, self.gemv, *self.acl_kernels, self.elementwise))
+        )
         if instructions := instructions_for(device.capability):
             self.kernels = (*self.kernels, TensorCore(self, instructions))
         self._unpinned = memory.POOL.source, memory.POOL.idle_limit
@@ -54,6 +63,18 @@ class OpenClEngine(Engine):
             pocl.check_linker()
         return measure_rates(self)
 
+    def fallback(self, problem: Any) -> Plan[Any, Any]:
+        """The compiled plan of `tiled`, for a product that another kernel has failed at."""
+        plan = min(self.tiled.estimate(problem), key=lambda each: each.seconds)
+        compile_plan(plan)
+        return plan
+
+    def expect(self, plan: Plan[Any, Any]) -> None:
+        """Kept forms make way for a job that needs their memory."""
+        room = self.hardware.memory_bytes * 7 // 8 - plan.detail.device_bytes
+        if room < self.shelf.limit:
+            self.shelf.trim(max(room, 0))
+
     def describe_rates(self) -> Mapping[str, float]:
         return {name: rate for name, rate in vars(self.rates).items() if isinstance(rate, float)}
 
@@ -61,6 +82,7 @@ class OpenClEngine(Engine):
         pinned = self.hardware.pinned
         if pinned and memory.POOL.source == pinned.allocate:
             memory.POOL.switch(*self._unpinned)
+        self.shelf.trim(0)
         self.hardware.pool.free_held()
 
 

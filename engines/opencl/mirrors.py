@@ -4,26 +4,41 @@ Windows advance through batches, rows and columns in order, so what they have ne
 is always a prefix of it. One mark per copy is then enough to upload each byte once, and on time.
 """
 
+import sys
+
 import numpy as np
+import pyopencl as cl
 
 from engines.kernel import Operand, Operands, Window
+from engines.opencl.device import Device, device_errors
 from engines.opencl.pipeline import Buffer, Pipeline
+from engines.ops.dtypes import Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Patches, Stack
+from engines.ops.quantized import FORMATS
+from engines.shelf import Shelf
 
 NARROWEST_RECTANGLE_BYTES = 256  # Narrower rows cross the bus slower than the whole matrix.
 
 
 class Mirror:
-    def __init__(self, pipeline: Pipeline, operand: Operand) -> None:
-        self.buffer = pipeline.device.allocate(operand.host.nbytes)
-        self._bytes = operand.host.reshape(-1).view(np.uint8)
-        self._itemsize = operand.host.itemsize
-        self._filled = 0  # Bytes from the start.
+    def __init__(self, buffer: Buffer, host: Array | None = None) -> None:
+        """Without a `host`, the buffer holds everything already."""
+        self.buffer = buffer
+        self.is_original = False  # A result that stayed, so that the host's array may be unfilled.
+        self._filled = sys.maxsize if host is None else 0  # Bytes from the start.
         self._columns = 0  # Bytes of each row of the matrix that begins there.
+        host = np.empty(0, np.uint8) if host is None else host
+        self._bytes, self._itemsize = _bytes_of(host), host.itemsize
 
     @classmethod
     def of(cls, pipeline: Pipeline, operand: Operand) -> "Mirror":
-        return operand.form(pipeline.device, lambda: cls(pipeline, operand))
+        device, host = pipeline.device, operand.host
+        return operand.form(device, lambda: cls(device.allocate(host.nbytes), host))
+
+    def fetch(self, device: Device, host: Array) -> None:
+        """Fill `host`. Queues take commands from any thread, so this needs no lock."""
+        with device_errors():
+            cl.enqueue_copy(device.downloads, _bytes_of(host), self.buffer)
 
     def fill(self, pipeline: Pipeline, elements: int) -> Buffer:
         """Make sure of the first `elements`."""
@@ -50,6 +65,23 @@ class Mirror:
         if self._columns == pitch:
             self._filled, self._columns = start + stack.rows * pitch, 0
         return self.buffer
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def keep(device: Device, shelf: Shelf, operand: Operand) -> None:
+    """Give a stored operand a mirror that later jobs find too, and that holds no host array."""
+
+    def upload() -> Mirror:
+        buffer = device.allocate_lasting(size)
+        with Pipeline(device, overlap=False) as pipeline:
+            pipeline.upload(buffer, _bytes_of(operand.host), 0, size)
+        return Mirror(buffer)
+
+    size = operand.host.nbytes
+    operand.kept_form(shelf, device, size, upload)
 
 
 def last_matrix(stack: Stack, batches: range) -> int:
@@ -86,6 +118,9 @@ def a_rows(pipeline: Pipeline, problem: GemmProblem, a: Operand, window: Window)
 
 
 def b_columns(pipeline: Pipeline, problem: GemmProblem, b: Operand, window: Window) -> Buffer:
+    if problem.b.quantize:
+        size = FORMATS[problem.b.quantize].nbytes(problem.k, window.columns.stop)
+        return Mirror.of(pipeline, b).fill(pipeline, size)
     matrix = last_matrix(problem.b, window.batches)
     return lines(pipeline, b, problem.b, matrix, window.columns.stop, problem.b.transposed)
 

@@ -1,5 +1,6 @@
 """ACL's packed layout, and operands that are packed into it on the device."""
 
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -7,11 +8,12 @@ import pyopencl as cl
 from engines.kernel import Operand
 from engines.opencl import arguments, mirrors
 from engines.opencl.device import Device
-from engines.opencl.pipeline import Pipeline
+from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program, source_of
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import Stack
 from engines.planner.tiling import ceil_div, round_up
+from engines.shelf import Shelf
 
 CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
 
@@ -29,14 +31,20 @@ class Packing(NamedTuple):
     image: bool = False
 
     @property
+    def lines(self) -> int:
+        return self.stack.rows if self.lines_are_rows else self.stack.columns
+
+    @property
     def rows(self) -> int:
-        lines = self.stack.rows if self.lines_are_rows else self.stack.columns
-        return ceil_div(lines, self.tile_lines * self.tiles)
+        return ceil_div(self.lines, self.tile_lines * self.tiles)
+
+    @property
+    def depth(self) -> int:
+        return self.stack.columns if self.lines_are_rows else self.stack.rows
 
     @property
     def width(self) -> int:
-        depth = self.stack.columns if self.lines_are_rows else self.stack.rows
-        return round_up(depth, self.tile_depth) * self.tile_lines * self.tiles
+        return round_up(self.depth, self.tile_depth) * self.tile_lines * self.tiles
 
     @property
     def size(self) -> int:
@@ -51,6 +59,10 @@ class Packing(NamedTuple):
         tile = self.tile_lines, self.tile_depth, self.tiles, self.interleave, self.along_k
         return arguments.longs(*tile, self.rows, self.width)
 
+    def key(self, device: Device) -> Hashable:
+        """Without the count of lines, which differs between a table and its pieces."""
+        return "packed", device, self.stack.count, self.depth, self[1:]
+
 
 NO_PACKING = bytes(7 * 8)
 
@@ -62,9 +74,9 @@ def build_packer(device: Device) -> Program:
 class Packed:
     """A packed copy on the device. Like a mirror, it is filled as far as windows have needed."""
 
-    def __init__(self, device: Device, packing: Packing) -> None:
+    def __init__(self, device: Device, packing: Packing, allocate: Callable[[int], Buffer]) -> None:
         self.packing = packing
-        self.buffer = device.allocate(packing.buffer_sizes[0])
+        self.buffer = allocate(packing.buffer_sizes[0])
         self.image = None
         if packing.image:
             self.image = cl.create_image(
@@ -77,9 +89,21 @@ class Packed:
 
     @classmethod
     def of(cls, device: Device, operand: Operand, packing: Packing) -> "Packed":
-        # How batches broadcast has no bearing on the layout, so one copy serves them all.
-        key = device, packing.stack.shape, packing[1:]
-        return operand.form(key, lambda: cls(device, packing))
+        return operand.form(packing.key(device), lambda: cls(device, packing, device.allocate))
+
+    @classmethod
+    def keep(
+        cls, device: Device, shelf: Shelf, packer: Program, operand: Operand, packing: Packing
+    ) -> None:
+        """Pack a stored operand for later jobs too. The plain copy is dropped."""
+
+        def pack() -> Packed:
+            packed, plain = cls(device, packing, device.allocate_lasting), Operand(operand.host)
+            with Pipeline(device, overlap=False) as pipeline:
+                packed.fill(pipeline, packer, plain, packing.stack.count - 1, packing.lines)
+            return packed
+
+        operand.kept_form(shelf, packing.key(device), sum(packing.buffer_sizes), pack)
 
     def fill(
         self, pipeline: Pipeline, packer: Program, operand: Operand, matrix: int, lines: int

@@ -113,19 +113,23 @@ class Pipeline:
         """Fill that window of `out` from `buffer`, which holds the `box` around it densely."""
         target = out[tuple(slice(axis.start, axis.stop) for axis in window)]
         if box == window and target.flags.c_contiguous:
-            self._read(target.view(np.uint8), buffer)
-            return
-        (batches, rows, columns), size = window, out.itemsize
-        pitch = len(box.columns) * size
-        self._read(
-            out.view(np.uint8),
-            buffer,
-            buffer_origin=((columns.start - box.columns.start) * size, rows.start - box.rows.start),
-            host_origin=(columns.start * size, rows.start, batches.start),
-            region=(len(columns) * size, len(rows), len(batches)),
-            buffer_pitches=(pitch, pitch * len(box.rows)),
-            host_pitches=(out.shape[2] * size, out[0].nbytes),
-        )
+            self.read(target, buffer)
+        else:
+            self.read(out, buffer, **_rectangle(out, window, box, "buffer", "host"))
+
+    def place(
+        self, target: Buffer, like: Array, window: Window, buffer: Buffer, box: Window
+    ) -> None:
+        """Like `download`, into a `target` on the device that is laid out like that array."""
+        event = _copy(self._launches, target, buffer, **_rectangle(like, window, box, "src", "dst"))
+        self._record("kernel", event, self._launches)
+
+    def read(self, host: Array, buffer: Buffer, **where: object) -> None:
+        event = _copy(
+            self._downloads, host.view(np.uint8), buffer,
+            is_blocking=False, wait_for=self._launched, **where,
+        )  # fmt: skip
+        self._record("transfer", event, self._downloads)
 
     def _staging(self, host: Array, size: int) -> memory.Pool | None:
         """The pool to copy through, unless the driver is as quick by itself."""
@@ -138,12 +142,6 @@ class Pipeline:
         event = _copy(self._uploads, buffer, host, is_blocking=False, **where)
         self._uploaded = self._record("transfer", event, self._uploads)
 
-    def _read(self, host: Array, buffer: Buffer, **where: object) -> None:
-        event = _copy(
-            self._downloads, host, buffer, is_blocking=False, wait_for=self._launched, **where
-        )
-        self._record("transfer", event, self._downloads)
-
     def _record(self, phase: str, event: cl.Event, queue: cl.CommandQueue) -> list[cl.Event]:
         """Keep the event, which keeps its host array alive. Return what other queues wait for."""
         self._events[phase].append(event)
@@ -151,6 +149,22 @@ class Pipeline:
             return []
         queue.flush()
         return [event]
+
+
+def _rectangle(
+    out: Array, window: Window, box: Window, source: str, target: str
+) -> dict[str, tuple[int, ...]]:
+    """A copy's keywords, under the names that PyOpenCL has for its two sides."""
+    (batches, rows, columns), size = window, out.itemsize
+    pitch = len(box.columns) * size
+    corner = (columns.start - box.columns.start) * size, rows.start - box.rows.start
+    return {
+        "region": (len(columns) * size, len(rows), len(batches)),
+        f"{source}_origin": corner,
+        f"{source}_pitches": (pitch, pitch * len(box.rows)),
+        f"{target}_origin": (columns.start * size, rows.start, batches.start),
+        f"{target}_pitches": (out.shape[2] * size, out[0].nbytes),
+    }
 
 
 def _staged(chunk: Array, pool: memory.Pool) -> Array:

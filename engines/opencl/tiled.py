@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from engines.kernel import Operands, Plan, Window
 from engines.opencl import arguments, mirrors
-from engines.opencl.base import Detail, DeviceKernel, addend_bytes
+from engines.opencl.base import Detail, DeviceKernel
 from engines.opencl.cost import Load, Pace, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program, gemm_source
@@ -34,7 +34,7 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
         yield from self.check_float64("float64" in (problem.accumulator, problem.out_dtype))
-        yield from self.check_memory(problem, [addend_bytes(problem)])
+        yield from self.footprint(self.tiles[0]).check(problem)
 
     def estimate(self, problem: GemmProblem) -> list[TiledPlan]:
         tiles = (tile for tile in self.tiles if tile.fits(self.device, problem.accumulator))
@@ -53,7 +53,7 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
             lhs_info=LhsInfo(m0=tile.item_m, k0=tile.k, v0=tile.m // tile.item_m),
             rhs_info=RhsInfo(n0=tile.item_n, k0=tile.k, h0=tile.n // tile.item_n),
         )
-        return self.plan(problem, tile, info, Load(work, tile.m, tile.n, addend_bytes(problem)))
+        return self.plan(problem, tile, info, Load(work, tile.m, tile.n))
 
     def pace_name(self, tile: Tile, b_transposed: bool) -> str:
         """Which tile is quickest depends on B's layout, where each has a program of its own."""
@@ -77,7 +77,11 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
         narrow = DTYPES[problem.accumulator].size == 4
         if config.registers and narrow and self.device.vendor == "nvidia":
             options.append(f"-cl-nv-maxrregcount={config.registers}")
-        source = gemm_source(["panels", "tiled"], defines)
+        files = ["panels", "tiled"]
+        if problem.a.dtype == "float32" and (problem.b.quantize or problem.b.dtype != "float32"):
+            defines["WEIGHTS"] = arguments.weights_code(problem.b)
+            files[1:1] = "weights", "weight_panels"
+        source = gemm_source(files, defines)
         return self.device.programs.get("tiled", source, options)
 
     def enqueue(

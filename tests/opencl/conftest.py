@@ -1,8 +1,11 @@
 import copy
 
+import numpy as np
 import pytest
 
 from engines.opencl.engine import OpenClEngine
+from engines.opencl.pipeline import Pipeline
+from engines.opencl.tiles import SMALLEST
 from tests.engines.harness import open_runtime
 
 
@@ -14,3 +17,30 @@ def engine():
     own = OpenClEngine("opencl", copy.copy(shared.hardware))
     own.rates = shared.rates
     return own
+
+
+@pytest.fixture
+def writes(engine, monkeypatch):
+    """The host array and byte count of every upload. `tiled` offers one plan."""
+    engine.tiled.tiles = (SMALLEST,)
+    seen, write = [], Pipeline._write
+
+    def spy(self, buffer, host, **where):
+        seen.append((host, int(np.prod(where.get("region", host.shape)))))
+        write(self, buffer, host, **where)
+
+    monkeypatch.setattr(Pipeline, "_write", spy)
+    return seen
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The same of every download of results."""
+    seen, read = [], Pipeline.read
+
+    def spy(self, host, buffer, **where):
+        seen.append((host, int(np.prod(where.get("region", host.nbytes)))))
+        read(self, host, buffer, **where)
+
+    monkeypatch.setattr(Pipeline, "read", spy)
+    return seen

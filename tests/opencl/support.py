@@ -12,6 +12,10 @@ def tiles(name, lhs=None, **rhs):
     return {"name": name, "lhs_info": lhs or {}, "rhs_info": rhs}
 
 
+def total(transfers):
+    return sum(size for _, size in transfers)
+
+
 def judge(engine, document, kind=Gemm, dtype="float32", **shapes):
     """A shape stands for an operand of `dtype`."""
     specs = {

@@ -53,8 +53,8 @@ CASES = [
     case("out.dtype.mismatch", RHS, {"out": {"dtype": "float16"}}),
     case("device.memory", tiles(RHS, h0=2**31 - 1)),
     case("device.memory", tiles("reshaped", {"v0": 2**31 - 1})),
-    case("device.memory", "tiled", device={"max_buffer_bytes": 23 * 51 * 4 - 1}),
-    case("device.memory", "tiled", device={"memory_bytes": 10_000}),
+    case("device.memory", "tiled", device={"max_buffer_bytes": 23 * 4 - 1}),
+    case("device.memory", "tiled", device={"memory_bytes": 200}),
 ]  # fmt: skip
 
 

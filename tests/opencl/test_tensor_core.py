@@ -26,7 +26,7 @@ def lay_out(engine, values, along_k, planes=1, summed=False):
     size = 2 if planes > 1 else values.itemsize
     stack = Stack(values.dtype.name, *stored.shape, transposed=not along_k)
     layout, device = Layout(stack, along_k, size, planes, 128, summed), engine.hardware
-    lines, operand = Lines(device, layout), Operand(stored)
+    lines, operand = Lines(device, layout, device.allocate), Operand(stored)
     packers = Packers.build(device, stack.dtype, planes)
     with Pipeline(device, overlap=False) as pipeline:
         lines.fill(pipeline, packers, operand, 0, layout.lines // 2)

@@ -12,30 +12,11 @@ from engines.job import Job
 from engines.kernel import Operand
 from engines.opencl import pipeline
 from engines.opencl.pinned import PinnedMemory
-from engines.opencl.tiles import SMALLEST
 from engines.ops.configs import Mul
 from tests.engines.harness import tensors
-from tests.opencl.support import forced, judge
+from tests.opencl.support import forced, judge, total
 
-KERNELS = ["tiled", "native", "reshaped", "reshaped_only_rhs"]
-
-
-@pytest.fixture
-def writes(engine, monkeypatch):
-    """The host array and byte count of every upload. Kernels offer one plan each."""
-    engine.tiled.tiles = (SMALLEST,)
-    seen, write = [], pipeline.Pipeline._write
-
-    def spy(self, buffer, host, **where):
-        seen.append((host, int(np.prod(where.get("region", host.shape)))))
-        write(self, buffer, host, **where)
-
-    monkeypatch.setattr(pipeline.Pipeline, "_write", spy)
-    return seen
-
-
-def total(writes):
-    return sum(size for _, size in writes)
+KERNELS = ["tiled", "gemv", "native", "reshaped", "reshaped_only_rhs"]
 
 
 def start(engine, kernel, arrays, window_shape=None):
@@ -84,18 +65,6 @@ def test_windows_may_come_in_any_order(engine, kernel):
     for place in np.random.default_rng(0).permutation(len(windows)):
         plan.kernel.run(plan, operands, windows[place], out)
     np.testing.assert_allclose(job.result, arrays["a"] @ arrays["b"], atol=1e-5)
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_prepared_b_is_neither_uploaded_nor_packed_again(engine, writes, kernel):
-    arrays = tensors(a=(37, 23), b=(23, 51))
-    job, _ = start(engine, kernel, arrays)
-    job.prepare()
-    assert total(writes) == arrays["b"].nbytes
-    job.finish()
-    assert total(writes) == arrays["b"].nbytes + arrays["a"].nbytes
-    assert (job.phases.pack > 0) == (kernel == "reshaped")
-    assert min(job.phases.transfer, job.phases.kernel) > 0
 
 
 def test_buffers_return_to_the_pool_with_their_operands(engine):

@@ -15,6 +15,7 @@
 //   ITEM_M, ITEM_N   outputs of a work-item; multiples of 4
 //   THREADS          work-items of a group: at least 4 × 8, and a divisor of each panel's quads
 //   CONVOLUTION      1 if A's rows are patches of images
+//   WEIGHTS          optional: the format of a B that is narrower than A, as in weights.cl
 //   A_TRANSPOSED, B_TRANSPOSED, A_ALIGNED, B_ALIGNED
 //                    optional: constants in place of the run-time answers below
 
@@ -68,17 +69,24 @@ INLINE void sum_lines(local sum4 *totals, local const sum4 *panel, const int wid
 #else
 #define FETCH_A(q, k, interior) FETCH(a, q, k, interior)
 #endif
+#ifdef WEIGHTS
+#define FETCH_B(q, k, interior) fetch_weights(weights, b_panel, q, k, depth)
+#define WIDEN_B(q) weights_of(b_panel, q, b_next[q])
+#else
+#define FETCH_B(q, k, interior) FETCH(b, q, k, interior)
+#define WIDEN_B(q) widen(b_next[q], b_stack.dtype)
+#endif
 #define FETCH(x, q, k, interior)                          \
   (interior ? fetch_interior(x##_panel, x##_from[q])      \
             : fetch_edge(x##_panel, q, x##_from[q], k, depth))
 #define FETCH_PANELS(k, interior)                                                   \
   UNROLL for (int q = 0; q < A_QUADS; q++) a_next[q] = FETCH_A(q, k, interior);     \
-  UNROLL for (int q = 0; q < B_QUADS; q++) b_next[q] = FETCH(b, q, k, interior)
+  UNROLL for (int q = 0; q < B_QUADS; q++) b_next[q] = FETCH_B(q, k, interior)
 #define STAGE_PANELS(buffer)                                                        \
   UNROLL for (int q = 0; q < A_QUADS; q++)                                          \
     stage(a_panel, q, a_local[buffer], widen(a_next[q], a_stack.dtype));            \
   UNROLL for (int q = 0; q < B_QUADS; q++)                                          \
-    stage(b_panel, q, b_local[buffer], widen(b_next[q], b_stack.dtype));            \
+    stage(b_panel, q, b_local[buffer], WIDEN_B(q));                                 \
   barrier(CLK_LOCAL_MEM_FENCE)
 
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
@@ -119,14 +127,20 @@ void tiled(const Box box, const Stack a_stack, const Stack b_stack, const Patche
   global const stored *a_from[A_QUADS];
   UNROLL for (int q = 0; q < A_QUADS; q++) a_from[q] = quad_start(a_panel, q);
 #endif
+#ifdef WEIGHTS
+  global const weight *weights = (global const weight *)b + (b_panel.matrix - b);
+  Weights b_next[B_QUADS];
+#else
   global const stored *b_from[B_QUADS];
   UNROLL for (int q = 0; q < B_QUADS; q++) b_from[q] = quad_start(b_panel, q);
+  stored4 b_next[B_QUADS];
+#endif
 
   sum sums[ITEM_M][ITEM_N];
   UNROLL for (int i = 0; i < ITEM_M; i++)
     UNROLL for (int j = 0; j < ITEM_N; j++) sums[i][j] = (sum)0;
 
-  stored4 a_next[A_QUADS], b_next[B_QUADS];
+  stored4 a_next[A_QUADS];
   Fragments fragments[2];
   FETCH_PANELS(0, false);
   STAGE_PANELS(0);
@@ -138,7 +152,9 @@ void tiled(const Box box, const Stack a_stack, const Stack b_stack, const Patche
 #if !CONVOLUTION
     UNROLL for (int q = 0; q < A_QUADS; q++) a_from[q] += panel_step(a_panel);
 #endif
+#ifndef WEIGHTS
     UNROLL for (int q = 0; q < B_QUADS; q++) b_from[q] += panel_step(b_panel);
+#endif
     if (is_interior(next, depth)) {
       FETCH_PANELS(next, true);
     } else {

@@ -1,16 +1,15 @@
 """Plans and launches of `tensor_core`."""
 
 import math
-from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Hashable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from engines.errors import DeviceError
-from engines.job import compile_plan
-from engines.kernel import Operand, Operands, Phases, Plan, Window
+from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import arguments, mirrors
-from engines.opencl.base import Detail, DeviceKernel, addend_bytes
+from engines.opencl.base import Detail, DeviceKernel, check_plain_b
 from engines.opencl.cost import Load, Shape, Work, groups_of
-from engines.opencl.device import device_errors
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program
 from engines.opencl.tensor_core.lines import Layout, Lines, Packers, layouts
@@ -63,6 +62,7 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         if problem.patches:
             message = "tensor_core reads no K-sections; use tiled"
             yield Violation("convolution.unsupported", "gemm_info.convolution", message)
+        yield from check_plain_b(problem, self.name)
         form = format_of(problem)
         if not (form and self._usable(form)):
             message = f"a is {problem.a.dtype}, which tensor_core cannot multiply here; use tiled"
@@ -72,9 +72,7 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         if a.line_bytes > MAX_LINE_BYTES:
             message = f"a row of a takes {a.line_bytes} bytes; tensor_core takes {MAX_LINE_BYTES}"
             yield Violation("device.memory", "a", message)
-        yield from self.check_memory(
-            problem, [addend_bytes(problem), a.packed_bytes, b.packed_bytes]
-        )
+        yield from self.footprint(Config(self.tiles[0], form, a, b)).check(problem)
 
     def estimate(self, problem: GemmProblem) -> list[TensorPlan]:
         form, whole = format_of(problem), (problem.batch, problem.m, problem.n)
@@ -92,15 +90,13 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
             lhs_info=LhsInfo(m0=tile.m, k0=depth),
             rhs_info=RhsInfo(n0=tile.n, k0=depth),
         )
-        moved = sum(each.stack.nbytes + each.packed_bytes for each in (a, b) if not each.in_place)
-        load = Load(
-            lambda shape: self._work(problem, config, shape),
-            tile.m,
-            tile.n,
-            addend_bytes(problem),
-            2 * moved / self.engine.rates.memory_bytes_per_second,
+        rate = self.engine.rates.memory_bytes_per_second / 2
+        a_seconds, b_seconds = (
+            0.0 if each.in_place else (each.stack.nbytes + each.packed_bytes) / rate
+            for each in (a, b)
         )
-        return self.plan(problem, config, info, load, a.packed_bytes + b.packed_bytes)
+        work = partial(self._work, problem, config)
+        return self.plan(problem, config, info, Load(work, tile.m, tile.n, a_seconds, b_seconds))
 
     def _work(self, problem: GemmProblem, config: Config, shape: Shape) -> Work:
         (tile, form, a, _), (batches, rows, columns) = config, shape
@@ -124,7 +120,9 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
             self._flaws[key] = self._find_flaw(plan.problem, config.tile)
         if flaw := self._flaws[key]:
             self.engine.dropped[f"{self.name} ({key[0]})"] = flaw
-            vars(plan).update(vars(self._fallback(plan)), window_shape=plan.window_shape)
+            vars(plan).update(
+                vars(self.engine.fallback(plan.problem)), window_shape=plan.window_shape
+            )
             return plan.program
         return super().compile(plan)
 
@@ -139,11 +137,6 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         except DeviceError as error:
             return str(error)
 
-    def _fallback(self, plan: TensorPlan) -> Plan[GemmProblem, Any]:
-        fallback = min(self.engine.tiled.estimate(plan.problem), key=lambda each: each.seconds)
-        compile_plan(fallback)
-        return fallback
-
     def build(self, problem: GemmProblem, config: Config) -> Programs:
         tile, form = config.tile, config.format
         rewrite = retarget if tile.instruction == "wgmma" else None
@@ -151,10 +144,19 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         multiply = self.device.programs.get(tile.instruction, source, rewrite=rewrite)
         return Programs(multiply, Packers.build(self.device, problem.a.dtype, form.planes))
 
-    def make_resident(self, pipeline: Pipeline, plan: TensorPlan, b: Operand) -> None:
-        layout = plan.detail.config.b
-        lines = Lines.of(self.device, b, layout)
-        lines.fill(pipeline, plan.program.packers, b, layout.stack.count - 1, layout.lines)
+    def refit(self, config: Config, problem: GemmProblem) -> Config:
+        return Config(config.tile, config.format, *layouts(problem, config.format))
+
+    def packed_sizes(self, config: Config) -> list[int]:
+        return [config.a.packed_bytes, config.b.packed_bytes]
+
+    def kept_form(self, problem: GemmProblem, config: Config) -> tuple[Hashable, int]:
+        if config.b.in_place:
+            return super().kept_form(problem, config)
+        return config.b.key(self.device), config.b.packed_bytes + config.b.sums_bytes
+
+    def keep(self, plan: TensorPlan, b: Operand) -> None:
+        Lines.keep(self.device, self.engine.shelf, plan.program.packers, b, plan.detail.config.b)
 
     def enqueue(
         self, pipeline: Pipeline, plan: TensorPlan, operands: Operands, part: Window, out: Buffer
@@ -190,12 +192,7 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
             out,
         )
 
-    def run(self, plan: TensorPlan, operands: Operands, window: Window, out: Operand) -> Phases:
-        """Infinities and values near the ends of float32's range are left to `tiled`."""
-        phases, config = super().run(plan, operands, window, out), plan.detail.config
-        with device_errors():
-            sides = ((operands["a"], config.a), (operands["b"], config.b))
-            if all(Lines.of(self.device, *side).is_faithful(self.device) for side in sides):
-                return phases
-        again = self.engine.tiled.run(self._fallback(plan), operands, window, out)
-        return Phases(*map(sum, zip(phases, again, strict=True)))
+    def is_faithful(self, config: Config, operands: Operands) -> bool:
+        """Infinities and values near the ends of float32's range do not split."""
+        sides = (operands["a"], config.a), (operands["b"], config.b)
+        return all(Lines.of(self.device, *side).is_faithful(self.device) for side in sides)

@@ -1,5 +1,6 @@
 """Operands as tensor cores read them: lines that are contiguous along K (kernels/k_major.cl)."""
 
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from engines.opencl.tensor_core.shapes import STEP_BYTES, Format
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.planner.tiling import ceil_div, round_up
+from engines.shelf import Shelf
 
 
 class Layout(NamedTuple):
@@ -53,6 +55,14 @@ class Layout(NamedTuple):
         matrices = self.stack.count * self.planes
         return arguments.longs(self.lines, matrices, self.line_bytes, self.pitch)
 
+    @property
+    def sums_bytes(self) -> int:
+        return 4 * self.stack.count * self.lines * self.summed
+
+    def key(self, device: Device) -> Hashable:
+        """Without the count of lines, which differs between a table and its pieces."""
+        return "lines", device, self.stack.count, self.depth, self[1:]
+
 
 def layouts(problem: GemmProblem, form: Format) -> tuple[Layout, Layout]:
     """Lines that straddle cache lines load slowly. B is worth a copy for that, as it may stay."""
@@ -80,32 +90,50 @@ class Packers(NamedTuple):
 class Lines:
     """Like a mirror, it is filled as far as windows have needed."""
 
-    def __init__(self, device: Device, layout: Layout) -> None:
+    def __init__(self, device: Device, layout: Layout, allocate: Callable[[int], Buffer]) -> None:
         self.layout = layout
-        self.buffer = None if layout.in_place else device.allocate(layout.packed_bytes)
-        self.sums = (
-            device.allocate(4 * layout.stack.count * layout.lines) if layout.summed else None
-        )
+        self.buffer = None if layout.in_place else allocate(layout.packed_bytes)
+        self.sums = allocate(layout.sums_bytes) if layout.summed else None
         self._flag = None
         if layout.planes > 1:
-            self._flag = device.allocate(4)
+            self._flag = allocate(4)
             cl.enqueue_fill_buffer(device.launches, self._flag, np.zeros(1, np.int32), 0, 4)
         self._filled = 0  # Lines, through all matrices.
+        self._checked, self._faithful = 0, True
 
     @classmethod
     def of(cls, device: Device, operand: Operand, layout: Layout) -> "Lines":
-        return operand.form(
-            ("lines", device, layout.stack.shape, layout[1:]), lambda: cls(device, layout)
-        )
+        return operand.form(layout.key(device), lambda: cls(device, layout, device.allocate))
+
+    @classmethod
+    def keep(
+        cls, device: Device, shelf: Shelf, packers: Packers, operand: Operand, layout: Layout
+    ) -> None:
+        """Lay a stored operand out for later jobs too. A plain copy stays only if it is read."""
+
+        def lay_out() -> Lines:
+            lines = cls(device, layout, device.allocate_lasting)
+            plain = operand if layout.in_place else Operand(operand.host)
+            with Pipeline(device, overlap=False) as pipeline:
+                lines.fill(pipeline, packers, plain, layout.stack.count - 1, layout.lines)
+            return lines
+
+        if layout.in_place:
+            mirrors.keep(device, shelf, operand)
+        size = layout.packed_bytes + layout.sums_bytes
+        operand.kept_form(shelf, layout.key(device), size, lay_out)
 
     def fill(
         self, pipeline: Pipeline, packers: Packers, operand: Operand, matrix: int, count: int
     ) -> Buffer:
         """Make sure of the first `count` lines of that matrix, and of the matrices before it."""
         layout, threads = self.layout, pipeline.device.flat_threads
+        new = range(self._filled, matrix * layout.lines + count)
+        if self.buffer and not new:
+            return self.buffer
         stored = mirrors.lines(pipeline, operand, layout.stack, matrix, count, layout.along_k)
         lines, units = self.buffer or stored, layout.pitch // 16
-        if new := range(self._filled, matrix * layout.lines + count):
+        if new:
             if self.buffer:
                 sizes = layout.lines, layout.depth, layout.along_k, units, new.start, len(new)
                 pipeline.launch(
@@ -123,7 +151,8 @@ class Lines:
 
     def is_faithful(self, device: Device) -> bool:
         """False if the lines so far held a value that bfloat16 terms cannot stand for."""
-        flag = np.zeros(1, np.int32)
-        if self._flag:
+        if self._flag and self._checked < self._filled:
+            flag = np.zeros(1, np.int32)
             cl.enqueue_copy(device.launches, flag, self._flag)
-        return not flag[0]
+            self._checked, self._faithful = self._filled, not flag[0]
+        return self._faithful

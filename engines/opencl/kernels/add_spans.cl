@@ -1,0 +1,13 @@
+// Adds up what gemv.cl summed over each span of K, and finishes it. A work-item has one quad.
+
+kernel void add_spans(const Box box, const long spans, global const float4 *restrict partial,
+                      EPILOGUE_PARAMETERS) {
+  const uint quads = (box.columns + 3) / 4, rows = box.rows, item = get_global_id(0);
+  const uint count = box.batches * rows * quads, line = item / quads, across = item % quads * 4;
+  if (item >= count) return;
+  float4 total = 0;
+  _Pragma("unroll 8") for (int span = 0; span < (int)spans; span++)
+    total += partial[(long)span * count + item];
+  store_quad(EPILOGUE, box, box.batch + line / rows, box.row + line % rows, box.column + across,
+             min(box.columns - across, 4L), total);
+}

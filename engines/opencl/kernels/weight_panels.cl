@@ -1,0 +1,36 @@
+// B's panels in `tiled`, where B is narrower than A: the formats of weights.cl.
+
+typedef struct {
+  weight4 values;
+#if QUANTIZED
+  float4 scales;
+#endif
+} Weights;
+
+// A work-item's quad of the panel at `first_k`, with zeros from `depth` on.
+INLINE Weights fetch_weights(global const weight *b, const Panel panel, const int q,
+                             const uint first_k, const uint depth) {
+  const long line = min(panel.first + quad_line(panel, q), panel.lines - 1), column = line & ~3L;
+  const uint k = first_k + quad_k(panel, q);
+  Weights quad = {(weight4)0};
+  if (k >= depth) return quad;
+#if QUANTIZED
+  global const uchar *group = group_of(b, depth, column, k);
+  quad.values = *integers_at(group, column, k);
+  quad.scales = fetch_scales(group, column);
+#else
+  global const weight *from = b + (panel.along_k ? line * panel.pitch + k : k * panel.pitch + column);
+  const int count = panel.pitch - (panel.along_k ? k : column);
+  quad.values = FETCH_QUAD(weight4, from, count, panel.aligned);
+#endif
+  return quad;
+}
+
+INLINE float4 weights_of(const Panel panel, const int q, const Weights quad) {
+  const float4 values = widen_weights(quad.values, quad_k(panel, q));  // Panels begin at even k.
+#if QUANTIZED
+  return values * quad.scales;
+#else
+  return values;
+#endif
+}

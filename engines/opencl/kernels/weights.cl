@@ -1,0 +1,82 @@
+// Quads of a real matrix whose sums are float32: fetched as they are stored, and widened later,
+// so that nothing waits for a load until it needs the values.
+//
+//   WEIGHTS   B's dtype; or INT8 or INT4, for the layout of ops/quantized.py
+
+#define QUANTIZED (WEIGHTS == INT8 || WEIGHTS == INT4)
+
+// The `count` elements of a row from `from` on, and then zeros; a count above 4 means 4.
+#define FETCH_QUAD(type4, from, count, aligned)                              \
+  ((aligned) && (count) >= 4                                                 \
+       ? *(global const type4 *)(from)                                       \
+       : (type4)((count) > 0 ? (from)[0] : 0, (count) > 1 ? (from)[1] : 0,   \
+                 (count) > 2 ? (from)[2] : 0, (count) > 3 ? (from)[3] : 0))
+
+INLINE float4 widen_halves(const ushort4 x, const long dtype) {
+  return dtype == FLOAT16 ? vload_half4(0, (const half *)&x) : as_float4(convert_uint4(x) << 16);
+}
+
+#if WEIGHTS == FLOAT32
+typedef float weight;
+typedef float4 weight4;
+INLINE float4 widen_weights(const weight4 x, const uint k) { return x; }
+#elif !QUANTIZED
+typedef ushort weight;
+typedef ushort4 weight4;
+INLINE float4 widen_weights(const weight4 x, const uint k) { return widen_halves(x, WEIGHTS); }
+#else
+
+typedef uchar weight;
+typedef uint weight4;  // Four columns of one row of bytes.
+
+#define PANEL 64
+#if WEIGHTS == INT8
+#define BITS 8
+#define SCALES_BYTES (4 * PANEL)
+#else
+#define BITS 4
+#define SCALES_BYTES (2 * PANEL)
+#define GROUP_DEPTH 32
+#define GROUP_BYTES (SCALES_BYTES + GROUP_DEPTH / 2 * PANEL)
+#endif
+
+// Where the group begins that holds that k of that column.
+INLINE global const uchar *group_of(global const uchar *b, const uint depth, const long column,
+                                    const uint k) {
+#if WEIGHTS == INT8
+  return b + (column >> 6) * (SCALES_BYTES + (long)depth * PANEL);
+#else
+  return b + ((column >> 6) * ((depth + GROUP_DEPTH - 1) / GROUP_DEPTH) + k / GROUP_DEPTH) *
+                 GROUP_BYTES;
+#endif
+}
+
+INLINE float4 fetch_scales(global const uchar *group, const long column) {
+#if WEIGHTS == INT8
+  return ((global const float4 *)group)[(column & PANEL - 1) >> 2];
+#else
+  return widen_halves(((global const ushort4 *)group)[(column & PANEL - 1) >> 2], BFLOAT16);
+#endif
+}
+
+// Rows that follow in the group are PANEL / 4 further each.
+INLINE global const weight4 *integers_at(global const uchar *group, const long column,
+                                         const uint k) {
+  const long row = WEIGHTS == INT8 ? k : k % 32 / 2;
+  return (global const weight4 *)(group + SCALES_BYTES + row * PANEL + (column & PANEL - 1));
+}
+
+// The integer at bit `at`, below 16. GPUs convert integers at an eighth of their rate, so it is
+// left in place as a mantissa, under the exponent that gives its last bit the value 1.
+INLINE float integer_at(const uint bits, const uint at) {
+  const uint zero = (150 - at) << 23 | 1 << (at + BITS - 1);
+  return as_float((bits & ((1 << BITS) - 1) << at) ^ zero) - as_float(zero);
+}
+
+// Without their scales.
+INLINE float4 widen_weights(const weight4 x, const uint k) {
+  const uint at = WEIGHTS == INT4 ? k % 2 * 4 : 0;
+  return (float4)(integer_at(x, at), integer_at(x, at + 8), integer_at(x >> 16, at),
+                  integer_at(x >> 16, at + 8));
+}
+#endif
