@@ -21,7 +21,12 @@ ACL_LIMITS = {
 LIMITS = {
     "direct": {"a.dtype.unsupported", "b.in_place", "convolution.unsupported"},
     "gemv": {"a.dtype.unsupported", "convolution.unsupported"},
-    "tensor_core": {"a.dtype.unsupported", "convolution.unsupported"},
+    "tensor_core": {
+        "a.dtype.unsupported",
+        "convolution.unsupported",
+        "b.dtype.mismatch",
+        "b.quantize",
+    },
     "native": ACL_LIMITS,
     "reshaped": ACL_LIMITS,
     "reshaped_only_rhs": ACL_LIMITS,
