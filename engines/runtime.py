@@ -11,10 +11,11 @@ from typing import Self
 import platformdirs
 
 from engines.binding import bind
+from engines.chain import Chain, ChainVerdict, judge_chain
 from engines.cpu.engine import CpuEngine
 from engines.job import Job
 from engines.kernel import DEFAULT_SHELF_BYTES, Engine
-from engines.opencl.engine import open_engines
+from engines.opencl.engine import OpenClEngine, open_engines
 from engines.ops.configs import Config
 from engines.ops.dtypes import Array
 from engines.ops.request import Request
@@ -41,6 +42,9 @@ class Runtime:
         self._judge = lru_cache(REMEMBERED_VERDICTS)(
             lambda request: judge(request, self.engines, max_result_bytes)
         )
+        self._judge_chain = lru_cache(REMEMBERED_VERDICTS)(
+            lambda chain: judge_chain(chain, self._judge, max_result_bytes)
+        )
 
     @classmethod
     def open(
@@ -53,9 +57,19 @@ class Runtime:
         cache_dir = cache_dir or default_cache_dir()
         return cls([CpuEngine(cache_dir, threads), *open_engines(cache_dir)], max_result_bytes)
 
+    def limit_shelves(self, host_bytes: int, device_share: float) -> None:
+        """Set the budgets for forms of stored tensors. A device's is a share of its memory."""
+        self.shelf.limit = host_bytes
+        for engine in self.engines:
+            if isinstance(engine, OpenClEngine):
+                engine.shelf.limit = int(engine.hardware.memory_bytes * device_share)
+
     def judge(self, request: Request) -> Verdict:
         """Validate and plan, from dtypes and shapes alone."""
         return self._judge(request)
+
+    def judge_chain(self, chain: Chain) -> ChainVerdict:
+        return self._judge_chain(chain)
 
     def start(
         self, verdict: Verdict, tensors: Tensors, deadline: float = math.inf, may_stay: bool = False

@@ -38,7 +38,7 @@ def create_app(settings: Settings) -> ASGIApp:
     )
     api.include_router(status.router(scheduler))
     api.add_route("/", lambda request: RedirectResponse("docs"), include_in_schema=False)
-    endpoints = operations.endpoints(scheduler)
+    endpoints = operations.endpoints(scheduler, store)
     for path, endpoint in endpoints.items():  # So that the router can answer 405 for them.
         api.add_route(path, endpoint, ["POST"], include_in_schema=False)  # type: ignore[arg-type]
     keyed = settings.api_key is not None

@@ -47,6 +47,11 @@ class Verdict:
             size *= 2
         return size + plan.scratch_bytes
 
+    @cached_property
+    def chosen(self) -> tuple[Plan[Any, Any], ...]:
+        """The one plan that runs, where a chain has one for each step."""
+        return self.accepted()[:1]
+
     def accepted(self) -> tuple[Plan[Any, Any], TensorSpec]:
         """The chosen plan and its result's description. Raises InvalidRequestError."""
         if self.violations or self.out is None:
@@ -61,8 +66,8 @@ def judge(request: Request, engines: Sequence[Engine], max_result_bytes: int) ->
         kernels = _allowed_kernels(request.config, engines)
     except InvalidRequestError as error:
         violations, kernels = [*violations, *error.violations], []
-    outputs = _outputs(request.config, out) if out else {}
-    if excess := list(_check_size(outputs, max_result_bytes)):
+    outputs = outputs_of(request.config, out) if out else {}
+    if excess := list(check_size(outputs, max_result_bytes)):
         violations, kernels = [*violations, *excess], []
     if problem is None or not kernels:
         return Verdict(ranked(violations), out, outputs=outputs)
@@ -83,7 +88,7 @@ def judge(request: Request, engines: Sequence[Engine], max_result_bytes: int) ->
     )  # fmt: skip
 
 
-def _outputs(config: Config, out: TensorSpec) -> dict[str, TensorSpec]:
+def outputs_of(config: Config, out: TensorSpec) -> dict[str, TensorSpec]:
     if isinstance(config, ProductConfig) and config.top_k:
         return {"values": out, "indices": TensorSpec("int64", out.shape)}
     return {"out": out}
@@ -144,7 +149,7 @@ def _describe(tiles: dict[str, object]) -> str:
     return "(" + ", ".join(f"{name} {str(value).lower()}" for name, value in tiles.items()) + ")"
 
 
-def _check_size(outputs: Mapping[str, TensorSpec], limit: int) -> Iterator[Violation]:
+def check_size(outputs: Mapping[str, TensorSpec], limit: int) -> Iterator[Violation]:
     # Empty axes count as 1: a result of shape [10⁹, 0] still takes 10⁹ brackets to write.
     size = sum(
         math.prod(max(extent, 1) for extent in out.shape) * DTYPES[out.dtype].size

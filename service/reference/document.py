@@ -9,12 +9,14 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.routing import BaseRoute
 
-from engines.ops.configs import Config
+from engines.ops.configs import Config, Gemm, ProductConfig
 from engines.ops.resolve import OPERATIONS
 from service import errors
 from service.access import OPEN_PATHS
 from service.reference import examples, schemas
+from service.reference.schemas import Operation
 from service.wire import json, multipart, npy, safetensors
+from service.wire.chain import ChainConfig
 from service.wire.operands import operand_names
 
 Object = dict[str, Any]
@@ -26,14 +28,20 @@ A request is one JSON document plus tensors. Send small operands inside the docu
 as `.npy` parts or as safetensors. `Accept` chooses the form of the result."""
 
 _BINARY = {"type": "string", "format": "binary"}
-_DRY_RUNS: dict[str, tuple[str, type[BaseModel]]] = {
-    "validate": ("Check a request, from dtypes and shapes alone", schemas.Validation),
-    "estimate": ("Price every kernel that could take a request", schemas.Estimate),
-    "benchmark": ("Time a request on operands that the server makes", schemas.Benchmark),
+_DRY_RUNS = {
+    "validate": "Check a request, from dtypes and shapes alone",
+    "estimate": "Price every kernel that could take a request",
+    "benchmark": "Time a request on operands that the server makes",
+}
+_REPORTS: dict[str, tuple[type[BaseModel], type[BaseModel]]] = {  # Of an operation, and of a chain.
+    "validate": (schemas.Validation, schemas.Validation),
+    "estimate": (schemas.Estimate, schemas.ChainEstimate),
+    "benchmark": (schemas.Benchmark, schemas.ChainBenchmark),
 }
 _RESULT_HEADERS = {
     "Gemm-Engine": "The engine that computed the result.",
-    "Gemm-Kernel": "Its kernel.",
+    "Gemm-Kernel": "Its kernel. Of a chain, both headers list each name that its steps used.",
+    "Gemm-Merged": "The requests that shared the product, this one included.",
     "Server-Timing": "`decode`, `queue`, `compute` and `estimate`, in milliseconds.",
 }
 
@@ -45,12 +53,13 @@ def openapi_document(routes: Sequence[BaseRoute], keyed: bool) -> Object:
         description=DESCRIPTION,
         routes=routes,
     )
-    models: list[type[BaseModel]] = [schemas.Problem, schemas.Result]
-    models += [reply for _, reply in _DRY_RUNS.values()]
+    models: list[type[BaseModel]] = [schemas.Problem, schemas.StoredResult]
+    models += [report for reports in _REPORTS.values() for report in reports]
     paths = {}
-    for operation in OPERATIONS:
+    operations: list[Operation] = [*OPERATIONS, ChainConfig]
+    for operation in operations:
         plain, timed = (schemas.request_model(operation, benchmark) for benchmark in (False, True))
-        models += [plain, timed]
+        models += [plain, timed, *_results(operation)]
         paths[f"/v1/{operation.op}"] = {"post": _run(operation, plain)}
         for action in _DRY_RUNS:
             model = timed if action == "benchmark" else plain
@@ -70,28 +79,41 @@ def openapi_document(routes: Sequence[BaseRoute], keyed: bool) -> Object:
     return document
 
 
-def _run(operation: type[Config], model: type[BaseModel]) -> Object:
+def _results(operation: Operation) -> list[type[BaseModel]]:
+    if issubclass(operation, ProductConfig):
+        return [schemas.Result, schemas.RankedResult]
+    return [schemas.ChainResult if operation is ChainConfig else schemas.Result]
+
+
+def _run(operation: Operation, model: type[BaseModel]) -> Object:
     binary = {"schema": _BINARY}
-    result = {
-        "description": "The result. In safetensors, it is the tensor `out`.",
-        "headers": {
-            name: {"description": text, "schema": {"type": "string"}}
-            for name, text in _RESULT_HEADERS.items()
-        },
-        "content": _content(json.MEDIA_TYPE, schemas.Result)
-        | {npy.MEDIA_TYPE: binary, safetensors.MEDIA_TYPE: binary},
+    text = {"schema": {"anyOf": [_reference(each) for each in _results(operation)]}}
+    headers = {
+        name: {"description": meaning, "schema": {"type": "string"}}
+        for name, meaning in _RESULT_HEADERS.items()
     }
+    result = {
+        "description": "The results, named alike in JSON and safetensors. `.npy` holds only one.",
+        "headers": headers,
+        "content": {json.MEDIA_TYPE: text, npy.MEDIA_TYPE: binary, safetensors.MEDIA_TYPE: binary},
+    }
+    stored = {
+        "description": "The result was stored.",
+        "headers": headers,
+        "content": _content(json.MEDIA_TYPE, schemas.StoredResult),
+    }
+    shown = examples.WITH_DATA[operation.op] | (examples.WITH_STORE if operation is Gemm else {})
     return {
         "tags": [operation.op],
         "operationId": operation.op,
         "summary": (operation.__doc__ or "").replace("`", "").rstrip("."),
-        "requestBody": _request_body(operation, model, examples.WITH_DATA[operation.op]),
-        "responses": {"200": result},
+        "requestBody": _request_body(operation, model, shown),
+        "responses": {"200": result, "201": stored},
     }
 
 
-def _dry_run(operation: type[Config], action: str, model: type[BaseModel]) -> Object:
-    summary, reply = _DRY_RUNS[action]
+def _dry_run(operation: Operation, action: str, model: type[BaseModel]) -> Object:
+    summary, reply = _DRY_RUNS[action], _REPORTS[action][operation is ChainConfig]
     shown = examples.DESCRIBED[operation.op] | examples.WITH_DATA[operation.op]
     return {
         "tags": [operation.op],
@@ -102,9 +124,10 @@ def _dry_run(operation: type[Config], action: str, model: type[BaseModel]) -> Ob
     }
 
 
-def _request_body(operation: type[Config], model: type[BaseModel], shown: Object) -> Object:
+def _request_body(operation: Operation, model: type[BaseModel], shown: Object) -> Object:
     part = _BINARY | {"description": "A .npy file."}
-    parts: Object = dict.fromkeys(operand_names(operation), part)
+    names = operand_names(operation) if issubclass(operation, Config) else ("a", "b")
+    parts: Object = dict.fromkeys(names, part)
     parts["request"] = {
         "type": "string",
         "description": "The JSON document, if there is more to say.",

@@ -14,6 +14,12 @@ WITH_DATA: dict[str, Examples] = {
             "bias": [0.5, 0.5],
             "gemm_info": {"transpose_b": True, "activation": "relu"},
         },
+        "The two best matches of each query": {
+            "a": [[1, 0], [0.6, 0.8]],
+            "b": [[0, 1], [1, 0], [0.8, 0.6]],
+            "gemm_info": {"transpose_b": True},
+            "top_k": 2,
+        },
         "Complex numbers": {
             "a": {"dtype": "complex64", "data": [[[0, 1], [2, 0]]]},
             "b": {"dtype": "complex64", "data": [[[0, 1]], [[1, 1]]]},
@@ -52,6 +58,47 @@ WITH_DATA: dict[str, Examples] = {
             "scale": 1 / 255,
         },
     },
+    "chain": {
+        "Two layers": {
+            "steps": [
+                {
+                    "id": "h",
+                    "op": "gemm",
+                    "a": [[1, -2]],
+                    "b": [[1, 0, -1], [0, 1, -1]],
+                    "gemm_info": {"activation": "relu"},
+                },
+                {"id": "y", "op": "gemm", "a": {"step": "h"}, "b": [[1], [10], [100]]},
+            ]
+        },
+        "Several outputs": {
+            "steps": [
+                {"id": "x", "op": "mul", "a": [[1, 2]], "b": [3, -1]},
+                {"id": "y", "op": "gemm", "a": {"step": "x"}, "b": [[1, 2], [3, 4]], "top_k": 1},
+            ],
+            "outputs": ["x", "y"],
+        },
+    },
+}
+
+# For gemm, in this order: the first stores what the others read.
+WITH_STORE: Examples = {
+    "Store a result as example.weight": {
+        "a": {"dtype": "float32", "data": [[1, 0], [0, 1], [1, 1]]},
+        "b": [[0.6, 0.8], [0.8, -0.6]],
+        "store_as": "example.weight",
+    },
+    "Multiply by example.weight, once it is stored": {
+        "a": [[1, 2]],
+        "b": {"tensor": "example.weight"},
+        "gemm_info": {"transpose_b": True},
+    },
+    "Search an int8 form of example.weight, once it is stored": {
+        "a": [[1, 2]],
+        "b": {"tensor": "example.weight", "quantize": "int8"},
+        "gemm_info": {"transpose_b": True},
+        "top_k": 2,
+    },
 }
 
 # For validate, estimate and benchmark.
@@ -82,6 +129,25 @@ DESCRIBED: dict[str, Examples] = {
         "Shapes alone": {
             "a": {"dtype": "float32", "shape": [1024, 1024]},
             "b": {"dtype": "float32", "shape": [1024]},
+        }
+    },
+    "chain": {
+        "Shapes alone": {
+            "steps": [
+                {
+                    "id": "h",
+                    "op": "gemm",
+                    "a": {"dtype": "float32", "shape": [16, 256]},
+                    "b": {"dtype": "float32", "shape": [256, 1024]},
+                    "gemm_info": {"activation": "gelu"},
+                },
+                {
+                    "id": "y",
+                    "op": "gemm",
+                    "a": {"step": "h"},
+                    "b": {"dtype": "float32", "shape": [1024, 256]},
+                },
+            ]
         }
     },
 }

@@ -3,15 +3,20 @@
 Requests are derived from the engines' configs. Tests hold real replies to the other models.
 """
 
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal, Union
 
-from pydantic import Field, create_model
+from pydantic import ConfigDict, Field, create_model
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypeAliasType
 
 from engines.ops.configs import Config, Frozen, KernelInfo
 from engines.ops.dtypes import DTypeName
+from engines.ops.resolve import OPERATIONS
 from service.wire.call import BenchmarkOptions
-from service.wire.operands import TENSOR_FIELDS, AttachedOperand, TypedOperand, operand_names
+from service.wire.chain import MAX_STEPS, ChainConfig, StepId
+from service.wire.operands import TENSOR_FIELDS, TypedOperand, operand_names
+from service.wire.sources import AttachedOperand, StepOperand, StoredOperand
 
 Values = TypeAliasType(
     "Values",
@@ -20,22 +25,48 @@ Values = TypeAliasType(
         Field(description="A number, or nested lists of numbers."),
     ],
 )
-Operand = TypeAliasType("Operand", Values | TypedOperand | AttachedOperand)
+Operand = TypeAliasType("Operand", Values | TypedOperand | AttachedOperand | StoredOperand)
+
+Operation = type[Config] | type[ChainConfig]
 
 
-def request_model(operation: type[Config], benchmark: bool) -> type[Frozen]:
-    operand = Field(default=None, description="Or attach a tensor of this name.")
-    fields: dict[str, Any] = dict.fromkeys(operand_names(operation), (Operand, operand))
-    for name in TENSOR_FIELDS.get(operation, ()):
-        field = operation.model_fields[name]
-        either = field.rebuild_annotation() | TypedOperand | AttachedOperand
-        fields[name] = (either, Field(field.default, description=field.description))
+def request_model(operation: Operation, benchmark: bool) -> type[Frozen]:
+    fields: dict[str, Any]
+    if issubclass(operation, Config):
+        fields = _operand_fields(operation, Operand)
+    else:
+        step: Any = Union[tuple(map(_step_model, OPERATIONS))]  # noqa: UP007
+        fields = {"steps": (list[step], Field(min_length=1, max_length=MAX_STEPS))}
+    keep = "Keep the single output as this stored tensor, and reply 201 with its description only."
     return create_model(
-        operation.__name__ + ("Benchmark" if benchmark else "") + "Request",
+        operation.__name__.removesuffix("Config") + ("Benchmark" if benchmark else "") + "Request",
         __base__=(BenchmarkOptions, operation) if benchmark else operation,
         __doc__=operation.__doc__,
+        store_as=(str | None, Field(None, description=keep)),
         **fields,
     )
+
+
+@cache
+def _step_model(operation: type[Config]) -> type[Frozen]:
+    fields: dict[str, Any] = {
+        "id": (StepId, ...),
+        "kind": (Literal[operation.op], Field(alias="op")),
+        "timeout_ms": (Annotated[None, SkipJsonSchema()], None),  # It belongs to the chain.
+        **_operand_fields(operation, Operand | StepOperand),
+    }
+    name = operation.__name__ + "Step"
+    return create_model(name, __base__=operation, __doc__=operation.__doc__, **fields)
+
+
+def _operand_fields(operation: type[Config], operand: Any) -> dict[str, Any]:
+    absent = Field(default=None, description="Or attach a tensor.")
+    fields: dict[str, Any] = dict.fromkeys(operand_names(operation), (operand, absent))
+    for name in TENSOR_FIELDS.get(operation, ()):
+        field = operation.model_fields[name]
+        either = field.rebuild_annotation() | TypedOperand | AttachedOperand | StoredOperand
+        fields[name] = (either, Field(field.default, description=field.description))
+    return fields
 
 
 class Violation(Frozen):
@@ -66,17 +97,47 @@ class Tensor(Description):
     data: Values
 
 
-class Result(Frozen):
-    out: Tensor = Field(examples=[{"dtype": "float64", "shape": [1, 2], "data": [[19.0, 22.0]]}])
+class Facts(Frozen):
     engine: str = Field(examples=["cpu"])
     kernel: str = Field(examples=["hybrid"])
+    merged: int = Field(examples=[1])
+    """The requests that shared the product, this one included."""
+
+
+class Result(Facts):
+    out: Tensor = Field(examples=[{"dtype": "float64", "shape": [1, 2], "data": [[19.0, 22.0]]}])
+
+
+class RankedResult(Facts):
+    """With `top_k`."""
+
+    values: Tensor
+    """Each row's largest first."""
+    indices: Tensor
+
+
+class ChainResult(Facts):
+    """Each output is a field, named by its step's id."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Tensor]
+
+
+class StoredResult(Description):
+    """With `store_as`."""
+
+    name: str
+    bytes: int
+    etag: str
 
 
 class Validation(Frozen):
     valid: bool
     violations: list[Violation]
     out: Description | None
-    """Null where the violations leave it open."""
+    """The first of `outputs`. Null where the violations leave it open."""
+    outputs: dict[str, Description]
+    """By their names in a result."""
 
 
 class Terms(Frozen):
@@ -115,6 +176,15 @@ class Estimate(Frozen):
     """The fewest seconds first."""
 
 
+class StepEstimate(Estimate):
+    id: str
+
+
+class ChainEstimate(Frozen):
+    seconds: float
+    steps: list[StepEstimate]
+
+
 class Seconds(Frozen):
     """Of the run of median duration."""
 
@@ -127,13 +197,28 @@ class Seconds(Frozen):
     """From host operands to host result, like a result's `compute` timing."""
 
 
-class Benchmark(Frozen):
+class Timing(Frozen):
     engine: str
-    kernel: KernelInfo
-    threads: int
     repeat: int
     """The runs that were timed."""
     estimate: float
     """The planner's prediction of `seconds.total`."""
     seconds: Seconds
     ops_per_second: float
+
+
+class Benchmark(Timing):
+    kernel: KernelInfo
+    threads: int
+
+
+class StepBenchmark(Frozen):
+    id: str
+    engine: str
+    kernel: KernelInfo
+    threads: int
+    estimate: float
+
+
+class ChainBenchmark(Timing):
+    steps: list[StepBenchmark]

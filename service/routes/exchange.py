@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engines.errors import DeadlineError
-from engines.ops.configs import Config, Frozen
-from engines.planner.choice import Verdict
+from engines.ops.configs import Frozen
 from service.errors import HttpError, problem
+from service.execution import Executor
 from service.scheduling.budget import Reservation
-from service.scheduling.scheduler import Scheduler
-from service.wire.body import Body, parse_aside
-from service.wire.call import Call, decode
+from service.store.store import Store
+from service.wire.body import Body, Message, parse_aside
+from service.wire.call import Call
 from service.wire.forms import Form, request_form
 
 MAX_TIMEOUT_SECONDS = 1e6  # Any longer, and the event loop's timers overflow.
@@ -31,14 +31,14 @@ class Exchange:
         self.arrival = time.perf_counter()
         self.deadline = math.inf
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.scheduler = endpoint.scheduler
+        self.executor = endpoint.executor
         self.reservation = reservation
-        self._operation = endpoint.operation
+        self._decode = endpoint.decode
         self._scope = scope
         self._receive = receive
 
     async def read(self, options: type[Frozen] | None = None) -> Call:
-        settings = self.scheduler.settings
+        settings, store = self.executor.scheduler.settings, self.executor.store
         self.form = request_form(self.headers)
         try:
             async with asyncio.timeout(settings.body_timeout_seconds):
@@ -49,17 +49,10 @@ class Exchange:
             text = f"the body did not arrive within {settings.body_timeout_seconds:g} seconds"
             raise HttpError("body.timeout", text) from None
         size = len(message.document or b"")
-        call = await parse_aside(size, lambda: decode(self._operation, message, options))
-        if timeout_ms := call.request.config.timeout_ms:
-            self.deadline = self.arrival + timeout_ms / 1000
+        call = await parse_aside(size, lambda: self._decode(message, store, options))
+        if call.timeout_ms:
+            self.deadline = self.arrival + call.timeout_ms / 1000
         return call
-
-    async def judge(self, call: Call) -> Verdict:
-        """A request that arrives while the engines are being opened waits here."""
-        if not self.scheduler.ready.is_set():
-            async with self.while_wanted():
-                await self.scheduler.ready.wait()
-        return self.scheduler.runtime.judge(call.request)
 
     @asynccontextmanager
     async def while_wanted(self) -> AsyncIterator[None]:
@@ -82,6 +75,7 @@ class Exchange:
             timeout.reschedule(0)
 
 
+Decoder = Callable[[Message, Store, type[Frozen] | None], Call]
 Handler = Callable[[Exchange], Awaitable[ASGIApp]]
 
 
@@ -89,12 +83,12 @@ Handler = Callable[[Exchange], Awaitable[ASGIApp]]
 class Endpoint:
     """A plain ASGI application: a framework's layers would cost more than a small product does."""
 
-    scheduler: Scheduler
-    operation: type[Config]
+    executor: Executor
+    decode: Decoder
     handler: Handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Reservation(self.scheduler.budget) as reservation:
+        with Reservation(self.executor.scheduler.budget) as reservation:
             try:
                 reply = await self.handler(Exchange(self, scope, receive, reservation))
             except Exception as error:

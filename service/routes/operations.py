@@ -1,93 +1,116 @@
-"""The four routes of every operation: run, validate, estimate and benchmark."""
+"""The four routes of every operation, and of chains: run, validate, estimate and benchmark."""
 
 import asyncio
 import time
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from starlette.types import ASGIApp
 
+from engines.chain import ChainVerdict
 from engines.errors import InvalidRequestError
 from engines.kernel import Plan
 from engines.ops.dtypes import DTYPES
-from engines.ops.request import Request
+from engines.ops.request import Request, TensorSpec
 from engines.ops.resolve import OPERATIONS
+from engines.ops.rules import Violation
 from engines.planner.choice import Refusal, Verdict
-from engines.planner.probe import random_operands
-from service.errors import HttpError, describe, json_response
-from service.routes.exchange import Endpoint, Exchange, Handler
+from engines.planner.probe import random_array
+from engines.tensors import Tensors
+from service.errors import CODES, HttpError, describe, json_response
+from service.execution import Executor
+from service.routes.exchange import Decoder, Endpoint, Exchange, Handler
 from service.scheduling.scheduler import Scheduler
-from service.wire.call import BenchmarkOptions
+from service.store.store import Store
+from service.wire.call import BenchmarkOptions, Call, decode
+from service.wire.chain import ChainConfig, decode_chain
 from service.wire.forms import reply_form
-from service.wire.reply import result_reply
+from service.wire.reply import result_headers, result_reply
 
 
 async def run(exchange: Exchange) -> ASGIApp:
     call = await exchange.read()
     decoded = time.perf_counter()
-    verdict = await exchange.judge(call)
-    plan, _ = verdict.accepted()
-    call.require_data()
-    accept = exchange.headers.get(b"accept", b"")
-    dtypes = [spec.dtype for spec in verdict.outputs.values()]
-    media_type = reply_form(accept, exchange.form.media_type, *dtypes)
-    exchange.reservation.add(verdict.memory_bytes, "the result and scratch")
+    verdict = await exchange.executor.accept(call, exchange)
+    if call.store_as is None:
+        dtypes = [spec.dtype for spec in verdict.outputs.values()]
+        accept = exchange.headers.get(b"accept", b"")
+        media_type = reply_form(accept, exchange.form.media_type, *dtypes)
 
-    job = exchange.scheduler.run_inline(verdict, call.arrays, exchange.deadline)
-    if job is None:
-        async with exchange.while_wanted():
-            job = await exchange.scheduler.run(verdict, call.arrays, exchange.deadline)
+    outcome = await exchange.executor.run(call, verdict, exchange)
+    engine, kernel, estimate = _summary(outcome.plans)
+    facts = {"engine": engine, "kernel": kernel, "merged": outcome.merged}
     seconds = {
         "decode": decoded - exchange.arrival,
-        "queue": time.perf_counter() - decoded - job.seconds,
-        "compute": job.seconds,
-        "estimate": plan.seconds,
+        "queue": time.perf_counter() - decoded - outcome.seconds,
+        "compute": outcome.seconds,
+        "estimate": estimate,
     }
-    facts = {"engine": plan.kernel.engine.name, "kernel": plan.kernel.name}
-    return result_reply(job.results, media_type, facts, seconds)
+    if (tensor := outcome.stored) is None:
+        return result_reply(outcome.results, media_type, facts, seconds)
+    headers = {"location": f"/v1/tensors/{tensor.name}", **result_headers(facts, seconds)}
+    return json_response(tensor.describe(), status_code=201, headers=headers)
 
 
 async def validate(exchange: Exchange) -> ASGIApp:
     try:
-        verdict = await exchange.judge(await exchange.read())
+        verdict = await exchange.executor.judge(await exchange.read(), exchange)
     except InvalidRequestError as error:
-        verdict = Verdict(error.violations)
-    out = verdict.out and {"dtype": verdict.out.dtype, "shape": verdict.out.shape}
-    violations = describe(verdict.violations)
-    return json_response({"valid": not violations, "violations": violations, "out": out})
+        return _validation(error.violations, {})
+    except HttpError as error:
+        if CODES[error.code].status != 422:
+            raise
+        return _validation([error], {})
+    return _validation(verdict.violations, verdict.outputs)
+
+
+def _validation(
+    violations: Sequence[Violation | HttpError], specs: Mapping[str, TensorSpec]
+) -> ASGIApp:
+    outputs = {name: {"dtype": x.dtype, "shape": x.shape} for name, x in specs.items()}
+    report = {
+        "valid": not violations,
+        "violations": describe(violations),
+        "out": next(iter(outputs.values()), None),
+        "outputs": outputs,
+    }
+    return json_response(report)
 
 
 async def estimate(exchange: Exchange) -> ASGIApp:
-    verdict = await exchange.judge(await exchange.read())
-    chosen, _ = verdict.accepted()
-    candidates = [*map(_candidate, verdict.plans), *map(_refused_candidate, verdict.refusals)]
-    return json_response({"chosen": _candidate(chosen), "candidates": candidates})
+    verdict = await exchange.executor.judge(await exchange.read(), exchange)
+    _, _, seconds = _summary(verdict.chosen)
+    if isinstance(verdict, Verdict):
+        return json_response(_choice(verdict))
+    steps = _by_step(verdict, [_choice(step) for step in verdict.steps])
+    return json_response({"seconds": seconds, "steps": steps})
 
 
 async def benchmark(exchange: Exchange) -> ASGIApp:
-    call, scheduler = await exchange.read(BenchmarkOptions), exchange.scheduler
-    verdict = await exchange.judge(call)
-    plan, out = verdict.accepted()
-    # In a valid request, an operand of any other dtype is a `c` that is never read.
-    specs = {name: spec for name, spec in call.request.specs if spec.dtype in DTYPES}
-    size = sum(spec.nbytes for spec in specs.values())
+    call, scheduler = await exchange.read(BenchmarkOptions), exchange.executor.scheduler
+    verdict = await exchange.executor.judge(call, exchange)
+    engine, _, predicted = _summary(verdict.chosen)
+    steps = verdict.steps if isinstance(verdict, ChainVerdict) else (verdict,)
+    size = sum(spec.nbytes for request in call.requests for spec in _made_up(request).values())
     if size > (limit := scheduler.settings.max_body_bytes):
         message = f"the operands take {size} bytes; as in a request's body, the limit is {limit}"
         raise HttpError("body.too_large", message)
-    exchange.reservation.add(size + out.nbytes + plan.scratch_bytes, "the operands and the result")
+    exchange.reservation.add(size + verdict.memory_bytes, "the operands and the result")
 
     async with exchange.while_wanted():
-        compile_seconds = await scheduler.compile(plan)
-        needed = Request.of(call.request.config, specs if out.nbytes else {})
-        arrays = await asyncio.to_thread(random_operands, needed)
-        seconds, phases, runs = await scheduler.measure(verdict, arrays, call.options.repeat)
-    report = {
-        "engine": plan.kernel.engine.name,
-        "kernel": _tiles(plan),
-        "threads": plan.threads,
+        compile_seconds = await scheduler.compile(verdict)
+        tensors = await asyncio.to_thread(_with_random_operands, call, steps)
+        seconds, phases, runs = await scheduler.measure(verdict, tensors, call.options.repeat)
+    operations = sum(step.plans[0].problem.operations for step in steps if not _is_empty(step))
+    ran = [_what_ran(plan) for plan in verdict.chosen]
+    report = ran[0] if isinstance(verdict, Verdict) else {"steps": _by_step(verdict, ran)}
+    report |= {
+        "engine": engine,
         "repeat": runs,
-        "estimate": plan.seconds,
+        "estimate": predicted,
         "seconds": {"compile": compile_seconds, **phases._asdict(), "total": seconds},
-        "ops_per_second": plan.problem.operations / seconds if out.nbytes else 0.0,
+        "ops_per_second": operations / seconds if operations else 0.0,
     }
     return json_response(report)
 
@@ -98,19 +121,66 @@ HANDLERS: dict[str, Handler] = {
     "/estimate": estimate,
     "/benchmark": benchmark,
 }
+DECODERS: dict[str, Decoder] = {
+    **{operation.op: partial(decode, operation) for operation in OPERATIONS},
+    ChainConfig.op: decode_chain,
+}
 
 
-def endpoints(scheduler: Scheduler) -> dict[str, Endpoint]:
+def endpoints(scheduler: Scheduler, store: Store) -> dict[str, Endpoint]:
     """By path. All of them take POST."""
+    executor = Executor(scheduler, store)
     return {
-        f"/v1/{operation.op}{suffix}": Endpoint(scheduler, operation, handler)
-        for operation in OPERATIONS
+        f"/v1/{op}{suffix}": Endpoint(executor, decoder, handler)
+        for op, decoder in DECODERS.items()
         for suffix, handler in HANDLERS.items()
     }
 
 
+def _summary(plans: Sequence[Plan[Any, Any]]) -> tuple[str, str, float]:
+    """The engines, the kernels and the estimated seconds."""
+    if len(plans) == 1:
+        return plans[0].kernel.engine.name, plans[0].kernel.name, plans[0].seconds
+    engines = dict.fromkeys(plan.kernel.engine.name for plan in plans)
+    kernels = dict.fromkeys(plan.kernel.name for plan in plans)
+    return ", ".join(engines), ", ".join(kernels), sum(plan.seconds for plan in plans)
+
+
+def _by_step(verdict: ChainVerdict, reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"id": step.id, **x} for step, x in zip(verdict.chain.steps, reports, strict=True)]
+
+
+def _made_up(request: Request) -> dict[str, TensorSpec]:
+    # In a valid request, an operand of any other dtype is a `c` that is never read.
+    return {name: x for name, x in request.specs if x.dtype in DTYPES and not x.stored}
+
+
+def _is_empty(verdict: Verdict) -> bool:
+    return not verdict.accepted()[1].nbytes
+
+
+def _with_random_operands(call: Call, steps: Sequence[Verdict]) -> list[Tensors]:
+    """Stored tensors are the real ones, so that their prepared forms are what is timed."""
+    return [
+        {} if _is_empty(step) else {**given, **{k: random_array(x) for k, x in specs.items()}}
+        for step, given, specs in zip(
+            steps, call.tensors, map(_made_up, call.requests), strict=True
+        )
+    ]
+
+
 def _tiles(plan: Plan[Any, Any]) -> dict[str, Any]:
     return plan.tiles.model_dump(exclude_defaults=True)
+
+
+def _what_ran(plan: Plan[Any, Any]) -> dict[str, Any]:
+    engine, threads = plan.kernel.engine.name, plan.threads
+    return {"engine": engine, "kernel": _tiles(plan), "threads": threads, "estimate": plan.seconds}
+
+
+def _choice(verdict: Verdict) -> dict[str, Any]:
+    candidates = [*map(_candidate, verdict.plans), *map(_refused_candidate, verdict.refusals)]
+    return {"chosen": candidates[0], "candidates": candidates}
 
 
 def _candidate(plan: Plan[Any, Any]) -> dict[str, Any]:

@@ -13,6 +13,11 @@ class Probe(BaseModel):
     status: Literal["ok"] = "ok"
 
 
+class ShelfReport(BaseModel):
+    held: int = Field(description="Bytes of packed, quantized or uploaded forms of stored tensors.")
+    limit: int
+
+
 class EngineReport(BaseModel):
     name: str
     available: bool
@@ -21,6 +26,7 @@ class EngineReport(BaseModel):
     kernels: list[str]
     dropped: dict[str, str] = Field(description="Kernels that failed their own check, and why.")
     rates: dict[str, float] = Field(description="The measured figures that estimates rest on.")
+    shelf: ShelfReport | None = Field(description="Null if the engine is not available.")
 
 
 class Engines(BaseModel):
@@ -42,6 +48,9 @@ def router(scheduler: Scheduler) -> APIRouter:
                 kernels=list(dict.fromkeys(kernel.name for kernel in engine.kernels)),
                 dropped=dict(engine.dropped),
                 rates=dict(engine.describe_rates()),
+                shelf=ShelfReport(held=engine.shelf.held, limit=engine.shelf.limit)
+                if engine.available
+                else None,
             )
             for engine in scheduler.runtime.engines
         ]

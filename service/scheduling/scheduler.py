@@ -4,16 +4,23 @@ import asyncio
 import gc
 import logging
 import time
-from typing import Any, NamedTuple
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
+from engines.chain import ChainJob, ChainVerdict
 from engines.job import Job, compile_plan
 from engines.kernel import Phases, Plan
-from engines.ops.request import Arrays
 from engines.planner.choice import Verdict
 from engines.runtime import Runtime
+from engines.tensors import Tensors
 from service.scheduling.budget import Budget
 from service.scheduling.lane import Lane, Steps
 from service.settings import Settings
+
+T = TypeVar("T")
+Turns = Generator[Lane, None, T]  # Between windows, it yields the lane of the next one.
+Judged = Verdict | ChainVerdict
+Work = Job | ChainJob
 
 HOP_SECONDS = 100e-6  # About what it costs to wake a lane and be woken by it.
 BENCHMARK_SECONDS = 10.0  # A benchmark starts no further run after this long.
@@ -44,6 +51,7 @@ class Scheduler:
         self.runtime = await asyncio.to_thread(
             Runtime.open, settings.engine_cache_dir, settings.threads, max_result_bytes
         )
+        self.runtime.limit_shelves(settings.max_prepared_bytes, settings.max_device_prepared_share)
         for engine in self.runtime.engines:
             if engine.available:
                 self._lanes[engine.name] = Lane(engine.name)
@@ -58,52 +66,93 @@ class Scheduler:
         if self.ready.is_set():
             self.runtime.close()
 
-    def run_inline(self, verdict: Verdict, arrays: Arrays, deadline: float) -> Job | None:
-        """Do the job on the event loop if that is quicker than handing it over; else None."""
-        plan, _ = verdict.accepted()
-        if plan.seconds > HOP_SECONDS or plan.program is None or not self._lane(plan).idle:
-            return None
-        job = self.runtime.start(verdict, arrays, deadline)
+    def run_inline(
+        self, verdict: Judged, tensors: Sequence[Tensors], deadline: float
+    ) -> Work | None:
+        """Do the work on the event loop if that is quicker than handing it over; else None.
+
+        `tensors` has the operands of each step of a chain, or of the one operation.
+        """
+        seconds = 0.0
+        for plan in verdict.chosen:
+            seconds += plan.seconds
+            if seconds > HOP_SECONDS or not _is_ready(plan) or not self._lane(plan).idle:
+                return None
+        job = self._start(verdict, tensors, deadline)
         job.finish()
         return job
 
-    async def run(self, verdict: Verdict, arrays: Arrays, deadline: float) -> Job:
-        plan, _ = verdict.accepted()
-        await self.compile(plan)
-        return await self._lane(plan).submit(self._steps(verdict, arrays, deadline), plan.seconds)
+    async def run(self, verdict: Judged, tensors: Sequence[Tensors], deadline: float) -> Work:
+        await self.compile(verdict)
+        return await self._in_lanes(verdict, self._turns(verdict, tensors, deadline), runs=1)
 
-    async def measure(self, verdict: Verdict, arrays: Arrays, repeat: int) -> Measurement:
-        """Time a plan that is already compiled."""
-        plan, _ = verdict.accepted()
-        steps = self._timed_steps(verdict, arrays, repeat)
-        return await self._lane(plan).submit(steps, plan.seconds * (1 + repeat))
+    async def measure(
+        self, verdict: Judged, tensors: Sequence[Tensors], repeat: int
+    ) -> Measurement:
+        """Time plans that are already compiled."""
+        turns = self._timed_turns(verdict, tensors, repeat)
+        return await self._in_lanes(verdict, turns, runs=1 + repeat)
 
-    async def compile(self, plan: Plan[Any, Any]) -> float:
-        """Build the plan's code, holding up neither the loop nor a lane. Return the seconds."""
-        if plan.program is not None:
-            return 0.0
-        started = time.perf_counter()
-        await asyncio.to_thread(compile_plan, plan)
-        return time.perf_counter() - started
+    async def compile(self, verdict: Judged) -> float:
+        """Build the plans' code, holding up neither the loop nor a lane. Return the seconds."""
+        seconds = 0.0
+        for plan in verdict.chosen:
+            if plan.program is None:
+                started = time.perf_counter()
+                await asyncio.to_thread(compile_plan, plan)
+                seconds += time.perf_counter() - started
+        return seconds
 
     def _lane(self, plan: Plan[Any, Any]) -> Lane:
         return self._lanes[plan.kernel.engine.name]
 
-    def _steps(self, verdict: Verdict, arrays: Arrays, deadline: float) -> Steps[Job]:
-        job = self.runtime.start(verdict, arrays, deadline)
+    def _start(self, verdict: Judged, tensors: Sequence[Tensors], deadline: float) -> Work:
+        if isinstance(verdict, ChainVerdict):
+            return ChainJob(verdict, tensors, self.runtime.start, deadline)
+        return self.runtime.start(verdict, tensors[0], deadline)
+
+    async def _in_lanes(self, verdict: Judged, turns: Turns[T], runs: int) -> T:
+        """Work comes back to the event loop only to change its engine."""
+        seconds = runs * sum([plan.seconds for plan in verdict.chosen])
+        outcome: T | Lane = self._lane(verdict.chosen[0])
+        while isinstance(lane := outcome, Lane):
+            outcome = await lane.submit(_while_in(lane, turns), seconds)
+        return lane
+
+    def _turns(self, verdict: Judged, tensors: Sequence[Tensors], deadline: float) -> Turns[Work]:
+        job = self._start(verdict, tensors, deadline)
         job.step()
         while not job.done:
-            yield
+            yield self._lane(job.plan)
             job.step()
         return job
 
-    def _timed_steps(self, verdict: Verdict, arrays: Arrays, repeat: int) -> Steps[Measurement]:
+    def _timed_turns(
+        self, verdict: Judged, tensors: Sequence[Tensors], repeat: int
+    ) -> Turns[Measurement]:
         runs: list[tuple[float, Phases]] = []
         stop = time.perf_counter() + BENCHMARK_SECONDS
         while not runs or (len(runs) <= repeat and time.perf_counter() < stop):
-            job = yield from self._steps(verdict, arrays, float("inf"))
+            job = yield from self._turns(verdict, tensors, float("inf"))
             runs.append((job.seconds, job.phases))
             del job  # So that the next run reuses its result's pages.
-            yield
+            yield self._lane(verdict.chosen[0])
         warm = sorted(runs[1:] or runs)
         return Measurement(*warm[(len(warm) - 1) // 2], len(warm))
+
+
+def _while_in(lane: Lane, turns: Turns[T]) -> Steps[T | Lane]:
+    """End with the outcome, or with another lane that the next window belongs in."""
+    try:
+        while (wanted := next(turns)) is lane:
+            yield
+    except StopIteration as stop:
+        return cast(T, stop.value)
+    return wanted
+
+
+def _is_ready(plan: Plan[Any, Any]) -> bool:
+    """Whether the estimate holds already. It leaves out compiling, and a stored B's first use."""
+    if plan.prepares or plan.problem.b.quantize:
+        return plan.program is not None and bool(plan.problem.request.operands["b"].forms)
+    return plan.program is not None

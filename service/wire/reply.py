@@ -12,13 +12,19 @@ from service.wire import json, npy, safetensors
 JOINED_UP_TO_BYTES = 32 << 10  # Below this, a copy costs less than another write.
 
 
+def result_headers(facts: Mapping[str, object], seconds: Mapping[str, float]) -> dict[str, str]:
+    headers = {f"gemm-{name}": str(value) for name, value in facts.items()}
+    timings = [f"{name};dur={value * 1000:.4f}" for name, value in seconds.items()]
+    headers["server-timing"] = ", ".join(timings)
+    return headers
+
+
 def result_reply(
     results: Arrays, media_type: str, facts: Mapping[str, object], seconds: Mapping[str, float]
 ) -> ASGIApp:
     """Each of the `facts` becomes a `Gemm-` header, and in JSON a field too."""
-    timing = ", ".join([f"{name};dur={value * 1000:.4f}" for name, value in seconds.items()])
-    headers = {f"gemm-{name}": str(value) for name, value in facts.items()}
-    headers |= {"content-type": media_type, "server-timing": timing}
+    headers = result_headers(facts, seconds)
+    headers["content-type"] = media_type
     if media_type == json.MEDIA_TYPE:
         pieces = json.write_results(results, facts)
         if json.is_one_piece(*results.values()):

@@ -22,7 +22,7 @@ def conforms(value, schema, openapi):
 
 
 @pytest.mark.parametrize("action", ["", "/validate", "/estimate", "/benchmark"])
-@pytest.mark.parametrize("op", ["gemm", "gemmlowp", "mul"])
+@pytest.mark.parametrize("op", ["gemm", "gemmlowp", "mul", "chain"])
 def test_every_example_works_and_fits_the_schemas(http, openapi, op, action):
     path = f"/v1/{op}{action}"
     route = openapi["paths"][path]["post"]
@@ -31,10 +31,11 @@ def test_every_example_works_and_fits_the_schemas(http, openapi, op, action):
     for example in body["examples"].values():
         conforms(example["value"], body["schema"], openapi)
         reply = http.post(path, json=example["value"])
-        assert reply.status_code == 200, reply.text
+        assert reply.is_success, reply.text
         assert reply.json().get("valid", True)
-        conforms(reply.json(), route["responses"]["200"]["content"][JSON]["schema"], openapi)
-        assert all(name in reply.headers for name in route["responses"]["200"].get("headers", ()))
+        declared = route["responses"][str(reply.status_code)]
+        conforms(reply.json(), declared["content"][JSON]["schema"], openapi)
+        assert all(name in reply.headers for name in declared.get("headers", ()))
 
 
 def test_what_the_schema_refuses_the_server_refuses(http, openapi):
