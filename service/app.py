@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from service.access import ASSETS_PATH, RequireKey
 from service.errors import HttpError, problem, show
 from service.reference.document import openapi_document
-from service.routes import operations, status
+from service.routes import operations, status, tensors
 from service.scheduling.scheduler import Scheduler
 from service.settings import Settings
 from service.store.store import Store
@@ -37,6 +37,7 @@ def create_app(settings: Settings) -> ASGIApp:
         exception_handlers={HttpError: _refuse, HTTPException: _refuse_route},
     )
     api.include_router(status.router(scheduler))
+    api.routes.extend(tensors.routes(store, scheduler.budget))
     api.add_route("/", lambda request: RedirectResponse("docs"), include_in_schema=False)
     endpoints = operations.endpoints(scheduler, store)
     for path, endpoint in endpoints.items():  # So that the router can answer 405 for them.

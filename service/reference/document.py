@@ -13,7 +13,7 @@ from engines.ops.configs import Config, Gemm, ProductConfig
 from engines.ops.resolve import OPERATIONS
 from service import errors
 from service.access import OPEN_PATHS
-from service.reference import examples, schemas
+from service.reference import examples, schemas, tensors
 from service.reference.schemas import Operation
 from service.wire import json, multipart, npy, safetensors
 from service.wire.chain import ChainConfig
@@ -64,7 +64,8 @@ def openapi_document(routes: Sequence[BaseRoute], keyed: bool) -> Object:
         for action in _DRY_RUNS:
             model = timed if action == "benchmark" else plain
             paths[f"/v1/{operation.op}/{action}"] = {"post": _dry_run(operation, action, model)}
-    document["paths"] = paths | document["paths"]
+    models += tensors.MODELS
+    document["paths"] = paths | tensors.paths(REFERENCE) | document["paths"]
 
     _, found = models_json_schema([(each, "validation") for each in models], ref_template=REFERENCE)
     document["components"]["schemas"] |= found["$defs"]

@@ -1,12 +1,16 @@
 """The element types that can be stored: all that safetensors has, which is more than run."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
 
 from engines.ops.request import Shape
+from service.errors import invalid
+
+MAX_AXES = 32
+MAX_VALUES = 2**48
 
 
 class Element(NamedTuple):
@@ -47,3 +51,18 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return ELEMENTS[self.dtype].nbytes(self.shape)
+
+    @property
+    def is_possible(self) -> bool:
+        """An empty tensor takes no room, so nothing else bounds its other extents."""
+        extents = [extent or 1 for extent in self.shape]
+        return len(extents) <= MAX_AXES and math.prod(extents) <= MAX_VALUES
+
+    def checked(self, name: str) -> Self:
+        if not self.is_possible:
+            message = (
+                f"{name} would have the shape {list(self.shape)}; a stored tensor has at most "
+                f"{MAX_AXES} axes and {MAX_VALUES} values, with an empty axis counted as 1"
+            )
+            raise invalid("shape.too_large", "", message)
+        return self

@@ -52,16 +52,19 @@ class Folder:
         return sorted(name for name in found if name and name.startswith(prefix))
 
     def exists(self) -> bool:
-        return self._lock.exists()
+        return self.root.is_dir()
 
     def create(self) -> None:
-        durable.make_folder(self._incoming)
-        self._lock.touch()
+        durable.make_folder(self.root)
+        if not self._lock.exists():
+            self._lock.touch()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Nothing changes within the block."""
-        with durable.locked(self._lock, shared=True):
+        with ExitStack() as stack:
+            with suppress(FileNotFoundError):  # Nothing has been written here yet.
+                stack.enter_context(durable.locked(self._lock, shared=True))
             yield
 
     @contextmanager
@@ -72,13 +75,14 @@ class Folder:
 
     def stage(self) -> Staging:
         """Call this under either lock, or a sweep could take the folder before it is locked."""
+        self._incoming.mkdir(exist_ok=True)
         return Staging(self._incoming)
 
     def commit(self, stage: Staging, changes: Mapping[str, Manifest | None]) -> None:
         """Make all the changes or none, while `writing`. None deletes. Drafts must be synced."""
         batch = stage.path / "manifests"
         with ExitStack() as stack:
-            stack.callback(self.tidy, changes)
+            stack.callback(self.tidy, changes)  # The old segments, or on failure the new ones.
             batch.mkdir()
             for name, new in changes.items():
                 text = new.model_dump_json().encode() if new else _DELETED
@@ -99,11 +103,9 @@ class Folder:
         self._unname(name)
         self.tidy([name])
 
-    def sweep(self) -> None:
-        """Clear away what killed writers left, while `writing`."""
-        durable.make_folder(self._incoming)
-        staging.sweep(self._incoming)
-        self.tidy(self.names())
+    def sweep_stages(self) -> bool:
+        """Remove those of writers that have died, while `writing`. Says whether there were any."""
+        return sum(map(staging.remove_if_dead, self._incoming.glob("*"))) > 0
 
     def tidy(self, tensors: Iterable[str]) -> None:
         """Remove the segments that no manifest lists. If one cannot be read, its segments stay."""

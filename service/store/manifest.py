@@ -13,7 +13,7 @@ from service.store.elements import ELEMENTS, Spec
 FORMAT = 1
 FILE = "manifest.json"
 
-_Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Count = Annotated[int, Field(ge=0)]
 _Token = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 
 
@@ -48,7 +48,7 @@ class Manifest(_Versioned, frozen=True):
     name: str
     etag: _Token
     dtype: Literal[tuple(ELEMENTS)]  # type: ignore[valid-type]
-    shape: tuple[_Count, ...] = Field(max_length=64)
+    shape: tuple[_Count, ...]
     segments: tuple[Run, ...] = Field(min_length=1)
 
     @classmethod
@@ -72,7 +72,9 @@ class Manifest(_Versioned, frozen=True):
         return manifest
 
     @model_validator(mode="after")
-    def _check_rows(self) -> Self:
+    def _check_shape(self) -> Self:
+        if not self.spec.is_possible:
+            raise ValueError("no tensor has its shape")
         if sum(run.rows for run in self.segments) != math.prod(self.shape[:1]):
             raise ValueError("its segments do not add up to its shape")
         return self

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,11 +59,11 @@ class Staging:
         for values in _in_order(array):
             self.write(values.reshape(-1).view(np.uint8).data)
 
-    def reorder(self, name: str, written_as: np.dtype, fortran_order: bool) -> None:
+    def reorder(self, name: str, written_as: np.dtype[Any], fortran_order: bool) -> None:
         """Rewrite a draft whose bytes came in another order."""
         spec, _, path = self.drafts[name]
-        order = "F" if fortran_order else "C"
-        array: Array = np.ndarray(spec.shape, written_as, segments.mapped(path), order=order)  # type: ignore[arg-type]
+        values = segments.mapped(path).view(written_as)
+        array = values.reshape(spec.shape, order="F" if fortran_order else "C")
         self.expect({name: spec})
         self.write_array(array)
 
@@ -72,11 +72,11 @@ class Staging:
             durable.sync(draft.path)
 
 
-def sweep(parent: Path) -> None:
-    """Remove the folders whose writers have died."""
-    for path in parent.iterdir():
-        with suppress(OSError), durable.locked(path / LOCK, wait=False):
-            shutil.rmtree(path)
+def remove_if_dead(path: Path) -> bool:
+    with suppress(OSError), durable.locked(path / LOCK, wait=False):
+        shutil.rmtree(path)
+        return True
+    return False
 
 
 def _in_order(array: Array) -> Iterator[Array]:

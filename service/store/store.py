@@ -1,29 +1,23 @@
 """What can be done to stored tensors. Only `get` and `check_writable` suit the event loop."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 
 from engines.ops.dtypes import Array, name_of
 from service.errors import HttpError
 from service.settings import Settings
-from service.store import durable, names, segments
+from service.store import appending, durable, names
 from service.store.catalog import Catalog, Tensor
+from service.store.conditions import Conditions
 from service.store.elements import Spec
 from service.store.folder import Folder
-from service.store.manifest import Manifest, Run
+from service.store.manifest import Manifest
 from service.store.staging import Staging
 
-__all__ = ["Condition", "Store", "Tensor"]
+__all__ = ["Store", "Tensor"]
 
-MERGED_BYTES = 8 << 20  # The most that an append writes to keep segments few.
-
-Condition = Callable[[str | None], None]  # Given the current etag, if any, it may raise.
-DAMAGED_ETAG = "damaged"
-
-
-def _always(etag: str | None) -> None:
-    pass
+UNCONDITIONAL = Conditions()
 
 
 class Store:
@@ -31,6 +25,7 @@ class Store:
         self.settings = settings
         self._folder = Folder(settings.data_folder / "tensors")
         self._catalog = Catalog(self._folder)
+        self._has_swept = False
 
     def get(self, name: str, field: str = "") -> Tensor:
         names.check(name, field)
@@ -64,27 +59,109 @@ class Store:
                         faults[name] = error
         return whole, faults
 
-    def etag(self, name: str) -> str | None:
+    def begin_put(self, specs: Mapping[str, Spec], conditions: Conditions) -> Staging:
+        """Refuse now what `put` would. The caller fills the drafts, and closes the stage."""
+        for name, spec in specs.items():
+            names.check(name, "")
+            conditions.check(name, self._etag(name))
+            spec.checked(name)
+        return self._stage(specs, replaced=specs)
+
+    def put(self, stage: Staging, conditions: Conditions) -> tuple[list[Manifest], bool]:
+        """Store all of the drafts or none. Also says whether any replaced a tensor."""
+        with durable.disk_errors():
+            stage.sync()
+        with self._changing(list(stage.drafts)):
+            return self._put(stage, conditions)
+
+    def put_array(self, name: str, array: Array) -> Tensor:
+        self.check_writable(name)
+        specs = {name: Spec(name_of(array.dtype), array.shape)}
+        with durable.disk_errors(), closing(self.begin_put(specs, UNCONDITIONAL)) as stage:
+            stage.write_array(array)
+            stage.sync()
+            with self._changing([name]):
+                self._put(stage, UNCONDITIONAL)
+                return self.get(name)
+
+    def begin_append(self, specs: Mapping[str, Spec], conditions: Conditions) -> Staging:
+        [(name, rows)] = specs.items()
+        current = self.get(name).manifest
+        conditions.check(name, current.etag)
+        appending.extended(current, rows)
+        return self._stage(specs, replaced=())
+
+    def append(self, stage: Staging, conditions: Conditions) -> tuple[Manifest, int]:
+        """Add the one draft's rows to its tensor. Also gives the index of the first of them."""
+        [(name, draft)] = stage.drafts.items()
+        if draft.spec.nbytes > appending.MERGED_BYTES:
+            with durable.disk_errors():
+                stage.sync()  # Before other writers have to wait for it.
+        with self._changing([name]):
+            old = self.get(name)
+            conditions.check(name, old.etag)
+            new, spec = old.manifest, appending.extended(old.manifest, draft.spec)
+            if draft.run.rows:
+                self._check_budget(draft.spec.nbytes, replaced=())
+                new = Manifest.new(name, spec, appending.merge_tail(old, stage))
+                stage.sync()
+                self._folder.commit(stage, {name: new})
+        return new, old.manifest.shape[0]
+
+    def delete(self, name: str, conditions: Conditions) -> None:
+        if not self._folder.exists():
+            raise _unknown(name)
+        with self._changing([name]):
+            if (etag := self._etag(name)) is None:
+                raise _unknown(name)
+            conditions.check(name, etag)
+            self._folder.remove(name)
+
+    def delete_all(self, prefix: str, conditions: Conditions) -> None:
+        if not self._folder.exists():
+            return
+        doomed: list[str] = []
+        with self._changing(doomed), closing(self._folder.stage()) as stage:
+            for name in self._folder.names(prefix):
+                if etag := self._etag(name):
+                    conditions.check(name, etag)
+                    doomed.append(name)
+            self._folder.commit(stage, dict.fromkeys(doomed))
+
+    def keep_house(self) -> None:
+        """Catch up with what other processes have deleted, or left behind when they died."""
+        self._catalog.refresh()
+        if not self.settings.read_only and self._folder.exists():
+            with self._changing([]):
+                if self._folder.sweep_stages() or not self._has_swept:
+                    self._folder.tidy(self._folder.names())
+            self._has_swept = True
+
+    @contextmanager
+    def _changing(self, tensors: list[str]) -> Iterator[None]:
+        with durable.disk_errors(), self._folder.writing():
+            yield
+        self._catalog.refresh(tensors)
+
+    def _etag(self, name: str) -> str | None:
         """Of the version that a write would replace. A damaged one may go; a newer format not."""
         try:
             current = self._folder.manifest(name)
         except HttpError as error:
             if error.code == "tensor.damaged":
-                return DAMAGED_ETAG
+                return "unreadable"
             raise
         return current.etag if current else None
 
-    def stage(self, specs: Mapping[str, Spec], *, replacing: bool = True) -> Staging:
-        """Begin a write, unless it plainly will not fit. The caller fills it and closes it."""
+    def _stage(self, specs: Mapping[str, Spec], replaced: Container[str]) -> Staging:
         size = sum(spec.nbytes for spec in specs.values())
         with durable.disk_errors():
-            if not self._folder.exists():
-                self._folder.create()
+            self._folder.create()
             if size > (free := shutil.disk_usage(self._folder.root).free):
                 message = f"{size} bytes do not fit the data folder's disk, which has {free} free"
                 raise HttpError("store.full", message)
             with self._folder.reading():
-                self._check_budget(size, specs if replacing else {})
+                self._check_budget(size, replaced)
                 stage = self._folder.stage()
             try:
                 stage.expect(specs)
@@ -93,86 +170,17 @@ class Store:
                 raise
         return stage
 
-    def put(self, stage: Staging, condition: Condition = _always) -> tuple[list[Manifest], bool]:
-        """Store all of the drafts or none. Also says whether any replaced a tensor."""
-        with durable.disk_errors():
-            stage.sync()
-        with self._changing(list(stage.drafts)):
-            return self._put(stage, condition)
-
-    def put_array(self, name: str, array: Array) -> Tensor:
-        self.check_writable(name)
-        spec = Spec(name_of(array.dtype), array.shape)
-        with durable.disk_errors(), closing(self.stage({name: spec})) as stage:
-            stage.write_array(array)
-            stage.sync()
-            with self._changing([name]):
-                self._put(stage, _always)
-                return self.get(name)
-
-    def append(self, stage: Staging, condition: Condition) -> tuple[Manifest, int]:
-        """Add the one draft's rows to its tensor. Also gives the index of the first of them."""
-        [(name, draft)] = stage.drafts.items()
-        if draft.spec.nbytes > MERGED_BYTES:
-            with durable.disk_errors():
-                stage.sync()  # Before other writers have to wait for it.
-        with self._changing([name]):
-            tensor = self.get(name)
-            old = tensor.manifest
-            condition(old.etag)
-            check_rows(old, draft.spec)
-            if not draft.run.rows:
-                return old, old.shape[0]
-            self._check_budget(draft.spec.nbytes, {})
-            kept = _merge_tail(tensor, stage)
-            stage.sync()
-            spec = Spec(old.dtype, (old.shape[0] + draft.run.rows, *old.shape[1:]))
-            new = Manifest.new(name, spec, (*kept, stage.drafts[name].run))
-            self._folder.commit(stage, {name: new})
-        return new, old.shape[0]
-
-    def delete(self, name: str, condition: Condition) -> None:
-        if self.etag(name) is None:  # The folder may not even exist.
-            condition(None)
-            raise _unknown(name)
-        with self._changing([name]):
-            condition(etag := self.etag(name))
-            if etag is None:
-                raise _unknown(name)
-            self._folder.remove(name)
-
-    def delete_all(self, prefix: str) -> None:
-        doomed: list[str] = []
-        if self._folder.exists():
-            with self._changing(doomed), closing(self._folder.stage()) as stage:
-                doomed += filter(self.etag, self._folder.names(prefix))
-                self._folder.commit(stage, dict.fromkeys(doomed))
-
-    def keep_house(self) -> None:
-        """Catch up with what other processes have deleted, or left behind when they died."""
-        self._catalog.refresh()
-        if not self.settings.read_only and self._folder.exists():
-            with self._changing([]):
-                self._folder.sweep()
-
-    @contextmanager
-    def _changing(self, tensors: list[str]) -> Iterator[None]:
-        with durable.disk_errors(), self._folder.writing():
-            yield
-        self._catalog.refresh(tensors)
-
-    def _put(self, stage: Staging, condition: Condition) -> tuple[list[Manifest], bool]:
-        etags = [self.etag(name) for name in stage.drafts]
-        for etag in etags:
-            condition(etag)
-        new = {
-            name: Manifest.new(name, spec, (run,)) for name, (spec, run, _) in stage.drafts.items()
-        }
-        self._check_budget(sum(each.spec.nbytes for each in new.values()), new)
+    def _put(self, stage: Staging, conditions: Conditions) -> tuple[list[Manifest], bool]:
+        new, replaces = {}, False
+        for name, draft in stage.drafts.items():
+            conditions.check(name, etag := self._etag(name))
+            new[name] = Manifest.new(name, draft.spec, (draft.run,))
+            replaces |= etag is not None
+        self._check_budget(sum(each.spec.nbytes for each in new.values()), replaced=new)
         self._folder.commit(stage, new)
-        return list(new.values()), any(etags)
+        return list(new.values()), replaces
 
-    def _check_budget(self, size: int, replaced: Mapping[str, object]) -> None:
+    def _check_budget(self, size: int, replaced: Container[str]) -> None:
         if (limit := self.settings.max_store_bytes) is None:
             return
         held = 0
@@ -186,38 +194,6 @@ class Store:
                 f"the store's budget is {limit}, so delete something first"
             )
             raise HttpError("store.full", message)
-
-
-def check_rows(tensor: Manifest, rows: Spec) -> None:
-    name, shape = tensor.name, tensor.shape
-    if not shape:
-        raise HttpError("rows.mismatch", f"{name} is a scalar, so it has no axis to append along")
-    if rows.dtype != tensor.dtype or not rows.shape or rows.shape[1:] != shape[1:]:
-        wanted = ", ".join(["n", *map(str, shape[1:])])
-        message = (
-            f"the rows are {rows.dtype} {list(rows.shape)}, but {name} is {tensor.dtype} "
-            f"{list(shape)}; send {tensor.dtype} [{wanted}]"
-        )
-        raise HttpError("rows.mismatch", message)
-
-
-def _merge_tail(tensor: Tensor, stage: Staging) -> list[Run]:
-    """Fold small last segments into the draft, as a binary counter carries. Returns the others."""
-    [(name, draft)] = stage.drafts.items()
-    kept = list(zip(tensor.manifest.segments, tensor.stored.segments, strict=True))
-    merged, rows, size = [segments.mapped(draft.path)], draft.run.rows, draft.spec.nbytes
-    while kept:
-        run, last = kept[-1]
-        if run.rows >= 2 * rows or (run.rows and size + last.rows.nbytes > MERGED_BYTES):
-            break
-        kept.pop()
-        merged.insert(0, last.rows)
-        rows, size = rows + run.rows, size + last.rows.nbytes
-    if rows > draft.run.rows:
-        stage.expect({name: Spec(draft.spec.dtype, (rows, *draft.spec.shape[1:]))})
-        for part in merged:
-            stage.write_array(part)
-    return [run for run, _ in kept]
 
 
 def _unknown(name: str, field: str = "") -> HttpError:

@@ -37,11 +37,15 @@ class Form(NamedTuple):
         return Message(await body.read_at_least(body.size + 1), {})
 
 
-def request_form(headers: Mapping[bytes, bytes]) -> Form:
+def declared_type(headers: Mapping[bytes, bytes]) -> tuple[str, dict[bytes, bytes]]:
     if (coding := headers.get(b"content-encoding", b"identity")).lower() != b"identity":
         message = f"Content-Encoding is {show(coding.decode('latin-1'))}; send it uncompressed"
         raise HttpError("body.type", message, "Content-Encoding")
-    media_type, options = _parse_media_type(headers.get(b"content-type", b""))
+    return _parse_media_type(headers.get(b"content-type", b""))
+
+
+def request_form(headers: Mapping[bytes, bytes]) -> Form:
+    media_type, options = declared_type(headers)
     if media_type in _TAKEN_AS_JSON:
         media_type = json.MEDIA_TYPE
     if media_type not in REPLIES:

@@ -8,7 +8,7 @@ import json
 import json.decoder
 import json.scanner
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -83,11 +83,22 @@ def write_results(results: Arrays, facts: Mapping[str, object]) -> Iterator[byte
 
 
 def write_tensor(array: Array) -> Iterator[bytes]:
-    yield orjson.dumps({"dtype": name_of(array.dtype), "shape": array.shape})[:-1] + b',"data":'
-    if array.dtype.kind == "c":
-        array = array[..., np.newaxis].view(np.float32)
-    yield from _write_nested(array)
-    yield b"}"
+    return write_joined(array.shape, [array])
+
+
+def write_joined(shape: tuple[int, ...], parts: Sequence[Array]) -> Iterator[bytes]:
+    """A tensor whose rows are those of `parts`, of which only a sole one may have none."""
+    yield orjson.dumps({"dtype": name_of(parts[0].dtype), "shape": shape})[:-1] + b',"data":'
+    if parts[0].dtype.kind == "c":
+        parts = [part[..., np.newaxis].view(np.float32) for part in parts]
+    last = b""
+    for place, part in enumerate(parts):
+        pieces = _write_nested(part)
+        last = last[:-1] + b"," + next(pieces)[1:] if place else next(pieces)  # "][" becomes ",".
+        for piece in pieces:
+            yield last
+            last = piece
+    yield last + b"}"
 
 
 def _weight(shape: tuple[int, ...]) -> int:
@@ -112,8 +123,8 @@ def _write_nested(array: Array) -> Iterator[bytes]:
 
 
 def _write(array: Array) -> bytes:
-    if array.dtype.itemsize == 2 and array.dtype.kind != "i":
-        array = array.astype(np.float32)  # Exact, for both 16-bit floats.
+    if array.dtype.itemsize <= 2 and array.dtype.kind not in "biu":
+        array = array.astype(np.float32)  # Exact, for every narrow float.
     text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
     if b"n" not in text:
         return text

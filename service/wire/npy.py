@@ -3,7 +3,7 @@
 import io
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -13,29 +13,44 @@ from engines.ops.request import Shape
 from service.errors import clip, unreadable
 
 MEDIA_TYPE = "application/x-npy"
+MAGIC = npy_format.MAGIC_PREFIX
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit.
 
 
+class Head(NamedTuple):
+    shape: Shape
+    fortran_order: bool
+    dtype: np.dtype[Any]
+    size: int  # The data begins there.
+
+
 def can_hold(dtype: str) -> bool:
-    return dtype != "bfloat16"
+    """NumPy's own types, and not those of ml_dtypes."""
+    return dtype in np.sctypeDict and np.sctypeDict[dtype].__module__ == "numpy"
 
 
-def read(file: memoryview, name: str) -> Array:
-    """Return a view of the array in `file`."""
+def read_head(file: bytes | memoryview, name: str, field: str = "") -> Head:
+    """`file` may end after MAX_HEADER_BYTES."""
     start = bytes(file[:12])
-    if not start.startswith(npy_format.MAGIC_PREFIX) or len(start) < 12:
+    if not start.startswith(MAGIC) or len(start) < 12:
         message = f"{name} is not a .npy file: it begins with {start!r}; write it with numpy.save"
-        raise unreadable(message, name)
+        raise unreadable(message, field)
     length_end = 10 if start[6] == 1 else 12
     offset = length_end + int.from_bytes(start[8:length_end], "little")
     try:
         shape, fortran_order, dtype = _parse_header(bytes(file[: min(offset, MAX_HEADER_BYTES)]))
     except Exception as error:  # The header is a Python literal, and fails in as many ways.
         message = f"the .npy header of {name} is damaged: {clip(str(error), 200)}"
-        raise unreadable(message, name) from None
+        raise unreadable(message, field) from None
     if dtype.kind not in "biufc":
         hint = "; .npy cannot name bfloat16, so use safetensors" if dtype == "V2" else ""
-        raise unreadable(f"{name} holds {clip(str(dtype))}, which is not a number{hint}", name)
+        raise unreadable(f"{name} holds {clip(str(dtype))}, which is not a number{hint}", field)
+    return Head(shape, fortran_order, dtype, offset)
+
+
+def read(file: memoryview, name: str) -> Array:
+    """Return a view of the array in `file`."""
+    shape, fortran_order, dtype, offset = read_head(file, name, name)
     needed, present = math.prod(shape) * dtype.itemsize, len(file) - offset
     if needed != present:
         message = f"{name} is {dtype.name} {list(shape)}, or {needed} bytes, but has {present}"

@@ -7,15 +7,16 @@ import math
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import orjson
 from pydantic import BaseModel, Field, ValidationError
 
 from engines import memory
+from engines.ops.dtypes import name_of
 from engines.ops.request import Shape
 from service.errors import clip, show, unreadable
 from service.scheduling.budget import Reservation
+from service.store.elements import ELEMENTS, Spec
 from service.wire import json
 from service.wire.body import Body, Message, parse_aside
 
@@ -23,21 +24,16 @@ MEDIA_TYPE = "application/x-safetensors"
 PREFIX_BYTES = 8
 REMEMBERED_HEADER_BYTES = 4096
 USED_IN_PLACE_BYTES = 16 << 10  # Aligning so little would cost more than it saves.
+METADATA = "__metadata__"
 
 # More than operations take, so that a rule can name what was sent.
-_TYPES = {
-    "F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "C64": np.complex64,
-    "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "BOOL": np.bool_,
-    "U64": np.uint64, "U32": np.uint32, "U16": np.uint16, "U8": np.uint8,
-}  # fmt: skip
-_CODES = {np.dtype(scalar): code for code, scalar in _TYPES.items()}
+_NAMES = {element.code: name for name, element in ELEMENTS.items()}
 
 _Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 
 
 class _Entry(BaseModel):
-    dtype: Literal[tuple(_TYPES)]  # type: ignore[valid-type]
+    dtype: Literal[tuple(_NAMES)]  # type: ignore[valid-type]
     shape: tuple[_Count, ...] = Field(max_length=64, fail_fast=True)
     data_offsets: tuple[_Count, _Count]
 
@@ -79,29 +75,42 @@ async def read(body: Body, reservation: Reservation) -> Message:
             name: np.ndarray(shape, dtype, data, offset)
             for name, (shape, dtype, offset) in layout.tensors.items()
         }
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise unreadable(f"a tensor has a shape that no array can have: {error}") from None
     return Message(layout.document, tensors)
 
 
-def _layout(text: bytes) -> _Layout:
+def read_header(text: bytes) -> tuple[dict[str, Spec], object]:
+    """The tensors, in the order in which their data follows without gaps, and the metadata."""
     fields = json.parse(text, "the safetensors header")
     if not isinstance(fields, dict):
         raise unreadable(f"the safetensors header is {show(fields)}; it must be an object")
-    document = _document(fields.pop("__metadata__", None))
+    metadata = fields.pop(METADATA, None)
     entries = {name: _entry(name, entry) for name, entry in fields.items()}
-    tensors, position = {}, 0
+    specs, position = {}, 0
     for name, entry in sorted(entries.items(), key=lambda pair: pair[1].data_offsets):
-        dtype = np.dtype(_TYPES[entry.dtype])
-        end = position + math.prod(entry.shape) * dtype.itemsize
+        spec = specs[name] = Spec(_NAMES[entry.dtype], entry.shape)
+        if math.prod(spec.shape) * ELEMENTS[spec.dtype].bits % 8:
+            message = f"{clip(name)} is {entry.dtype} {list(entry.shape)}, which ends within a byte"
+            raise unreadable(message, name)
+        end = position + spec.nbytes
         if entry.data_offsets != (position, end):
             message = (
                 f"{clip(name)} has data_offsets {list(entry.data_offsets)}; as {entry.dtype} "
                 f"{list(entry.shape)}, right after the tensor before it, it has [{position}, {end}]"
             )
             raise unreadable(message, name)
-        tensors[name], position = (entry.shape, dtype, position), end
-    return _Layout(document, tensors, position)
+        position = end
+    return specs, metadata
+
+
+def _layout(text: bytes) -> _Layout:
+    specs, metadata = read_header(text)
+    tensors, position = {}, 0
+    for name, spec in specs.items():
+        tensors[name] = spec.shape, ELEMENTS[spec.dtype].numpy, position
+        position += spec.nbytes
+    return _Layout(_document(metadata), tensors, position)
 
 
 _remembered_layout = lru_cache(256)(_layout)
@@ -132,8 +141,9 @@ def header(*tensors: tuple[str, np.dtype[Any], Shape]) -> bytes:
     """What comes before the data of these named tensors, which follows in their order."""
     entries, start = {}, 0
     for name, dtype, shape in tensors:
-        end = start + math.prod(shape) * dtype.itemsize
-        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
+        element = ELEMENTS[name_of(dtype)]
+        end = start + element.nbytes(shape)
+        entries[name] = {"dtype": element.code, "shape": shape, "data_offsets": (start, end)}
         start = end
     text = orjson.dumps(entries)
     text += b" " * (-(PREFIX_BYTES + len(text)) % memory.ALIGNMENT)

@@ -1,0 +1,116 @@
+"""The routes of stored tensors, for /docs."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from engines.ops.configs import Frozen
+from service.store import names
+from service.wire import json, npy, safetensors
+from service.wire.operands import TypedOperand
+
+Object = dict[str, Any]
+
+
+class StoredTensor(Frozen):
+    name: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+    etag: str
+    """Changes with every write."""
+
+
+class AppendedTensor(StoredTensor):
+    first_row: int
+    """The index of the first new row."""
+
+
+class DamagedTensor(Frozen):
+    name: str
+    code: str
+    message: str
+
+
+class StoredTensors(Frozen):
+    tensors: list[StoredTensor]
+    damaged: list[DamagedTensor] = Field(default_factory=list)
+    """Present only if some cannot be read."""
+
+
+MODELS: list[type[BaseModel]] = [StoredTensor, AppendedTensor, StoredTensors, TypedOperand]
+
+_TEXT = {"type": "string"}
+_FILE = {"schema": {"type": "string", "format": "binary"}}
+_NAME = {
+    "name": "name",
+    "in": "path",
+    "required": True,
+    "schema": _TEXT | {"pattern": f"^{names.PATTERN}$"},
+    "example": "fc1.weight",
+}
+_PREFIX = {
+    "name": "prefix",
+    "in": "query",
+    "schema": _TEXT,
+    "description": "What names begin with.",
+}
+_CONDITIONS = [
+    {"name": name, "in": "header", "schema": _TEXT, "description": "Etags, or `*` for any."}
+    for name in ("If-Match", "If-None-Match")
+]
+
+
+def paths(reference: str) -> Object:
+    def as_json(model: type[BaseModel], **more: object) -> Object:
+        schema = {"$ref": reference.format(model=model.__name__)}
+        return {json.MEDIA_TYPE: {"schema": schema, **more}}
+
+    def reply(description: str, model: type[BaseModel]) -> Object:
+        return {"description": description, "content": as_json(model)}
+
+    example = {"dtype": "float32", "data": [[1, 2], [3, 4]]}
+    tensor = as_json(TypedOperand, example=example)
+    tensor |= {npy.MEDIA_TYPE: _FILE, safetensors.MEDIA_TYPE: _FILE}
+    one, deleted = [_NAME, *_CONDITIONS], {"204": {"description": "Deleted"}}
+    stored = {"200": reply("Replaced", StoredTensor), "201": reply("Created", StoredTensor)}
+    read = {
+        "200": {"description": "Its values, by default as .npy", "content": tensor},
+        "304": {"description": "It has an etag that If-None-Match lists"},
+    }
+    appended = {"200": reply("Appended", AppendedTensor)}
+    listed, imported = {"200": reply("OK", StoredTensors)}, {"201": reply("Stored", StoredTensors)}
+    return {
+        "/v1/tensors": {
+            "get": _route("list_tensors", "List the stored tensors", [_PREFIX], listed),
+            "post": _route(
+                "import_checkpoint",
+                "Store every tensor of a safetensors checkpoint, or none",
+                [_PREFIX, *_CONDITIONS],
+                imported,
+                {safetensors.MEDIA_TYPE: _FILE},
+            ),
+            "delete": _route(
+                "delete_tensors",
+                "Delete every tensor whose name has a prefix",
+                [_PREFIX | {"required": True}, *_CONDITIONS],
+                deleted,
+            ),
+        },
+        "/v1/tensors/{name}": {
+            "put": _route("put_tensor", "Store a tensor", one, stored, tensor),
+            "get": _route("get_tensor", "Read a stored tensor", one, read),
+            "delete": _route("delete_tensor", "Delete a stored tensor", one, deleted),
+        },
+        "/v1/tensors/{name}/rows": {
+            "post": _route("append_rows", "Append along the first axis", one, appended, tensor),
+        },
+    }
+
+
+def _route(
+    name: str, summary: str, parameters: list[Any], responses: Object, body: Object | None = None
+) -> Object:
+    route = {"tags": ["tensors"], "operationId": name, "summary": summary}
+    takes = {"requestBody": {"required": True, "content": body}} if body else {}
+    return route | {"parameters": parameters, "responses": dict(responses)} | takes

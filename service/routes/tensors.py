@@ -1,0 +1,153 @@
+"""The routes of stored tensors. None of them waits for the engines."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from service.errors import invalid, json_response, problem, show
+from service.scheduling.budget import Budget, Reservation
+from service.store import durable
+from service.store.conditions import Conditions
+from service.store.manifest import Manifest
+from service.store.store import Store
+from service.wire.download import download, download_form
+from service.wire.upload import Upload
+
+PATH = "/v1/tensors"
+ROWS = "/rows"
+
+
+@dataclass(frozen=True)
+class Visit:
+    request: Request
+    store: Store
+    reservation: Reservation
+
+    @property
+    def name(self) -> str:
+        """From the path as it came: the router's pattern would drop a final newline."""
+        self._allow_parameters()
+        name: str = self.request.scope["path"].removeprefix(f"{PATH}/")
+        return name
+
+    @property
+    def prefix(self) -> str:
+        self._allow_parameters("prefix")
+        return self.request.query_params.get("prefix", "")
+
+    @property
+    def conditions(self) -> Conditions:
+        lists = map(self.request.headers.getlist, ("If-Match", "If-None-Match"))
+        return Conditions(*(",".join(tags) if tags else None for tags in lists))
+
+    def upload(self) -> Upload:
+        headers = dict(self.request.scope["headers"])
+        return Upload(headers, self.request.receive, self.store.settings, self.reservation)
+
+    def _allow_parameters(self, *known: str) -> None:
+        """A misspelt prefix must not import over, or list, tensors that it was not meant for."""
+        for name in self.request.query_params:
+            if name not in known:
+                advice = "use prefix" if known else "this route takes none"
+                raise invalid("field.unknown", name, f"{show(name)} is no parameter; {advice}")
+
+
+async def put(visit: Visit) -> Response:
+    store, name, conditions = visit.store, visit.name, visit.conditions
+    store.check_writable(name)
+    begin = partial(store.begin_put, conditions=conditions)
+    async with visit.upload().tensor(name, begin, "float64") as stage:
+        [stored], replaced = await run_in_threadpool(store.put, stage, conditions)
+    return _described(stored, 200 if replaced else 201)
+
+
+async def append(visit: Visit) -> Response:
+    store, name, conditions = visit.store, visit.name.removesuffix(ROWS), visit.conditions
+    store.check_writable(name)
+    dtype = (await run_in_threadpool(store.get, name)).manifest.dtype
+    begin = partial(store.begin_append, conditions=conditions)
+    async with visit.upload().tensor(name, begin, dtype) as stage:
+        stored, first_row = await run_in_threadpool(store.append, stage, conditions)
+    return _described(stored, 200, first_row=first_row)
+
+
+async def import_checkpoint(visit: Visit) -> Response:
+    store, prefix, conditions = visit.store, visit.prefix, visit.conditions
+    store.check_writable(None)
+    begin = partial(store.begin_put, conditions=conditions)
+    async with visit.upload().checkpoint(prefix, begin) as stage:
+        stored, _ = await run_in_threadpool(store.put, stage, conditions)
+    described = [each.describe() for each in sorted(stored, key=lambda each: each.name)]
+    return json_response({"tensors": described}, status_code=201)
+
+
+async def get(visit: Visit) -> Response:
+    tensor, conditions = await run_in_threadpool(visit.store.get, visit.name), visit.conditions
+    accept = visit.request.headers.get("Accept", "").encode("latin-1")
+    media_type = download_form(accept, tensor.manifest.dtype)
+    conditions.check_match(tensor.name, tensor.etag)
+    headers = {"ETag": f'"{tensor.etag}"', "Vary": "Accept", "Cache-Control": "no-cache"}
+    if conditions.is_unmodified(tensor.etag):
+        return Response(status_code=304, headers=headers)
+    return download(tensor, media_type, headers, with_body=visit.request.method == "GET")
+
+
+async def list_all(visit: Visit) -> Response:
+    whole, faults = await run_in_threadpool(visit.store.survey, visit.prefix)
+    listing = {"tensors": [each.describe() for each in whole]}
+    if faults:
+        listing["damaged"] = [
+            {"name": name, "code": error.code, "message": error.message}
+            for name, error in faults.items()
+        ]
+    return json_response(listing)
+
+
+async def delete(visit: Visit) -> Response:
+    visit.store.check_writable(visit.name)
+    await run_in_threadpool(visit.store.delete, visit.name, visit.conditions)
+    return Response(status_code=204)
+
+
+async def delete_all(visit: Visit) -> Response:
+    visit.store.check_writable(None)
+    if not visit.prefix:
+        message = "the prefix is empty; add ?prefix=P to delete every tensor whose name begins so"
+        raise invalid("field.missing", "prefix", message)
+    await run_in_threadpool(visit.store.delete_all, visit.prefix, visit.conditions)
+    return Response(status_code=204)
+
+
+Handlers = Mapping[str, Callable[[Visit], Awaitable[Response]]]
+
+# A name may hold slashes here, so that it is refused as a name and not as a route.
+HANDLERS: dict[str, Handlers] = {
+    PATH: {"GET": list_all, "HEAD": list_all, "POST": import_checkpoint, "DELETE": delete_all},
+    PATH + "/{name:path}" + ROWS: {"POST": append},
+    PATH + "/{name:path}": {"GET": get, "HEAD": get, "PUT": put, "DELETE": delete},
+}
+
+
+def routes(store: Store, budget: Budget) -> list[Route]:
+    async def serve(handlers: Handlers, request: Request) -> Response:
+        try:
+            with Reservation(budget) as reservation, durable.disk_errors():
+                return await handlers[request.method](Visit(request, store, reservation))
+        except Exception as error:
+            return problem(error)
+
+    return [
+        Route(path, partial(serve, handlers), methods=list(handlers), include_in_schema=False)
+        for path, handlers in HANDLERS.items()
+    ]
+
+
+def _described(stored: Manifest, status: int, **more: Any) -> Response:
+    headers = {"ETag": f'"{stored.etag}"'}
+    return json_response(stored.describe() | more, status_code=status, headers=headers)

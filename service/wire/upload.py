@@ -1,0 +1,197 @@
+"""Tensors on their way to disk. A binary body is held a block at a time, whatever its size."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+
+from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive
+
+from engines.ops.dtypes import DTYPES, Array, name_of
+from engines.ops.rules import one_of
+from service.errors import HttpError, invalid, show, unreadable
+from service.scheduling.budget import Reservation
+from service.settings import Settings
+from service.store.elements import ELEMENTS, Spec
+from service.store.staging import Staging
+from service.wire import fields, forms, json, lists, npy, safetensors
+from service.wire.body import Body, parse_aside
+from service.wire.operands import TypedOperand
+
+BLOCK_BYTES = 4 << 20
+MAX_HEADER_BYTES = 16 << 20  # Of a checkpoint: some 100,000 tensors.
+FORMS = (npy.MEDIA_TYPE, safetensors.MEDIA_TYPE, json.MEDIA_TYPE)
+
+_UNTYPED = ("", "application/x-www-form-urlencoded", "application/octet-stream")
+
+Begin = Callable[[Mapping[str, Spec]], Staging]  # It may block, and may refuse the tensors.
+
+
+class Upload:
+    def __init__(
+        self,
+        headers: Mapping[bytes, bytes],
+        receive: Receive,
+        settings: Settings,
+        reservation: Reservation,
+    ) -> None:
+        self._media_type, _ = forms.declared_type(headers)
+        length = headers.get(b"content-length")
+        self._length = int(length.lstrip(b"0") or 0) if length else None
+        self._body = Body(receive)
+        self._settings = settings
+        self._reservation = reservation
+        self._ahead = bytearray()
+        self._taken = 0
+
+    @asynccontextmanager
+    async def tensor(self, name: str, begin: Begin, bare_dtype: str) -> AsyncIterator[Staging]:
+        """The body's one tensor, drafted as `name`."""
+        form, head = await self._form(FORMS), None
+        if form == json.MEDIA_TYPE:
+            array = await self._read_json(bare_dtype)
+            async with _staged(begin, {name: Spec(name_of(array.dtype), array.shape)}) as stage:
+                await run_in_threadpool(stage.write_array, array)
+                yield stage
+            return
+        if form == npy.MEDIA_TYPE:
+            head = npy.read_head(await self._peek(npy.MAX_HEADER_BYTES), "the body")
+            await self._take(head.size)
+            if head.dtype.name not in ELEMENTS:
+                message = f"the body holds {head.dtype.name}; the store takes {one_of(ELEMENTS)}"
+                raise HttpError("tensor.dtype", message)
+            spec = Spec(head.dtype.name, head.shape)
+        else:
+            specs = await self._read_safetensors_header()
+            if len(specs) != 1:
+                message = (
+                    f"the body holds {len(specs)} tensors, and this route takes one; "
+                    "POST a checkpoint to /v1/tensors"
+                )
+                raise invalid("field.value", "", message)
+            [spec] = specs.values()
+        async with self._streamed(begin, {name: spec}) as stage:
+            if head and (head.fortran_order or not head.dtype.isnative):
+                await run_in_threadpool(stage.reorder, name, head.dtype, head.fortran_order)
+            yield stage
+
+    @asynccontextmanager
+    async def checkpoint(self, prefix: str, begin: Begin) -> AsyncIterator[Staging]:
+        """Every tensor of a safetensors body, drafted under its own name after `prefix`."""
+        await self._form((safetensors.MEDIA_TYPE,))
+        specs = {prefix + k: spec for k, spec in (await self._read_safetensors_header()).items()}
+        async with self._streamed(begin, specs) as stage:
+            yield stage
+
+    async def _form(self, allowed: tuple[str, ...]) -> str:
+        if self._media_type not in allowed + _UNTYPED:
+            message = (
+                f"Content-Type is {show(self._media_type)}; "
+                f"send the file itself as the body, as {one_of(allowed)}"
+            )
+            raise HttpError("body.type", message, "Content-Type")
+        self._admit(self._length or 0)
+        if self._media_type in allowed:
+            return self._media_type
+        start = await self._peek(safetensors.PREFIX_BYTES)
+        if len(allowed) == 1 or (start[5:] == bytes(3) and not start.startswith(npy.MAGIC)):
+            return safetensors.MEDIA_TYPE
+        is_text = start.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"[", b"{")
+        return json.MEDIA_TYPE if is_text else npy.MEDIA_TYPE
+
+    async def _read_json(self, bare_dtype: str) -> Array:
+        text, limit = bytearray(), self._settings.max_body_bytes
+        while block := await self._take(BLOCK_BYTES):
+            if (size := max(self._length or 0, self._taken)) > limit:
+                message = f"the body has at least {size} bytes; the limit for JSON is {limit}"
+                raise HttpError("body.too_large", message)
+            purpose = "the parsed JSON (binary forms need less)"
+            self._reservation.add(len(block) * (1 + json.EXPANSION), purpose)
+            text += block
+        return await parse_aside(len(text), lambda: _operand(bytes(text), bare_dtype))
+
+    async def _read_safetensors_header(self) -> dict[str, Spec]:
+        start = await self._take(safetensors.PREFIX_BYTES)
+        size = int.from_bytes(start, "little")
+        if size > MAX_HEADER_BYTES or len(start) < safetensors.PREFIX_BYTES:
+            message = (
+                f"the body is not safetensors: it begins with {bytes(start)!r}, "
+                f"which should be the length of a header of at most {MAX_HEADER_BYTES} bytes"
+            )
+            raise unreadable(message)
+        self._reservation.add(size * json.EXPANSION, "the safetensors header")
+        text = await self._take(size)
+        if len(text) < size:
+            raise unreadable(f"the body ends within its safetensors header of {size} bytes")
+        return await parse_aside(size, lambda: safetensors.read_header(bytes(text))[0])
+
+    @asynccontextmanager
+    async def _streamed(self, begin: Begin, specs: Mapping[str, Spec]) -> AsyncIterator[Staging]:
+        start, size = self._taken, sum(spec.nbytes for spec in specs.values())
+        if self._length is not None and self._length != start + size:
+            raise _wrong_size(size, self._length - start)
+        self._admit(start + size)
+        self._reservation.add(min(size, BLOCK_BYTES), "a block of the body")
+        async with _staged(begin, specs) as stage:
+            while block := await self._take(BLOCK_BYTES):
+                if self._taken - start > size:
+                    raise _wrong_size(size, "more")
+                await run_in_threadpool(stage.write, memoryview(block))
+            if self._taken - start < size:
+                raise _wrong_size(size, self._taken - start)
+            yield stage
+
+    def _admit(self, size: int) -> None:
+        if size > (limit := self._settings.max_upload_bytes):
+            message = f"the body has {size} bytes; the limit for an upload is {limit}"
+            raise HttpError("body.too_large", message)
+
+    async def _peek(self, size: int) -> bytes:
+        await self._receive(size)
+        return bytes(self._ahead[:size])
+
+    async def _take(self, size: int) -> bytearray:
+        """Fewer bytes come back only if the body ends first."""
+        await self._receive(size)
+        block, self._ahead = self._ahead, self._ahead[size:]
+        del block[size:]
+        self._taken += len(block)
+        return block
+
+    async def _receive(self, size: int) -> None:
+        """The time limit is for each block, so that a large upload may take as long as it needs."""
+        seconds = self._settings.body_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                while len(self._ahead) < size and (chunk := await self._body.read()):
+                    self._ahead += chunk
+        except TimeoutError:
+            message = f"the body's next {size} bytes did not arrive within {seconds:g} seconds"
+            raise HttpError("body.timeout", message) from None
+
+
+@asynccontextmanager
+async def _staged(begin: Begin, specs: Mapping[str, Spec]) -> AsyncIterator[Staging]:
+    stage = await run_in_threadpool(begin, specs)
+    try:
+        yield stage
+    finally:
+        await run_in_threadpool(stage.close)
+
+
+def _wrong_size(listed: int, present: int | str) -> HttpError:
+    message = (
+        f"the header lists {listed} bytes, but {present} follow it; "
+        "send the whole file, unaltered (with curl, by -T or --data-binary)"
+    )
+    return unreadable(message)
+
+
+def _operand(text: bytes, bare_dtype: str) -> Array:
+    value = json.parse(text, "the body")
+    if not isinstance(value, dict):
+        return lists.to_array(value, bare_dtype if bare_dtype in DTYPES else "float64", "data")
+    operand = fields.validate(TypedOperand, value)
+    if "data" not in value:
+        raise invalid("field.missing", "data", "data is missing; a stored tensor needs values")
+    return lists.to_array(operand.data, operand.dtype, "data", operand.shape)
