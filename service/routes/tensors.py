@@ -31,7 +31,7 @@ class Visit:
 
     @property
     def name(self) -> str:
-        """From the path as it came: the router's pattern would drop a final newline."""
+        """From the path as it came, since older routers drop a final newline."""
         self._allow_parameters()
         name: str = self.request.scope["path"].removeprefix(f"{PATH}/")
         return name

@@ -75,7 +75,7 @@ class Folder:
 
     def stage(self) -> Staging:
         """Call this under either lock, or a sweep could take the folder before it is locked."""
-        self._incoming.mkdir(exist_ok=True)
+        durable.make_folder(self._incoming)
         return Staging(self._incoming)
 
     def commit(self, stage: Staging, changes: Mapping[str, Manifest | None]) -> None:
