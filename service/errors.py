@@ -56,7 +56,7 @@ CODES = {
     "server.starting": Code(503, "The engines are still being opened.", _RETRY),
     "server.full": Code(503, "Other requests hold the memory budget.", _RETRY),
     "device.failed": Code(503, "A device or its driver failed.", _RETRY),
-    "store.failed": Code(503, "The data folder's disk failed.", _RETRY),
+    "store.failed": Code(503, "The data folder's disk failed."),
     "timeout": Code(504, "`timeout_ms` passed before the work was done."),
     "store.full": Code(507, "The disk, or the store's budget, has no room."),
 }

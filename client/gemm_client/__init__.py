@@ -1,33 +1,53 @@
 """The client of gemm-service: arrays in, arrays out."""
 
-from gemm_client._clients import AsyncClient, Client
+from gemm_client._async_client import AsyncClient
+from gemm_client._client import Client
 from gemm_client._errors import (
     AccessError,
     BusyError,
+    ConflictError,
     DeadlineError,
     GemmError,
     InvalidRequestError,
+    NotFoundError,
     ServiceError,
+    StoreFullError,
     UnexpectedReplyError,
     UnreachableError,
 )
-from gemm_client._options import Spec
-from gemm_client._replies import Benchmark, Engine, Estimate, Result, Validation, Violation
+from gemm_client._operands import Spec, Step, Tensor
+from gemm_client._replies import (
+    Appended,
+    Benchmark,
+    Engine,
+    Estimate,
+    Result,
+    TensorInfo,
+    Validation,
+    Violation,
+)
 
 __all__ = [
     "AccessError",
+    "Appended",
     "AsyncClient",
     "Benchmark",
     "BusyError",
     "Client",
+    "ConflictError",
     "DeadlineError",
     "Engine",
     "Estimate",
     "GemmError",
     "InvalidRequestError",
+    "NotFoundError",
     "Result",
     "ServiceError",
     "Spec",
+    "Step",
+    "StoreFullError",
+    "Tensor",
+    "TensorInfo",
     "UnexpectedReplyError",
     "UnreachableError",
     "Validation",

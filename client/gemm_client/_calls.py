@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import httpx
-import numpy as np
 
 from gemm_client import _safetensors
-from gemm_client._options import NESTED, OPERANDS, Spec
+from gemm_client._documents import document, to_json
+from gemm_client._operands import Step
 from gemm_client._replies import Benchmark, Engine, Estimate, Result, Validation
 from gemm_client._safetensors import Array
 
@@ -27,14 +27,38 @@ class Call(Generic[T]):
     method: str
     path: str
     read: Callable[[httpx.Headers, memoryview], T]
-    media_type: bytes = JSON  # Of the body and of the reply.
+    media_type: bytes = JSON  # Of the body, and of the reply where there is a choice.
     body: Sequence[memoryview] = ()
+    suffix: str = ""  # The part of the URL that varies: a name, or a query.
+    headers: Sequence[tuple[bytes, bytes]] = ()
+    is_repeatable: bool = True
 
 
 def run(op: str, a: Any, b: Any, options: Mapping[str, Any]) -> Call[Result]:
-    document, tensors = _document({"a": a, "b": b, **options}, attach=True)
-    body = _safetensors.encode(tensors, {"request": _to_json(document)} if document else {})
-    return Call("POST", f"/v1/{op}", _read_result, SAFETENSORS, body)
+    tensors: dict[str, Array] = {}
+    return _run(op, document({"a": a, "b": b, **options}, tensors.__setitem__), tensors)
+
+
+def chain(steps: Sequence[Step], options: Mapping[str, Any]) -> Call[Result]:
+    tensors: dict[str, Array] = {}
+
+    def attach(name: str, array: Array) -> dict[str, str]:
+        """An array that several steps read travels once."""
+        sent = (key for key, other in tensors.items() if other is array)
+        tensors[key := next(sent, f"{name}{len(tensors)}")] = array
+        return {"attached": key}
+
+    documents = [document({"id": step.id, **step.fields}, attach) for step in steps]
+    return _run("chain", document({"steps": documents, **options}), tensors)
+
+
+def for_an_array(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Refuse, before anything is sent, the options with which the result is not one array."""
+    if options.get("top_k") is not None:
+        raise TypeError("top_k gives two arrays; call top_k(a, b, k), or run()")
+    if options.get("store_as") is not None:
+        raise TypeError("store_as gives no array; call run(), and read its result's stored")
+    return options
 
 
 def validate(op: str, a: Any, b: Any, options: Mapping[str, Any]) -> Call[Validation]:
@@ -50,75 +74,39 @@ def benchmark(op: str, a: Any, b: Any, options: Mapping[str, Any]) -> Call[Bench
 
 
 def engines() -> Call[list[Engine]]:
-    return Call("GET", "/v1/engines", lambda _, body: _read_json(body, "engines")["engines"])
+    return Call("GET", "/v1/engines", lambda _, body: read_json(body, "engines")["engines"])
 
 
-def _ask(path: str, fields: Mapping[str, Any], expected: str) -> Call[Any]:
-    document, _ = _document(fields, attach=False)
-    body = [memoryview(_to_json(document).encode())]
-    return Call("POST", path, lambda _, reply: _read_json(reply, expected), JSON, body)
-
-
-def _document(fields: Mapping[str, Any], attach: bool) -> tuple[dict[str, Any], dict[str, Array]]:
-    """Sort a call's arguments into the document and the tensors that travel beside it.
-
-    The server judges every field, unknown ones too, so the client holds no rules of its own.
-    """
-    document: dict[str, Any] = {}
-    tensors = {}
-    for name, value in fields.items():
-        if value is None:
-            continue
-        if name in NESTED:
-            parent, key = NESTED[name]
-            value = _dtype_name(value) if key == "dtype" else value
-            document[parent] = {**document.get(parent, {}), key: value}
-        elif name not in OPERANDS:
-            document[name] = {**document[name], **value} if name in document else value
-        elif isinstance(value, Spec):
-            document[name] = _describe(value)
-        elif type(value) in (list, tuple, int, float):
-            document[name] = value  # Untyped: the server gives it the other operands' dtype.
-        elif (array := np.asarray(value)).dtype in _safetensors.CODES and attach:
-            tensors[name] = array
-        else:  # In a run this is a dtype that the service lacks, which it will say.
-            document[name] = _describe(array)
-    return document, tensors
-
-
-def _describe(operand: Spec | Array) -> dict[str, Any]:
-    return {"dtype": _dtype_name(operand.dtype), "shape": operand.shape}
-
-
-def _dtype_name(dtype: Any) -> str:
-    return dtype if isinstance(dtype, str) else np.dtype(dtype).name
-
-
-def _plain(value: Any) -> Any:
-    """Turn what `json` does not know into what it does."""
-    if isinstance(value, complex):
-        return value.real, value.imag
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, np.dtype | type):
-        return _dtype_name(value)
-    if hasattr(value, "__array__"):
-        return np.asarray(value).tolist()
-    raise TypeError(f"cannot send a {type(value).__name__} as an option")
-
-
-_to_json = json.JSONEncoder(separators=(",", ":"), default=_plain).encode
-
-
-def _read_json(body: memoryview, expected: str) -> Any:
+def read_json(body: memoryview, expected: str) -> Any:
     reply = json.loads(bytes(body))
     if expected not in reply:
         raise KeyError(expected)
     return reply
 
 
+def _run(op: str, fields: Mapping[str, Any], tensors: Mapping[str, Array]) -> Call[Result]:
+    body = _safetensors.encode(tensors, {"request": to_json(fields)} if fields else {})
+    # A stored result may replace one of its own operands.
+    repeatable = "store_as" not in fields
+    return Call("POST", f"/v1/{op}", _read_result, SAFETENSORS, body, is_repeatable=repeatable)
+
+
+def _ask(path: str, fields: Mapping[str, Any], expected: str) -> Call[Any]:
+    body = [memoryview(to_json(document(fields)).encode())]
+    return Call("POST", path, lambda _, reply: read_json(reply, expected), JSON, body)
+
+
 def _read_result(headers: httpx.Headers, body: memoryview) -> Result:
     phases = (each.partition(";dur=") for each in headers["server-timing"].split(","))
     seconds = {name.strip(): float(ms.partition(";")[0]) / 1000 for name, _, ms in phases if ms}
-    out = _safetensors.decode(body)["out"]
-    return Result(out, headers["gemm-engine"], headers["gemm-kernel"], seconds)
+    how = (
+        headers["gemm-engine"],
+        headers["gemm-kernel"],
+        seconds,
+        int(headers.get("gemm-merged", 1)),
+    )
+    if "location" in headers:
+        return Result({}, *how, stored=read_json(body, "etag"))
+    if not (outputs := _safetensors.decode(body)):
+        raise ValueError("there is no result")
+    return Result(outputs, *how)

@@ -15,6 +15,7 @@ from gemm_client._calls import Call
 from gemm_client._errors import (
     ERRORS_BY_STATUS,
     BusyError,
+    NotFoundError,
     ServiceError,
     UnexpectedReplyError,
     UnreachableError,
@@ -24,6 +25,7 @@ from gemm_client._links import DirectLink, TransportLink
 T = TypeVar("T")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+PROBLEM = "application/problem+json"
 CONNECT_SECONDS = 10.0
 IDLE_SECONDS = 30.0  # Under the server's limit, so no request is sent on a closing connection.
 LEAST_PAUSE_SECONDS = 0.05
@@ -76,19 +78,23 @@ class Endpoint:
         if call.path not in self._urls:
             self._urls[call.path] = httpx.URL(self.url + call.path)
         upload = Upload(call.body)
-        headers = [*self._headers, (b"accept", call.media_type)]
+        headers = [*self._headers, (b"accept", call.media_type), *call.headers]
         if call.body:
             headers.append((b"content-type", call.media_type))
             headers.append((b"content-length", b"%d" % upload.length))
-        url = self._urls[call.path]
+        url = (
+            httpx.URL(self.url + call.path + call.suffix) if call.suffix else self._urls[call.path]
+        )
         return httpx.Request(
             call.method, url, headers=headers, stream=upload, extensions=self._extensions
         )
 
-    def pause(self, response: httpx.Response, started: float) -> float | None:
+    def pause(self, call: Call[Any], response: httpx.Response, started: float) -> float | None:
         """Seconds to wait before sending a request again, or None if this reply is final."""
         if ERRORS_BY_STATUS.get(response.status_code) is not BusyError:
             return None
+        if not call.is_repeatable and response.headers.get("content-type") != PROBLEM:
+            return None  # The service refuses before it acts, but a gateway may give up after.
         try:
             asked = max(float(response.headers["retry-after"]), LEAST_PAUSE_SECONDS)
         except (KeyError, ValueError):
@@ -142,7 +148,10 @@ def _parse_url(text: str) -> httpx.URL:
 def _problem(response: httpx.Response, problem: Any) -> ServiceError:
     violations = problem["violations"]
     lines = (each["message"] for each in violations)
-    return _error(response.status_code, "; ".join(lines) or problem["title"], violations)
+    message = "; ".join(lines) or problem["title"]
+    if any(each["code"] == "tensor.unknown" for each in violations):  # Other 404s are wrong URLs.
+        return NotFoundError(message, response.status_code, violations)
+    return _error(response.status_code, message, violations)
 
 
 def _error(status: int, message: str, violations: Any) -> ServiceError:

@@ -6,6 +6,9 @@ GemmError
 └── ServiceError              the service refused or failed; carries `status` and `violations`
     ├── InvalidRequestError   400, 406, 413, 415, 422
     ├── AccessError           401, 403
+    ├── NotFoundError         404: no tensor has the name
+    ├── ConflictError         409, 412: the tensor is damaged, or is not the expected version
+    ├── StoreFullError        507
     ├── BusyError             429, 503, once the retries have run out
     └── DeadlineError         504
 """
@@ -43,6 +46,18 @@ class AccessError(ServiceError):
     pass
 
 
+class NotFoundError(ServiceError):
+    pass
+
+
+class ConflictError(ServiceError):
+    pass
+
+
+class StoreFullError(ServiceError):
+    pass
+
+
 class BusyError(ServiceError):
     pass
 
@@ -55,5 +70,7 @@ ERRORS_BY_STATUS: dict[int, type[ServiceError]] = {
     **dict.fromkeys((400, 406, 413, 415, 422), InvalidRequestError),
     **dict.fromkeys((401, 403), AccessError),
     **dict.fromkeys((429, 503), BusyError),
+    **dict.fromkeys((409, 412), ConflictError),
     504: DeadlineError,
+    507: StoreFullError,
 }

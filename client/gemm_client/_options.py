@@ -1,18 +1,11 @@
 """What callers may say: the fields of the HTTP API, with `gemm_info` and `out` flattened."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, TypedDict
 
 from numpy.typing import ArrayLike, DTypeLike
 
-Op = Literal["gemm", "gemmlowp", "mul"]
-
-
-class Spec(NamedTuple):
-    """Stands for an operand in `validate`, `estimate` and `benchmark`, which need no data."""
-
-    dtype: DTypeLike
-    shape: Sequence[int]
+from gemm_client._operands import Operand, Step
 
 
 class Options(TypedDict, total=False):
@@ -24,7 +17,7 @@ class Options(TypedDict, total=False):
 
 
 class ProductOptions(Options, total=False):
-    bias: ArrayLike | None
+    bias: Operand | None
     transpose_a: bool
     transpose_b: bool
     reinterpret_input_as_3d: bool
@@ -33,7 +26,7 @@ class ProductOptions(Options, total=False):
 
 
 class GemmOptions(ProductOptions, total=False):
-    c: ArrayLike | None
+    c: Operand | None
     alpha: complex
     beta: complex
     activation: str | Mapping[str, Any] | None
@@ -53,6 +46,13 @@ class MulOptions(Options, total=False):
     overflow: Literal["saturate", "wrap"]
     rounding: Literal["to_zero", "nearest_up", "nearest_even"] | None
     quantization: Mapping[str, Mapping[str, Any]] | None
+
+
+class ChainOptions(TypedDict, total=False):
+    outputs: Sequence[str | Step] | None
+    engine: str | None
+    store_as: str | None
+    timeout_ms: float | None
 
 
 OPERANDS = ("a", "b", "c", "bias")

@@ -6,15 +6,42 @@ from typing import Any, TypedDict
 from gemm_client._safetensors import Array
 
 
+class Description(TypedDict):
+    dtype: str
+    shape: list[int]
+
+
+class TensorInfo(Description):
+    name: str
+    bytes: int
+    etag: str
+
+
+class Appended(TensorInfo):
+    first_row: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Result:
-    """An operation's output, and how the server came by it."""
+    """The outputs of an operation or a chain, and how the server came by them."""
 
-    out: Array
+    outputs: dict[str, Array]
+    """`out`, or `values` and `indices`; in a chain, by the steps' ids. Empty with `store_as`."""
     engine: str
     kernel: str
     seconds: dict[str, float]
     """`decode`, `queue` and `compute`, and the planner's `estimate` of `compute`."""
+    merged: int
+    """How many requests shared the product, this one included."""
+    stored: TensorInfo | None = None
+    """What `store_as` made."""
+
+    @property
+    def out(self) -> Array:
+        """The output, where there is just one."""
+        if len(self.outputs) != 1:
+            raise ValueError(f"the result has the outputs {list(self.outputs)}, not just one")
+        return next(iter(self.outputs.values()))
 
 
 class Violation(TypedDict):
@@ -23,15 +50,11 @@ class Violation(TypedDict):
     message: str
 
 
-class Description(TypedDict):
-    dtype: str
-    shape: list[int]
-
-
 class Validation(TypedDict):
     valid: bool
     violations: list[Violation]
     out: Description | None
+    outputs: dict[str, Description]
 
 
 class Plan(TypedDict):

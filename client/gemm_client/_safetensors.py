@@ -26,7 +26,24 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "I64": np.dtype("<i8"),
     "C64": np.dtype("<c8"),
 }
+OPERAND_CODES = frozenset(DTYPES)
+DTYPES |= {  # These can only be stored.
+    "BOOL": np.dtype("?"),
+    "U16": np.dtype("<u2"),
+    "U32": np.dtype("<u4"),
+    "U64": np.dtype("<u8"),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+PACKED_CODES = ("F4", "F6_E2M3", "F6_E3M2")
 CODES = {each: code for code, dtype in DTYPES.items() for each in (dtype, dtype.newbyteorder())}
+
+
+class PackedError(ValueError):
+    pass
 
 
 def encode(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> list[memoryview]:
@@ -52,9 +69,13 @@ def decode(body: memoryview) -> dict[str, Array]:
     try:
         for name, entry in json.loads(str(body[8:start], "utf-8")).items():
             if name != "__metadata__":
+                if entry["dtype"] in PACKED_CODES:
+                    raise PackedError(f"no NumPy array can hold packed {entry['dtype']} values")
                 begin, end = entry["data_offsets"]
                 flat = np.frombuffer(body[start + begin : start + end], DTYPES[entry["dtype"]])
                 tensors[name] = flat.reshape(entry["shape"])
+    except PackedError:
+        raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError("not safetensors of the service's dtypes") from error
     return tensors

@@ -3,25 +3,22 @@
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, TypeVar
 
 from typer import Argument, Exit, Option, Typer
 
-from gemm_client._command import files, views
+from gemm_client._command import files, running, tensors, views
 from gemm_client._command.flags import AsJson, OperationFlags, Url, with_operation_flags
 from gemm_client._command.load import load
 from gemm_client._command.progress import connect
 from gemm_client._command.terminal import notes, print_json
-from gemm_client._errors import GemmError, InvalidRequestError
-from gemm_client._text import duration
+from gemm_client._errors import ConflictError, GemmError, InvalidRequestError, NotFoundError
 
 T = TypeVar("T")
 
 REFUSED, MISUSED, FAILED = 1, 2, 3
 
-File = Annotated[str, Argument(help="A .npy or .safetensors file.")]
-FileOrShape = Annotated[str, Argument(help="A file, or a shape such as 512x256 or 512x256:int8.")]
+FileOrShape = Annotated[str, Argument(help="A file, @STORED, or a shape such as 512x256:int8.")]
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -33,38 +30,8 @@ def options(url: Url = None) -> None:
         os.environ["GEMM_URL"] = url  # So that --url may also stand before the command.
 
 
-@app.command()
-@with_operation_flags
-def run(
-    a: File,
-    b: File,
-    flags: OperationFlags,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Save the result as .npy or .safetensors.")
-    ] = None,
-    url: Url = None,
-    as_json: AsJson = False,
-) -> None:
-    """Run an operation, and print or save its result."""
-    if output:
-        files.check_output(output, (".npy", ".safetensors"))
-    elif as_json:
-        raise files.UsageError("--json describes the result, so give its values a file with -o")
-    arguments = flags.arguments(a, b, lambda name: files.read_array(Path(name)))
-    with connect(url) as client:
-        result = client.run(flags.operation, **arguments)
-    out = result.out
-    if output:
-        files.write_array(output, out)
-    else:
-        print(out)
-    if as_json:
-        how = {"engine": result.engine, "kernel": result.kernel, "seconds": result.seconds}
-        print_json({"out": {"dtype": out.dtype.name, "shape": out.shape}, **how})
-    else:
-        where = f"{result.engine}, kernel {result.kernel}"
-        took = duration(result.seconds["compute"])
-        notes.print(f"{views.tensor(out.dtype, out.shape)} in {took} on {where}")
+app.command()(running.run)
+app.command()(running.chain)
 
 
 @app.command()
@@ -115,6 +82,11 @@ def engines(url: Url = None, as_json: AsJson = False) -> None:
     _show({"engines": reply}, lambda _: views.engines(reply), as_json)
 
 
+app.command()(tensors.put)
+app.command("import")(tensors.import_checkpoint)
+app.command()(tensors.ls)
+app.command()(tensors.get)
+app.command()(tensors.rm)
 app.command()(load)
 
 
@@ -128,5 +100,6 @@ def main() -> None:
     except (files.UsageError, GemmError) as error:
         notes.print(f"gemm: {' '.join(str(error).splitlines())}", style="red")
         if isinstance(error, GemmError):
-            sys.exit(REFUSED if isinstance(error, InvalidRequestError) else FAILED)
+            refused = isinstance(error, InvalidRequestError | NotFoundError | ConflictError)
+            sys.exit(REFUSED if refused else FAILED)
         sys.exit(MISUSED)

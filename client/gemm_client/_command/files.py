@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
 from gemm_client import _safetensors
-from gemm_client._options import Spec
+from gemm_client._operands import Spec, Tensor
 from gemm_client._safetensors import Array
+
+ARRAY_SUFFIXES = (".npy", ".safetensors")
 
 _DESCRIPTION = re.compile(r"(\d+(?:[x×]\d+)*)(?::(\w+))?")
 
@@ -54,11 +57,19 @@ def _read_npy(path: Path) -> Array:
     return array
 
 
-def read_or_describe(text: str) -> Array | Spec:
-    """A file, or a description such as `512x256:float16`."""
+def read_operand(text: str) -> Array | Tensor:
+    """A file, or a stored tensor such as `@w` or, quantized, `@w:int8`."""
+    if not text.startswith("@"):
+        return read_array(Path(text))
+    name, _, quantize = text[1:].partition(":")
+    return Tensor(name, quantize=cast(Any, quantize or None))  # The server knows the formats.
+
+
+def read_or_describe(text: str) -> Array | Tensor | Spec:
+    """An operand, or a description such as `512x256:float16`."""
     match = _DESCRIPTION.fullmatch(text.lower())
     if not match or Path(text).is_file():
-        return read_array(Path(text))
+        return read_operand(text)
     return Spec(match[2] or "float32", [int(each) for each in re.split("[x×]", match[1])])
 
 
@@ -73,11 +84,13 @@ def check_output(path: Path, suffixes: Sequence[str]) -> None:
             raise ValueError(f"{path.parent} is not a folder that can be written to")
 
 
-def write_array(path: Path, array: Array) -> None:
-    """Replace `path` only once the array is whole: it may be an operand's file."""
-    npy = path.suffix.lower() == ".npy"
-    if npy and array.dtype.name == "bfloat16":
-        raise UsageError(f"{path}: .npy cannot hold bfloat16; use .safetensors or --out-dtype")
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Replace `path` only once the arrays are whole: it may be an operand's file."""
+    npy, [array, *others] = path.suffix.lower() == ".npy", arrays.values()
+    if npy and others:
+        raise UsageError(f"{path}: .npy cannot hold {' and '.join(arrays)}; use .safetensors")
+    if npy and array.dtype.type.__module__ != "numpy":
+        raise UsageError(f"{path}: .npy cannot hold {array.dtype.name}; use .safetensors")
     target = path.resolve()
     partial = target.with_name(f".gemm-{os.getpid()}.partial")
     with blaming(path):
@@ -86,7 +99,7 @@ def write_array(path: Path, array: Array) -> None:
                 if npy:
                     np.save(file, array)
                 else:
-                    file.writelines(_safetensors.encode({"out": array}, {}))
+                    file.writelines(_safetensors.encode(arrays, {}))
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

@@ -7,17 +7,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from gemm_client._command.files import UsageError, blaming, read_or_describe
-from gemm_client._options import OPERANDS, Op
+from gemm_client._operands import Op
+from gemm_client._options import OPERANDS
 
 Url = Annotated[
     str | None, Option(help="The server.", envvar="GEMM_URL", show_default="127.0.0.1:8000")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
+Output = Annotated[Path | None, Option("--output", "-o", help="Save as .npy or .safetensors.")]
+StoreAs = Annotated[str | None, Option(help="Keep the result on the server, under this name.")]
 EngineName = Annotated[str | None, Option(help="auto, cpu, opencl, or opencl:1 and so on.")]
 
 
@@ -36,6 +40,8 @@ class OperationFlags:
     transpose_a: Annotated[bool | None, Option("--transpose-a", help="A is K×M.")] = None
     transpose_b: Annotated[bool | None, Option("--transpose-b", help="B is N×K.")] = None
     out_dtype: Annotated[str | None, Option(help="The result's dtype.")] = None
+    top_k: Annotated[int | None, Option(help="Only each row's largest, and where.")] = None
+    store_as: StoreAs = None
     engine: EngineName = None
     kernel: Annotated[str | None, Option(help="Force this kernel.")] = None
     assignments: Annotated[

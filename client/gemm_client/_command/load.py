@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import secrets
 from collections.abc import Iterator
-from dataclasses import asdict
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -19,8 +21,8 @@ from gemm_client._endpoint import Endpoint
 from gemm_client._load import layout, page
 from gemm_client._load.generator import Settings, Stage, generate
 from gemm_client._load.summary import Report, summarize
-from gemm_client._load.workload import Workload, read_mix
-from gemm_client._options import Spec
+from gemm_client._load.workload import Workload, constant_b, read_mix
+from gemm_client._operands import Spec
 
 N = TypeVar("N", int, float)
 
@@ -48,6 +50,7 @@ def load(
     timeout: Annotated[float, Option(min=0.001, max=MAX_SECONDS, help="For each request.")] = 60,
     processes: Annotated[int | None, Option(min=1, show_default="one for each core")] = None,
     engine: EngineName = None,
+    stored: Annotated[bool, Option("--stored", help="Store each B, and send only A.")] = False,
     output: Annotated[
         list[Path] | None, Option("--output", "-o", help="Write a .html or .json report.")
     ] = None,
@@ -66,7 +69,8 @@ def load(
     workloads = _workloads(shape, mix)
     settings = Settings(Endpoint(url).url, workloads, engine, seconds, warmup, timeout, processes)
 
-    report = _measure(settings, stages or [Stage(1)])
+    with _storing(settings) if stored else nullcontext(settings) as settings:
+        report = _measure(settings, stages or [Stage(1)])
     if as_json:
         print_json(asdict(report))
     else:
@@ -82,12 +86,27 @@ def load(
         raise Exit(1)
 
 
+@contextmanager
+def _storing(settings: Settings) -> Iterator[Settings]:
+    settings = replace(settings, prefix=f"load-{secrets.token_hex(4)}.")
+    try:
+        with connect(settings.url) as client:
+            for index, each in enumerate(settings.mix):
+                client.put(f"{settings.prefix}{index}", constant_b(each).astype(each.dtype))
+        yield settings
+    finally:
+        with connect(settings.url) as client:
+            client.delete_all(settings.prefix)
+
+
 def _measure(settings: Settings, stages: list[Stage]) -> Report:
     # One run of each shape meets any refusal now, and has the server compile its kernel.
     with connect(settings.url) as client:
-        for each in settings.mix:
+        for index, each in enumerate(settings.mix):
             a, b = Spec(each.dtype, (each.m, each.k)), Spec(each.dtype, (each.k, each.n))
-            client.benchmark(each.op, a, b, engine=settings.engine, repeat=1)
+            client.benchmark(
+                each.op, a, settings.stored(index) or b, engine=settings.engine, repeat=1
+            )
     started = datetime.now(UTC).isoformat(timespec="seconds")
     reports = []
     for stage in stages:

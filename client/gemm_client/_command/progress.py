@@ -7,7 +7,7 @@ from typing import cast
 import httpx
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
-from gemm_client._clients import Client
+from gemm_client._client import Client
 from gemm_client._command.terminal import notes
 from gemm_client._endpoint import Endpoint
 

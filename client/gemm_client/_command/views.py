@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+from rich.filesize import decimal
+
 from gemm_client._command.terminal import print_table, results
-from gemm_client._replies import Benchmark, Engine, Estimate, Plan, Refusal, Validation
+from gemm_client._replies import Benchmark, Engine, Estimate, Plan, Refusal, TensorInfo, Validation
 from gemm_client._text import duration, figure
 
 
@@ -13,8 +15,10 @@ def tensor(dtype: object, shape: Sequence[int]) -> str:
 
 
 def validation(reply: Validation) -> None:
-    if reply["valid"] and (out := reply["out"]):
-        print(f"Valid. The result is {tensor(out['dtype'], out['shape'])}.")
+    if reply["valid"]:
+        for name, out in reply["outputs"].items():
+            subject = "The result is" if name == "out" else f"The {name} are"
+            print(f"Valid. {subject} {tensor(out['dtype'], out['shape'])}.")
     else:
         rows = ((each["code"], each["field"], each["message"]) for each in reply["violations"])
         print_table(("Broken rule", "Field", "Why"), rows)
@@ -62,6 +66,14 @@ def engines(reply: Sequence[Engine]) -> None:
             for each in reply
         ),
     )
+
+
+def tensors(reply: Sequence[TensorInfo]) -> None:
+    rows = (
+        (each["name"], tensor(each["dtype"], each["shape"]), decimal(each["bytes"]), each["etag"])
+        for each in reply
+    )
+    print_table(("Name", "Tensor", "Size", "Etag"), rows, numeric=(2,))
 
 
 def _tiles(kernel: Mapping[str, Any]) -> str:

@@ -18,10 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemm_client._clients import Client
+from gemm_client._client import Client
 from gemm_client._endpoint import Endpoint
 from gemm_client._errors import GemmError, ServiceError, UnreachableError
 from gemm_client._load.workload import Operands, Workload
+from gemm_client._operands import Tensor
 
 CHECK_EVERY = 16  # Of a lane's answers to each workload, starting with the first.
 LEAST_GRACE_SECONDS = 2.0
@@ -38,6 +39,10 @@ class Settings:
     warmup: float
     timeout: float
     processes: int
+    prefix: str = ""  # If given, each workload's B is stored under this and its place in the mix.
+
+    def stored(self, workload: int) -> Tensor | None:
+        return Tensor(f"{self.prefix}{workload}") if self.prefix else None
 
 
 @dataclass(frozen=True)
@@ -124,8 +129,9 @@ def _work(settings: Settings, stage: Stage, index: int, count: int) -> Share:
                 if (sent := now()) > give_up:
                     yield Sample(pick, due, sent, sent, UNSENT)
                     continue
+                b = settings.stored(pick) or data.b
                 try:
-                    result = client.run(op, data.a(lane), data.b, engine=settings.engine)
+                    result = client.run(op, data.a(lane), b, engine=settings.engine)
                 except GemmError as error:
                     yield Sample(pick, due, sent, now(), _outcome(error))
                     continue

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from gemm_client._options import Op
+from gemm_client._operands import Op
 from gemm_client._safetensors import Array
 
 OPS: dict[str, Op] = {
@@ -65,6 +65,18 @@ def read_mix(path: Path) -> list[Workload]:
     return mix
 
 
+def constant_b(workload: Workload) -> Array:
+    """The same in every process, so that it can be stored. It has yet to be given its dtype."""
+    return _small(
+        workload, (workload.k, workload.n), np.random.default_rng([workload.k, workload.n])
+    )
+
+
+def _small(workload: Workload, shape: tuple[int, int], rng: np.random.Generator) -> Array:
+    least = 0 if workload.dtype == "uint8" else -2
+    return rng.integers(least, 3, shape, np.int8).astype(np.float32)
+
+
 class Operands:
     """Small integers, whose sums every kernel gets exactly, so answers are compared for equality.
 
@@ -72,11 +84,7 @@ class Operands:
     """
 
     def __init__(self, workload: Workload, lanes: int, rng: np.random.Generator) -> None:
-        least = 0 if workload.dtype == "uint8" else -2
-        a, b = (
-            rng.integers(least, 3, shape, np.int8).astype(np.float32)
-            for shape in ((workload.m + lanes, workload.k), (workload.k, workload.n))
-        )
+        a, b = _small(workload, (workload.m + lanes, workload.k), rng), constant_b(workload)
         self._rows = workload.m
         self._a, self.b = a.astype(workload.dtype), b.astype(workload.dtype)
         self._out = (a @ b).astype(workload.dtype if workload.op == "gemm" else "int32")

@@ -1,0 +1,141 @@
+"""The client for asyncio. It differs from `Client` only in how it waits."""
+
+import asyncio
+import time
+from typing import Any, Self, TypeVar, Unpack, cast
+
+import httpx
+
+from gemm_client import _calls, _tensor_calls
+from gemm_client._bodies import Download
+from gemm_client._calls import Call
+from gemm_client._client import RETRY_SECONDS, TIMEOUT_SECONDS
+from gemm_client._endpoint import Endpoint
+from gemm_client._links import Exchange
+from gemm_client._operands import Op, Operand, Spec, Step
+from gemm_client._options import ChainOptions, GemmLowpOptions, GemmOptions, MulOptions
+from gemm_client._replies import (
+    Appended,
+    Benchmark,
+    Engine,
+    Estimate,
+    Result,
+    TensorInfo,
+    Validation,
+)
+from gemm_client._safetensors import Array
+from gemm_client._tensor_calls import File, Values
+
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same arguments and methods. Tasks may share it."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = TIMEOUT_SECONDS,
+        retry_seconds: float = RETRY_SECONDS,
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(url, api_key, timeout, retry_seconds)
+        self._transport = transport or httpx.AsyncHTTPTransport(
+            **self._endpoint.transport_options()
+        )
+
+    async def gemm(self, a: Operand, b: Operand, **options: Unpack[GemmOptions]) -> Array:
+        return (await self.run("gemm", a, b, **_calls.for_an_array(options))).out
+
+    async def gemmlowp(self, a: Operand, b: Operand, **options: Unpack[GemmLowpOptions]) -> Array:
+        return (await self.run("gemmlowp", a, b, **_calls.for_an_array(options))).out
+
+    async def mul(self, a: Operand, b: Operand, **options: Unpack[MulOptions]) -> Array:
+        return (await self.run("mul", a, b, **_calls.for_an_array(options))).out
+
+    async def run(self, op: Op, a: Operand, b: Operand, **options: Any) -> Result:
+        return await self._send(_calls.run(op, a, b, options))
+
+    async def top_k(
+        self, a: Operand, b: Operand, k: int, *, op: Op = "gemm", **options: Any
+    ) -> tuple[Array, Array]:
+        outputs = (await self.run(op, a, b, top_k=k, **options)).outputs
+        return outputs["values"], outputs["indices"]
+
+    async def chain(self, *steps: Step, **options: Unpack[ChainOptions]) -> Result:
+        return await self._send(_calls.chain(steps, options))
+
+    async def validate(
+        self, op: Op, a: Operand | Spec, b: Operand | Spec, **options: Any
+    ) -> Validation:
+        return await self._send(_calls.validate(op, a, b, options))
+
+    async def estimate(
+        self, op: Op, a: Operand | Spec, b: Operand | Spec, **options: Any
+    ) -> Estimate:
+        return await self._send(_calls.estimate(op, a, b, options))
+
+    async def benchmark(
+        self, op: Op, a: Operand | Spec, b: Operand | Spec, **options: Any
+    ) -> Benchmark:
+        return await self._send(_calls.benchmark(op, a, b, options))
+
+    async def engines(self) -> list[Engine]:
+        return await self._send(_calls.engines())
+
+    async def put(
+        self, name: str, values: Values, *, etag: str | None = None, overwrite: bool = True
+    ) -> TensorInfo:
+        return await self._send(_tensor_calls.put(name, values, etag, overwrite))
+
+    async def append(self, name: str, rows: Values, *, etag: str | None = None) -> Appended:
+        return await self._send(_tensor_calls.append(name, rows, etag))
+
+    async def import_checkpoint(
+        self, file: File, prefix: str = "", *, overwrite: bool = True
+    ) -> list[TensorInfo]:
+        return await self._send(_tensor_calls.import_checkpoint(file, prefix, overwrite))
+
+    async def get(self, name: str, *, etag: str | None = None) -> Array:
+        return await self._send(_tensor_calls.get(name, etag))
+
+    async def tensors(self, prefix: str = "") -> list[TensorInfo]:
+        return await self._send(_tensor_calls.tensors(prefix))
+
+    async def delete(self, name: str, *, etag: str | None = None) -> None:
+        await self._send(_tensor_calls.delete(name, etag))
+
+    async def delete_all(self, prefix: str) -> None:
+        await self._send(_tensor_calls.delete_all(prefix))
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _send(self, call: Call[T]) -> T:
+        request, started = self._endpoint.request(call), time.monotonic()
+        while True:
+            try:
+                response, body = await self._exchange(request)
+            except httpx.TransportError as error:
+                raise self._endpoint.unreachable(error) from error
+            if (pause := self._endpoint.pause(call, response, started)) is None:
+                return self._endpoint.read(call, response, body)
+            await asyncio.sleep(pause)
+
+    async def _exchange(self, request: httpx.Request) -> Exchange:
+        response = await self._transport.handle_async_request(request)
+        try:
+            download = Download(response.headers)
+            async for chunk in cast(httpx.AsyncByteStream, response.stream):
+                download.add(chunk)
+        finally:
+            await response.aclose()
+        return response, download.body

@@ -1,0 +1,147 @@
+"""The client that waits. `AsyncClient` mirrors it."""
+
+import time
+from typing import Any, Self, TypeVar, Unpack
+
+import httpx
+
+from gemm_client import _calls, _tensor_calls
+from gemm_client._calls import Call
+from gemm_client._endpoint import Endpoint
+from gemm_client._operands import Op, Operand, Spec, Step
+from gemm_client._options import ChainOptions, GemmLowpOptions, GemmOptions, MulOptions
+from gemm_client._replies import (
+    Appended,
+    Benchmark,
+    Engine,
+    Estimate,
+    Result,
+    TensorInfo,
+    Validation,
+)
+from gemm_client._safetensors import Array
+from gemm_client._tensor_calls import File, Values
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 600.0
+RETRY_SECONDS = 60.0  # Enough for a server's first start.
+
+
+class Client:
+    """Calls one server over kept connections. Threads may share it.
+
+    Args:
+        url: The server. Defaults to `GEMM_URL`, then to port 8000 of this machine.
+        api_key: Defaults to `GEMM_API_KEY`.
+        timeout: The longest silence from the server to put up with, in seconds.
+        retry_seconds: For how long to keep trying a server that says it is busy.
+        transport: An httpx transport, for client certificates, a Unix socket and the like.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = TIMEOUT_SECONDS,
+        retry_seconds: float = RETRY_SECONDS,
+        transport: httpx.BaseTransport | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(url, api_key, timeout, retry_seconds)
+        self._link = self._endpoint.link(transport)
+
+    def gemm(self, a: Operand, b: Operand, **options: Unpack[GemmOptions]) -> Array:
+        """`activation(alpha * a @ b + beta * c + bias)`, with the shapes of `numpy.matmul`."""
+        return self.run("gemm", a, b, **_calls.for_an_array(options)).out
+
+    def gemmlowp(self, a: Operand, b: Operand, **options: Unpack[GemmLowpOptions]) -> Array:
+        """`(a - a_zero_point) @ (b - b_zero_point) + bias` in int32, then the output stage."""
+        return self.run("gemmlowp", a, b, **_calls.for_an_array(options)).out
+
+    def mul(self, a: Operand, b: Operand, **options: Unpack[MulOptions]) -> Array:
+        """`a * b * scale`, element by element, broadcast as in NumPy."""
+        return self.run("mul", a, b, **_calls.for_an_array(options)).out
+
+    def run(self, op: Op, a: Operand, b: Operand, **options: Any) -> Result:
+        """Run an operation, and learn which kernel did it in what time."""
+        return self._send(_calls.run(op, a, b, options))
+
+    def top_k(
+        self, a: Operand, b: Operand, k: int, *, op: Op = "gemm", **options: Any
+    ) -> tuple[Array, Array]:
+        """The values and indices of the k largest in each row of a product, largest first."""
+        outputs = self.run(op, a, b, top_k=k, **options).outputs
+        return outputs["values"], outputs["indices"]
+
+    def chain(self, *steps: Step, **options: Unpack[ChainOptions]) -> Result:
+        """Run steps in order. Only `outputs`, by default the last step's, come back."""
+        return self._send(_calls.chain(steps, options))
+
+    def validate(self, op: Op, a: Operand | Spec, b: Operand | Spec, **options: Any) -> Validation:
+        """Which rules a run would break, or else what it would return. Arrays stay here."""
+        return self._send(_calls.validate(op, a, b, options))
+
+    def estimate(self, op: Op, a: Operand | Spec, b: Operand | Spec, **options: Any) -> Estimate:
+        """Every kernel's predicted time, and the one that would run. Arrays stay here."""
+        return self._send(_calls.estimate(op, a, b, options))
+
+    def benchmark(self, op: Op, a: Operand | Spec, b: Operand | Spec, **options: Any) -> Benchmark:
+        """Time `repeat` runs on operands that the server makes. Arrays stay here."""
+        return self._send(_calls.benchmark(op, a, b, options))
+
+    def engines(self) -> list[Engine]:
+        """The server's engines, with their devices, kernels and measured rates."""
+        return self._send(_calls.engines())
+
+    def put(
+        self, name: str, values: Values, *, etag: str | None = None, overwrite: bool = True
+    ) -> TensorInfo:
+        """Store an array, or a .npy or .safetensors file. With `etag`, only over that version."""
+        return self._send(_tensor_calls.put(name, values, etag, overwrite))
+
+    def append(self, name: str, rows: Values, *, etag: str | None = None) -> Appended:
+        """Add rows along the first axis. With `etag`, calling again cannot add them twice."""
+        return self._send(_tensor_calls.append(name, rows, etag))
+
+    def import_checkpoint(
+        self, file: File, prefix: str = "", *, overwrite: bool = True
+    ) -> list[TensorInfo]:
+        """Store every tensor of a safetensors file, or none, with `prefix` before its name."""
+        return self._send(_tensor_calls.import_checkpoint(file, prefix, overwrite))
+
+    def get(self, name: str, *, etag: str | None = None) -> Array:
+        """The values of a stored tensor."""
+        return self._send(_tensor_calls.get(name, etag))
+
+    def tensors(self, prefix: str = "") -> list[TensorInfo]:
+        """The stored tensors, by name. A damaged one is left out, with a warning."""
+        return self._send(_tensor_calls.tensors(prefix))
+
+    def delete(self, name: str, *, etag: str | None = None) -> None:
+        """Delete a stored tensor."""
+        self._send(_tensor_calls.delete(name, etag))
+
+    def delete_all(self, prefix: str) -> None:
+        """Delete every tensor whose name begins with `prefix`, which may not be empty."""
+        self._send(_tensor_calls.delete_all(prefix))
+
+    def close(self) -> None:
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, call: Call[T]) -> T:
+        request, started = self._endpoint.request(call), time.monotonic()
+        while True:
+            try:
+                response, body = self._link.exchange(request)
+            except httpx.TransportError as error:
+                raise self._endpoint.unreachable(error) from error
+            if (pause := self._endpoint.pause(call, response, started)) is None:
+                return self._endpoint.read(call, response, body)
+            time.sleep(pause)

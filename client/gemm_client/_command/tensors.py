@@ -1,0 +1,99 @@
+"""`gemm put`, `import`, `ls`, `get` and `rm`."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gemm_client._command import files, views
+from gemm_client._command.flags import AsJson, Output, Url
+from gemm_client._command.progress import connect
+from gemm_client._command.terminal import notes, print_json
+from gemm_client._replies import TensorInfo
+
+Name = Annotated[str, Argument(help="The stored tensor.")]
+Etag = Annotated[str | None, Option(help="Only if this is the stored version.")]
+Overwrite = Annotated[bool, Option(help="Replace what has the same name.")]
+
+
+def put(
+    name: Name,
+    file: Annotated[Path, Argument(help="A .npy file, or .safetensors with one tensor.")],
+    append: Annotated[bool, Option("--append", help="Add the rows to those stored.")] = False,
+    etag: Etag = None,
+    overwrite: Overwrite = True,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Store a tensor, or append rows to one."""
+    with connect(url) as client, files.blaming(file):
+        if append:
+            stored: TensorInfo = client.append(name, file, etag=etag)
+        else:
+            stored = client.put(name, file, etag=etag, overwrite=overwrite)
+    if as_json:
+        print_json(stored)
+    else:
+        views.tensors([stored])
+
+
+def import_checkpoint(
+    file: Annotated[Path, Argument(help="A .safetensors file.")],
+    prefix: Annotated[str, Option(help="Put before each name, such as gpt2.")] = "",
+    overwrite: Overwrite = True,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Store every tensor of a checkpoint, or none."""
+    with connect(url) as client, files.blaming(file):
+        stored = client.import_checkpoint(file, prefix, overwrite=overwrite)
+    _show(stored, as_json)
+
+
+def ls(
+    prefix: Annotated[str, Argument(help="What the names begin with.")] = "",
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the stored tensors."""
+    with connect(url) as client, warnings.catch_warnings(record=True, action="always") as damaged:
+        stored = client.tensors(prefix)
+    _show(stored, as_json)
+    for each in damaged:
+        notes.print(f"Warning, {each.message}", style="yellow")
+
+
+def get(name: Name, output: Output = None, etag: Etag = None, url: Url = None) -> None:
+    """Print or save a stored tensor."""
+    if output:
+        files.check_output(output, files.ARRAY_SUFFIXES)
+    with connect(url) as client:
+        array = client.get(name, etag=etag)
+    if output:
+        files.write_arrays(output, {name: array})
+    else:
+        print(array)
+
+
+def rm(
+    name: Annotated[str | None, Argument(help="The stored tensor.")] = None,
+    prefix: Annotated[str | None, Option(help="Delete all whose names begin so.")] = None,
+    etag: Etag = None,
+    url: Url = None,
+) -> None:
+    """Delete a stored tensor, or many."""
+    with connect(url) as client:
+        if name is not None and prefix is None:
+            client.delete(name, etag=etag)
+        elif prefix is not None and name is None and etag is None:
+            client.delete_all(prefix)
+        else:
+            raise files.UsageError("give a name, or else --prefix without --etag")
+
+
+def _show(stored: list[TensorInfo], as_json: bool) -> None:
+    if as_json:
+        print_json({"tensors": stored})
+    else:
+        views.tensors(stored)

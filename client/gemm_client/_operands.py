@@ -1,0 +1,46 @@
+"""What may stand where an array does."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import ArrayLike, DTypeLike
+
+Op = Literal["gemm", "gemmlowp", "mul"]
+
+
+class Spec(NamedTuple):
+    """Stands for an operand in `validate`, `estimate` and `benchmark`, which need no data."""
+
+    dtype: DTypeLike
+    shape: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A stored tensor. `etag` pins its version, and `quantize` narrows it as the `b` of gemm."""
+
+    name: str
+    _: KW_ONLY
+    etag: str | None = None
+    quantize: Literal["int8", "int4"] | None = None
+
+
+Operand = ArrayLike | Tensor
+
+
+class Step:
+    """One operation of a chain. As an operand of a later step, it stands for its result."""
+
+    def __init__(self, id: str, op: Op, a: Any, b: Any, **options: Any) -> None:
+        self.id = id
+        self.fields = {"op": op, "a": a, "b": b, **options}
+
+    @property
+    def values(self) -> dict[str, str]:
+        """With `top_k`, this and `indices` are the operands that the step gives."""
+        return {"step": f"{self.id}.values"}
+
+    @property
+    def indices(self) -> dict[str, str]:
+        return {"step": f"{self.id}.indices"}
