@@ -14,12 +14,14 @@ from service.settings import Settings
 from service.wire.connection import Connection
 
 KEEP_ALIVE_SECONDS = 75  # Longer than proxies keep an idle connection, so that they close first.
+TUNED_ALTERNATIVES = 48
 SWITCH_INTERVAL_SECONDS = 0.0005  # By default a thread that decodes JSON keeps the GIL for 5 ms.
 
 
 def main() -> None:
     parser = _parser()
     flags = vars(parser.parse_args())
+    alternatives = flags.pop("alternatives", None)
     try:
         settings = Settings(**flags)
     except ValidationError as error:
@@ -29,7 +31,17 @@ def main() -> None:
                 for each in error.errors()
             )
         )
-    serve(settings)
+    if alternatives is None:
+        serve(settings)
+    else:
+        tune(settings, alternatives)
+
+
+def tune(settings: Settings, alternatives: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the queued builds.
+    from service.tune import tune_engines
+
+    tune_engines(settings.engine_cache_dir, alternatives)
 
 
 def serve(settings: Settings) -> None:
@@ -63,7 +75,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="gemm-service", description="Matrix multiplication over HTTP."
     )
     parser.add_argument("--version", action="version", version=version("gemm-service"))
-    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    command = commands.add_parser(
         "serve",
         help="start the server",
         epilog="Each flag is also a variable, such as GEMM_PORT. GEMM_API_KEY sets a key.",
@@ -75,7 +88,31 @@ def _parser() -> argparse.ArgumentParser:
         elif name != "api_key":  # Any user of the machine can read a command line.
             metavar = name.rpartition("_")[2].upper()
             command.add_argument(_flag(name), metavar=metavar, help=field.description)
+
+    command = commands.add_parser(
+        "tune",
+        help="find the quickest tiles for each OpenCL device",
+        epilog="Give it the server's folders, and run it while the devices are idle.",
+        argument_default=argparse.SUPPRESS,
+    )
+    for name in ("data_dir", "cache_dir"):
+        command.add_argument(
+            _flag(name), metavar="DIR", help=Settings.model_fields[name].description
+        )
+    command.add_argument(
+        "--alternatives",
+        type=_count,
+        default=TUNED_ALTERNATIVES,
+        metavar="COUNT",
+        help="How many tiles to try besides the shipped ones, the most similar first (%(default)s).",
+    )
     return parser
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 0 up")
+    return int(text)
 
 
 def _flag(name: str) -> str:

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 
 from engines.kernel import Kernel, Operand, Operands, Phases, Plan, ProblemT, Terms, Window
 from engines.opencl import mirrors
@@ -103,15 +103,9 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             if shape := plan.detail.excerpt_shape:
                 excerpt = Excerpt(plan.problem, window, shape)
                 own, read = self._plan_excerpt(plan, excerpt), excerpt.operands(operands, device)
-                origin = (
-                    excerpt.box.batches.start,
-                    excerpt.box.rows.start,
-                    excerpt.box.columns.start,
-                )
-            for (
-                name,
-                operand,
-            ) in read.items():  # Whether a product's B is kept is the plan's choice.
+                origin = cast(Shape, tuple(axis.start for axis in excerpt.box))
+            # Whether a product's B is kept is the plan's choice.
+            for name, operand in read.items():
                 if operand.origin and not (name == "b" and isinstance(own.problem, GemmProblem)):
                     mirrors.keep(device, self.engine.shelf, operand)
 

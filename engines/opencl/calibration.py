@@ -36,16 +36,18 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
     def run_tile(
         tile: Tile, crowd: int, dtype: str = "float32", transposed: bool = False
     ) -> Timing:
-        problem = _product(tile.m * device.units, tile.n * crowd, depth, dtype, transposed)
+        problem = product_of(tile.m * device.units, tile.n * crowd, depth, dtype, transposed)
         return _time(tiled.plan_tile(problem, tile))
 
     def run_acl(kernel: AclKernel, crowd: int) -> Timing:
         m, n = DEFAULT_SIZE * GROUP_M * device.units, DEFAULT_SIZE * GROUP_N * crowd
-        return _time(kernel.estimate(_product(m, n, depth))[0])
+        return _time(kernel.estimate(product_of(m, n, depth))[0])
 
     def run_gemv(kernel: Gemv, crowd: int, transposed: bool) -> Timing:
         strip = Strip(kernel.heights[-1], crowd=0)
-        problem = _product(strip.rows * crowd, COLUMNS * device.units, depth, "float32", transposed)
+        problem = product_of(
+            strip.rows * crowd, COLUMNS * device.units, depth, "float32", transposed
+        )
         return _time(kernel.plan_strip(problem, strip))
 
     def pace(alone: Timing, crowded: Timing) -> Pace:
@@ -76,9 +78,10 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
             seconds = run_tile(tile, CROWD, dtype).phases.kernel
             slowdowns[accumulator] = seconds / crowded[tile].phases.kernel
 
-    tiny = tiled.plan_tile(_product(PARTS * tiles[-1].m, 4, 4), tiles[-1])
+    least = min(tiles, key=lambda tile: tile.m * tile.n)
+    tiny = tiled.plan_tile(product_of(PARTS * least.m, 4, 4), least)
     launch = _time(tiny, repeat=25).seconds
-    in_parts = _time(tiny, (1, tiles[-1].m, 4), repeat=25).seconds
+    in_parts = _time(tiny, (1, least.m, 4), repeat=25).seconds
     elements = 1 << (18 if device.is_cpu else 24)
     return Rates(
         launch,
@@ -98,7 +101,7 @@ def _problem(config: Config, a: TensorSpec, b: TensorSpec) -> Any:
     return resolve(Request.of(config, {"a": a, "b": b})).problem
 
 
-def _product(m: int, n: int, k: int, dtype: str = "float32", transposed: bool = False) -> Any:
+def product_of(m: int, n: int, k: int, dtype: str = "float32", transposed: bool = False) -> Any:
     config = GemmLowp() if dtype == "uint8" else Gemm()
     return _problem(config, TensorSpec(dtype, (m, k)), TensorSpec(dtype, (k, n), transposed))
 

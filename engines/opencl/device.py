@@ -1,5 +1,6 @@
 """Finds the devices, and holds what all kernels of one device share."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,10 @@ def device_errors() -> Iterator[None]:
         yield
     except cl.Error as error:
         raise DeviceError(f"OpenCL failed: {error}") from error
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def find_devices() -> list[cl.Device]:
@@ -79,6 +84,8 @@ class Device:
 
         facts = handle.platform.version, self.name, handle.driver_version, self.units
         self.cache_dir = cache_dir / "opencl" / fingerprint(Path(__file__).parent, *facts)
+        # Tuning takes minutes, so it outlasts a version of the code.
+        self.tuned_path = cache_dir / "opencl" / f"tiles-{digest(*facts)}.json"
         self.programs = Programs(self.context, self.cache_dir)
 
     @property

@@ -15,7 +15,7 @@ from engines.opencl import pocl
 from engines.opencl.acl import Native, Reshaped, ReshapedOnlyRhs
 from engines.opencl.calibration import measure_rates
 from engines.opencl.cost import Rates
-from engines.opencl.device import Device, device_errors, find_devices
+from engines.opencl.device import Device, device_errors, digest, find_devices
 from engines.opencl.elementwise import Elementwise
 from engines.opencl.gemv import THREADS, Gemv
 from engines.opencl.selection import Selector
@@ -55,7 +55,7 @@ class OpenClEngine(Engine):
 
     def calibrate(self) -> None:
         # A device that pins the pool has other transfer rates than its twin that does not.
-        path = self.hardware.cache_dir / f"rates-{self.name.replace(':', '-')}.json"
+        path = self.hardware.cache_dir / f"rates-{digest(self.name, self.tiled.tiles)}.json"
         self.rates = calibrated(path, Rates, self._measure)
 
     def _measure(self) -> Rates:

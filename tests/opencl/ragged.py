@@ -5,13 +5,16 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import pyopencl as cl
+import numpy as np
 
+from engines.opencl import selection
 from engines.opencl.device import Device, find_devices
 from engines.opencl.engine import OpenClEngine
 from engines.opencl.tiles import SMALLEST
-from tests.engines.harness import bytes_pair, tensors
+from engines.ops.configs import Gemm
+from tests.engines.harness import bytes_pair, stored, tensors
 from tests.opencl.support import forced, tiles
+from tests.opencl.test_residency import check_ranking, run, whole_numbers
 from tests.opencl.test_tiles import ALL_TILES, check_layout
 
 LAYOUTS = list(product([False, True], repeat=2))
@@ -67,7 +70,39 @@ def elementwise(engine):
         forced(engine, "elementwise", (2, 3, 5)).mul(**tensors(dtype, a=(3, 1, 7), b=(5, 7)))
 
 
-GROUPS = {each.__name__: each for each in (every_tile, floats, integers, acl, elementwise)}
+def gemv(engine):
+    for specialize in (False, True):
+        engine.gemv.specialize, engine.gemv.heights = specialize, (8 if specialize else 2,)
+        for size, layout in product([(3, 67, 131), (4, 4, 68), (1, 1, 1)], LAYOUTS):
+            check_layout(forced(engine, "gemv"), *size, *layout)
+        forced(engine, "gemv", (2, 2, 5)).gemm(**tensors("float16", a=(2, 3, 133), b=(2, 133, 7)))
+
+
+def weights(engine):
+    for kernel, (k, n) in product(["tiled", "gemv"], [(291, 67), (36, 8), (1, 1)]):
+        a, b = whole_numbers(a=(3, k), b=(k, n))
+        for quantize, greatest in (("int8", 127), ("int4", 7)):
+            b[::32] = greatest  # So that every scale is 1.
+            job = run(engine, Gemm(kernel=kernel), a=a, b=stored(b, (), quantize))
+            np.testing.assert_array_equal(job.result, a @ b)
+        for transposed in (False, True):
+            halves = stored((b.T if transposed else b).astype(np.float16))
+            config = Gemm(kernel=kernel, gemm_info={"transpose_b": transposed})
+            np.testing.assert_array_equal(run(engine, config, a=a, b=halves).result, a @ b)
+
+
+def top_k(engine):
+    selection.CHUNK = 64  # So that short rows take several rounds.
+    a, b = whole_numbers(a=(2, 3, 2), b=(2, 2, 203))
+    for dtype, k, windows in product(["float16", "float64"], [1, 9, 203], [None, (1, 2, 101)]):
+        config = Gemm(kernel="tiled", top_k=k, out={"dtype": dtype})
+        check_ranking(run(engine, config, window_shape=windows, a=a, b=b), a @ b, k)
+
+
+GROUPS = {
+    each.__name__: each
+    for each in (every_tile, floats, integers, acl, elementwise, gemv, weights, top_k)
+}
 
 
 def main(group, fault=None):
@@ -75,7 +110,7 @@ def main(group, fault=None):
     with TemporaryDirectory() as folder:
         device = Device(find_devices()[0], Path(folder))
         assert "Oclgrind" in device.name
-        device.allocate = lambda size: cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size)
+        device.allocate = device.allocate_lasting
         if fault:
             get, (sound, faulty) = device.programs.get, FAULTS[fault]
             device.programs.get = lambda name, source, *options: get(

@@ -47,9 +47,7 @@ def test_zero_points_and_patches_in_an_oblong_tile(engine):
 
 @pytest.mark.parametrize("tile", ALL_TILES.values(), ids=ALL_TILES)
 def test_a_tile_meets_the_kernels_contract(tile):
-    assert tile.k % 4 == tile.item_m % 4 == tile.item_n % 4 == 0
-    assert tile.m % (4 * tile.item_m) == tile.n % (8 * tile.item_n) == 0
-    assert tile.m * tile.k % (4 * tile.threads) == tile.n * tile.k % (4 * tile.threads) == 0
+    assert tile.is_legal
 
 
 @pytest.mark.parametrize("vendor", TILES)

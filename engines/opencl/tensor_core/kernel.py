@@ -15,8 +15,8 @@ from engines.opencl.programs import Program
 from engines.opencl.tensor_core.lines import Layout, Lines, Packers, layouts
 from engines.opencl.tensor_core.ptx import retarget, source_for, stores_directly
 from engines.opencl.tensor_core.shapes import STEP_BYTES, TILES, Format, Tile, format_of
-from engines.opencl.tensor_core.trial import Trial
-from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
+from engines.opencl.trial import Trial
+from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
@@ -127,7 +127,7 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         return super().compile(plan)
 
     def _find_flaw(self, like: GemmProblem, tile: Tile) -> str | None:
-        trial = Trial(like)
+        trial = Trial((like.a.dtype, like.b.dtype), GemmInfo(fast_math=like.fast_math))
         form = format_of(trial.problem)
         assert form
         plan = self.plan_config(trial.problem, Config(tile, form, *layouts(trial.problem, form)))

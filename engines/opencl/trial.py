@@ -6,31 +6,32 @@ import numpy as np
 
 from engines.job import Job
 from engines.kernel import Operand, Plan
+from engines.opencl.cost import Shape
 from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, OutInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 from engines.ops.request import Request
 from engines.ops.resolve import resolve
 
-M, N, K = 133, 264, 301  # Over a tile each way, and no multiple of a step.
+RAGGED = 133, 264, 301  # M, N and K: over a tile each way, and no multiple of a step.
 
 
 class Trial:
     """Its operands are small integers, whose sums are exact in every format."""
 
-    def __init__(self, like: GemmProblem) -> None:
+    def __init__(self, dtypes: tuple[str, str], info: GemmInfo, size: Shape = RAGGED) -> None:
         rng = np.random.default_rng()  # Fresh, since a recycled buffer may hold an earlier answer.
-        a, b = rng.integers(0, 8, (M, K)), rng.integers(0, 8, (K, N))
+        m, n, k = size
+        a, b = rng.integers(0, 8, (m, k)), rng.integers(0, 8, (k, n))
         self._expected = a @ b
+        given = a.T if info.transpose_a else a, b.T if info.transpose_b else b
         arrays = {
-            "a": a.astype(DTYPES[like.a.dtype].numpy),
-            "b": b.astype(DTYPES[like.b.dtype].numpy),
+            name: array.astype(DTYPES[dtype].numpy, order="C")
+            for name, array, dtype in zip("ab", given, dtypes, strict=True)
         }
         config: Config = GemmLowp()
-        if like.accumulator != "int32":
-            config = Gemm(
-                out=OutInfo(dtype="float32"), gemm_info=GemmInfo(fast_math=like.fast_math)
-            )
+        if DTYPES[dtypes[0]].kind == "float":
+            config = Gemm(out=OutInfo(dtype="float32"), gemm_info=info)
         resolution = resolve(Request.of(config, arrays))
         assert isinstance(resolution.problem, GemmProblem)
         assert resolution.out
@@ -40,8 +41,5 @@ class Trial:
     def run(self, plan: Plan[GemmProblem, Any]) -> str | None:
         """Say what is wrong with the plan's answer, if anything."""
         wrong = np.count_nonzero(Job.of(plan, self._operands, self._out).finish() != self._expected)
-        return (
-            f"{wrong} of {M * N} results of a {self.problem.a.dtype} trial were wrong"
-            if wrong
-            else None
-        )
+        count, dtype = self._expected.size, self.problem.a.dtype
+        return f"{wrong} of {count} results of a {dtype} trial were wrong" if wrong else None

@@ -1,0 +1,83 @@
+"""The search for the tiles of `tiled`."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+from engines.job import compile_plan
+from engines.kernel import Plan
+from engines.opencl.calibration import in_one_window, product_of
+from engines.opencl.engine import OpenClEngine
+from engines.opencl.tiles import Tile, save_tuned, shipped_tiles
+from engines.opencl.trial import Trial
+from engines.ops.configs import GemmInfo
+from engines.ops.problem import GemmProblem
+from engines.planner.probe import time_plan
+from engines.planner.tiling import round_up
+from engines.planner.tuning import Search
+
+SIDES, DEPTHS, ITEM_SIDES = (32, 64, 128, 256), (8, 16, 32), (4, 8)
+NVIDIA_REGISTERS = (None, 128, 168)  # Caps that let four or three groups of 128 share a unit.
+LARGEST_SECONDS = 0.002  # Of the largest product that is timed.
+REPEAT = 3
+
+
+class TileSearch(Search[Tile]):
+    def __init__(self, engine: OpenClEngine) -> None:
+        self._engine, device = engine, engine.hardware
+        self.title = f"tiled on {engine.name} ({device.name})"
+        self.shipped = [tile for tile in shipped_tiles(device) if tile.fits(device, "float32")]
+        side = round_up(round((engine.rates.macs_per_second * LARGEST_SECONDS) ** (1 / 3)), 256)
+        sizes = [(side, False), (side, True), *((side // part, False) for part in (2, 4, 8))]
+        self.workloads = [f"{n}³{', transpose_b' * transposed}" for n, transposed in sizes]
+        self._problems = [product_of(n, n, n, transposed=transposed) for n, transposed in sizes]
+        # The programs that are timed, and one that has neither operand aligned.
+        floats = "float32", "float32"
+        self._trials = [
+            Trial(floats, GemmInfo(), (261, 264, 76)),
+            Trial(floats, GemmInfo(transpose_b=True), (261, 264, 76)),
+            Trial(floats, GemmInfo(transpose_a=True), (261, 263, 77)),
+        ]
+
+    def alternatives(self) -> list[Tile]:
+        device = self._engine.hardware
+        caps = NVIDIA_REGISTERS if device.vendor == "nvidia" else (None,)
+        tiles = [
+            tile
+            for sizes in product(SIDES, SIDES, DEPTHS, ITEM_SIDES, ITEM_SIDES, caps)
+            if (tile := Tile(*sizes)).is_legal and tile.fits(device, "float32")
+            if tile not in self.shipped
+            and (tile.registers is None or tile.item_m * tile.item_n > 32)
+        ]
+        return sorted(tiles, key=lambda tile: min(_distance(tile, each) for each in self.shipped))
+
+    def build(self, config: Tile) -> None:
+        for problem in (*self._problems, *(trial.problem for trial in self._trials)):
+            compile_plan(self._plan(problem, config))
+
+    def find_flaw(self, config: Tile) -> str | None:
+        flaws = (trial.run(self._plan(trial.problem, config)) for trial in self._trials)
+        return next(filter(None, flaws), None)
+
+    def measure(self, config: Tile) -> list[float]:
+        plans = (self._plan(problem, config) for problem in self._problems)
+        return [time_plan(plan, REPEAT).phases.kernel for plan in plans]
+
+    def keep(self, winners: Sequence[Tile]) -> None:
+        """The smallest shipped tile stays, since it fits every dtype. A name stands for one tile."""
+        tiles: dict[str, Tile] = {}
+        for tile in (*winners, self.shipped[-1]):
+            tiles.setdefault(tile.name, tile)
+        self._engine.tiled.tiles = tuple(tiles.values())
+        save_tuned(self._engine.hardware, self._engine.tiled.tiles)
+        self._engine.calibrate()
+
+    def _plan(self, problem: GemmProblem, tile: Tile) -> Plan[Any, Any]:
+        return in_one_window(self._engine.tiled.plan_tile(problem, tile))
+
+
+def _distance(one: Tile, other: Tile) -> float:
+    """How many doublings and halvings lie between them."""
+    sizes = zip(one[:-1], other[:-1], strict=True)
+    return sum(abs(math.log2(x / y)) for x, y in sizes) + (one.registers != other.registers)

@@ -1,0 +1,47 @@
+"""`gemm-service tune`: finds each device's quickest tiles, for the server to use from then on."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from engines.errors import DeviceError
+from engines.opencl.engine import OpenClEngine, open_engines
+from engines.opencl.tuning import TileSearch
+from engines.planner.tuning import Search, tune
+from engines.runtime import default_cache_dir
+
+out = Console(markup=False, highlight=False)
+notes = Console(markup=False, highlight=False, stderr=True)
+
+
+def tune_engines(cache_dir: Path | None, alternatives: int) -> None:
+    cache_dir = cache_dir or default_cache_dir()
+    with notes.status("Opening the devices"):
+        engines = open_engines(cache_dir)
+    for engine in engines:
+        if not isinstance(engine, OpenClEngine):
+            raise SystemExit(f"There is nothing to tune: {engine.reason}")
+        try:
+            _run(TileSearch(engine), alternatives)
+        except (DeviceError, OSError) as error:
+            raise SystemExit(f"{engine.name} keeps the tiles it had: {error}") from error
+        finally:
+            engine.close()
+    out.print(f"A server with the cache folder {cache_dir} uses these from its next start.")
+
+
+def _run(search: Search[Any], alternatives: int) -> None:
+    with Progress(console=notes) as bars:
+        bar = bars.add_task(search.title)
+        winners, flaws = tune(
+            search, alternatives, lambda done, total: bars.update(bar, completed=done, total=total)
+        )
+    for config, flaw in flaws.items():
+        notes.print(f"Left out {config}: {flaw.splitlines()[0]}")
+    table = Table("Product", "Quickest", "Over the default", box=None)
+    for workload, config, speedup in winners:
+        table.add_row(workload, str(config), f"{speedup:.2f}×" if speedup else "")
+    out.print(table)
