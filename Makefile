@@ -32,7 +32,8 @@ format: $(VENV)/.dev  ## Format the code
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-example: $(VENV)/.dev  ## Start a server and run examples/ against it (downloads 90 MB)
+example: $(VENV)/.dev  ## Run examples/ against a server (installs PyTorch, downloads 640 MB of models)
+	$(INSTALL) -e ".[examples]"
 	$(BIN)/python -m pytest -m download -s tests/service/test_examples.py
 
 test-isa: $(VENV)/.dev  ## Test the CPU engine on narrower instruction sets
@@ -49,7 +50,10 @@ test-ptx: $(VENV)/.dev  ## Assemble the tensor-core kernels, with no GPU (needs 
 	$(BIN)/python -m pytest tests/opencl/ptx_check.py
 
 bench: $(VENV)/.dev  ## Time the CPU engine, the planner and the wire beside their peers
+	$(INSTALL) -e ".[peers]"
 	$(BIN)/python -m benchmarks.cpu
+	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/python -m benchmarks.wire
 
@@ -61,7 +65,7 @@ docs: $(VENV)/.dev  ## Write docs/rules.md from the tables in the code
 
 constraints:  ## Pin the newest releases of all dependencies
 	$(PYTHON) -m venv --clear build/pins
-	build/pins/bin/python -m pip install --quiet -e ".[bench]" -e ./client
+	build/pins/bin/python -m pip install --quiet -e ".[examples,peers]" -e ./client
 	build/pins/bin/python -m pip freeze --exclude-editable > constraints.txt
 
 $(BIN)/python:

@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_count,
         default=TUNED_ALTERNATIVES,
         metavar="COUNT",
-        help="How many tiles to try besides the shipped ones, the most similar first (%(default)s).",
+        help="Tiles to try besides the shipped ones, the most similar first (%(default)s).",
     )
     return parser
 

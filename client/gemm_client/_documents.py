@@ -11,7 +11,7 @@ from gemm_client._operands import Spec, Step, Tensor
 from gemm_client._options import NESTED, OPERANDS
 from gemm_client._safetensors import Array
 
-# Given an operand's name and its array, this says what the document holds in its place, if anything.
+# Given an operand's name and its array, says what the document holds in its place, if anything.
 Attach = Callable[[str, Array], object]
 
 

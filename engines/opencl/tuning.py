@@ -65,7 +65,7 @@ class TileSearch(Search[Tile]):
         return [time_plan(plan, REPEAT).phases.kernel for plan in plans]
 
     def keep(self, winners: Sequence[Tile]) -> None:
-        """The smallest shipped tile stays, since it fits every dtype. A name stands for one tile."""
+        """The smallest shipped tile stays, as it fits every dtype. A name stands for one tile."""
         tiles: dict[str, Tile] = {}
         for tile in (*winners, self.shipped[-1]):
             tiles.setdefault(tile.name, tile)

@@ -157,7 +157,7 @@ def test_replies_have_the_fields_that_their_types_promise(client):
     ],
 )
 def test_options_cover_the_servers_fields(options, config):
-    fields = {*config.optional_operands, *config.model_fields}
+    fields = {*config.optional_operands, *config.model_fields} - {"top_k"}  # It has a method.
     for parent in fields & {"gemm_info", "out"}:
         fields.remove(parent)
         fields |= {(parent, each) for each in config.model_fields[parent].annotation.model_fields}

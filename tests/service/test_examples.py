@@ -7,8 +7,16 @@ from tests.server import ROOT
 
 
 @pytest.mark.download
-def test_a_layer_of_a_real_checkpoint(url):
-    script = ROOT / "examples/checkpoint_layer.py"
-    output = subprocess.check_output([sys.executable, script, url], text=True)
+@pytest.mark.parametrize(
+    ("script", "lines"),
+    [
+        ("checkpoint_layer", ["[256, 1536], agrees with NumPy"]),
+        ("semantic_search", ["shutil.rmtree", "time.sleep", "agree with PyTorch"]),
+        ("feed_forward", ["768] agrees with PyTorch"]),
+    ],
+)
+def test_example(url, script, lines):
+    path = ROOT / "examples" / f"{script}.py"
+    output = subprocess.check_output([sys.executable, path, url], text=True)
     print(output)
-    assert "[256, 1536], agrees with NumPy" in output
+    assert all(line in output for line in lines)
