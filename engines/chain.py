@@ -145,6 +145,16 @@ class ChainJob:
         """The one that the next window belongs to."""
         return self._verdict.chosen[self._place]
 
+    @property
+    def progress(self) -> float:
+        seconds, place, job = (
+            [plan.seconds for plan in self._verdict.chosen],
+            self._place,
+            self._job,
+        )
+        current = sum(seconds[place : place + 1]) * (job.progress if job else 0)
+        return (sum(seconds[:place]) + current) / (sum(seconds) or 1)
+
     def step(self) -> None:
         job = self._job = self._job or self._start_step()
         job.step()

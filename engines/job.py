@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 from engines import memory
-from engines.errors import DeadlineError
+from engines.errors import DeadlineError, DeviceError
 from engines.kernel import Operand, Operands, Phases, Plan, Window
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.request import TensorSpec
@@ -88,6 +88,8 @@ class Job:
         if self._next is None:
             return
         (plan, operands, _), window, out = self._next
+        if fault := plan.kernel.engine.fault:
+            raise DeviceError(fault)
         compile_plan(plan)
         with plan.kernel.engine.lock:
             started = time.perf_counter()

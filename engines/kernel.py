@@ -170,6 +170,8 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
 class Engine:
     """A device with its kernels. One that is absent has a `reason` and no kernels."""
 
+    can_fail: ClassVar[bool] = False  # Whether its kernels may raise DeviceError.
+
     def __init__(self, name: str, device: str | None = None, reason: str | None = None) -> None:
         self.name = name
         self.device = device
@@ -177,6 +179,7 @@ class Engine:
         self.hertz = 1e9
         self.kernels: Sequence[Kernel[Any, Any]] = ()
         self.dropped: dict[str, str] = {}  # Kernels that failed their own check, with the reason.
+        self.fault: str | None = None  # Why it is set aside. It stays so, until it is replaced.
         self.lock = threading.Lock()  # One window at a time.
         self.shelf = Shelf(DEFAULT_SHELF_BYTES)  # For its forms of stored operands.
         self.result_form: Hashable | None = None  # The key of a result that stays on the device.
@@ -197,6 +200,10 @@ class Engine:
     def describe_rates(self) -> Mapping[str, float]:
         """The calibrated figures that estimates rest on."""
         return {}
+
+    def reopened(self) -> "Engine":
+        """After a fault, a successor that has been seen to work. Raises DeviceError."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Give back threads and device memory."""

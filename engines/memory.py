@@ -54,6 +54,7 @@ class Pool:
     def __init__(self, source: Callable[[int], Block], idle_limit: int) -> None:
         self.source = source
         self.idle_limit = idle_limit
+        self.ceiling = math.inf  # On `idle_limit`, whichever source sets that.
         self._idle: list[Block] = []  # The latest last, since its lines may still be in a cache.
         self._lent: dict[int, tuple[weakref.ref[Array], Block]] = {}
         self._lock = threading.RLock()  # A block may come back while its own thread is in `take`.
@@ -85,7 +86,8 @@ class Pool:
     def _give_back(self, watcher: weakref.ref[Array]) -> None:
         with self._lock:
             self._idle.append(self._lent.pop(id(watcher))[1])
-            while len(self._idle) > MAX_IDLE_BLOCKS or sum(map(len, self._idle)) > self.idle_limit:
+            limit = min(self.idle_limit, self.ceiling)
+            while len(self._idle) > MAX_IDLE_BLOCKS or sum(map(len, self._idle)) > limit:
                 del self._idle[0]
 
 

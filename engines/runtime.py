@@ -64,6 +64,19 @@ class Runtime:
             if isinstance(engine, OpenClEngine):
                 engine.shelf.limit = int(engine.hardware.memory_bytes * device_share)
 
+    def set_aside(self, engine: Engine, fault: str) -> None:
+        """Plan for it from now on only where a request leaves no other engine."""
+        engine.fault = fault
+        self._forget_verdicts()
+
+    def replace(self, old: Engine, new: Engine) -> None:
+        self.engines = tuple(new if engine is old else engine for engine in self.engines)
+        self._forget_verdicts()
+
+    def _forget_verdicts(self) -> None:
+        self._judge.cache_clear()
+        self._judge_chain.cache_clear()
+
     def judge(self, request: Request) -> Verdict:
         """Validate and plan, from dtypes and shapes alone."""
         return self._judge(request)

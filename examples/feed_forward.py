@@ -15,7 +15,6 @@ MODEL, PREFIX, LAYER = "openai-community/gpt2", "example.gpt2.", 0
 TEXT = "Only these few rows travel, and the hidden layer never leaves the server."
 
 
-@torch.no_grad()
 def reference() -> tuple[torch.Tensor, torch.Tensor]:
     """What enters the block and what leaves it, as PyTorch runs the model."""
     model, seen = AutoModel.from_pretrained(MODEL), []
@@ -29,6 +28,7 @@ def stored(name: str) -> Tensor:
 
 
 def main(url: str = "http://localhost:8000") -> None:
+    torch.set_grad_enabled(False)
     x, expected = reference()
     up = Step(
         "up", "gemm", x.numpy(), stored("c_fc.weight"), bias=stored("c_fc.bias"),

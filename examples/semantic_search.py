@@ -29,7 +29,6 @@ def summaries() -> dict[str, str]:
     }
 
 
-@torch.no_grad()
 def embed(texts: list[str]) -> torch.Tensor:
     """Unit vectors, so that their products are cosines."""
     tokens = AutoTokenizer.from_pretrained(MODEL)(texts, padding=True, return_tensors="pt")
@@ -38,6 +37,7 @@ def embed(texts: list[str]) -> torch.Tensor:
 
 
 def main(url: str = "http://localhost:8000") -> None:
+    torch.set_grad_enabled(False)
     names, texts = zip(*summaries().items(), strict=True)
     table, queries = embed([*texts, *QUERIES]).split([len(texts), len(QUERIES)])
 

@@ -6,8 +6,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.errors import HttpError, problem
 
-OPEN_PATHS = frozenset({"/", "/docs", "/healthz", "/openapi.json", "/readyz"})
-ASSETS_PATH = "/docs/assets"
+PROBES = "/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"
+OPEN_PATHS = frozenset({"/", "/docs", "/openapi.json", *PROBES})
+ASSETS_PATH, CONSOLE_PATH = "/docs/assets", "/console"
+OPEN_FOLDERS = f"{ASSETS_PATH}/", f"{CONSOLE_PATH}/"
 
 
 class RequireKey:
@@ -23,7 +25,7 @@ class RequireKey:
         await app(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        if scope["path"] in OPEN_PATHS or scope["path"].startswith(f"{ASSETS_PATH}/"):
+        if scope["path"] in OPEN_PATHS or scope["path"].startswith(OPEN_FOLDERS):
             return True
         match dict(scope["headers"]).get(b"authorization", b"").split(maxsplit=1):
             case [scheme, token] if scheme.lower() == b"bearer":

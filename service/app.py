@@ -8,15 +8,20 @@ from contextlib import asynccontextmanager, suppress
 from functools import cache, partial
 
 from fastapi import FastAPI, Request
-from fastapi.responses import RedirectResponse, Response
+from fastapi.responses import Response
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.access import ASSETS_PATH, RequireKey
 from service.errors import HttpError, problem, show
+from service.execution import Executor
+from service.jobs.runner import Jobs
+from service.metrics import Metrics
+from service.observation import ROUTE, Observe
 from service.reference.document import openapi_document
-from service.routes import operations, status, tensors
+from service.routes import console, inference, operations, status, tensors
+from service.routes import jobs as job_routes
 from service.scheduling.scheduler import Scheduler
 from service.settings import Settings
 from service.store.store import Store
@@ -26,46 +31,59 @@ HOUSEKEEPING_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
-def create_app(settings: Settings) -> ASGIApp:
-    scheduler = Scheduler(settings)
-    store = Store(settings)
+def create_app(settings: Settings, stopping: asyncio.Event) -> ASGIApp:
+    """Whoever runs it sets `stopping` when the server has been told to stop."""
+    scheduler, store = Scheduler(settings), Store(settings)
+    metrics = Metrics(scheduler)
+    executor = Executor(scheduler, store, metrics)
+    jobs = Jobs(executor, metrics)
     api = FastAPIOffline(
         title="gemm-service",
         redoc_url=None,
         static_url=ASSETS_PATH,
-        lifespan=partial(_lifespan, scheduler, store),
+        lifespan=partial(_lifespan, scheduler, store, jobs),
         exception_handlers={HttpError: _refuse, HTTPException: _refuse_route},
     )
-    api.include_router(status.router(scheduler))
+    api.include_router(status.router(scheduler, metrics, stopping))
+    api.include_router(job_routes.router(jobs))
     api.routes.extend(tensors.routes(store, scheduler.budget))
-    api.add_route("/", lambda request: RedirectResponse("docs"), include_in_schema=False)
-    endpoints = operations.endpoints(scheduler, store)
+    api.routes.extend(inference.routes(executor, stopping))
+    api.routes.extend(console.routes())
+    endpoints = operations.endpoints(executor, jobs) | inference.endpoints(executor)
     for path, endpoint in endpoints.items():  # So that the router can answer 405 for them.
         api.add_route(path, endpoint, ["POST"], include_in_schema=False)  # type: ignore[arg-type]
     keyed = settings.api_key is not None
     api.openapi = cache(partial(openapi_document, api.routes, keyed))  # type: ignore[method-assign]
 
     app = _with_shortcuts(api, endpoints)
-    return RequireKey(app, settings.api_key.get_secret_value()) if settings.api_key else app
+    if settings.api_key:
+        app = RequireKey(app, settings.api_key.get_secret_value())
+    return Observe(app, metrics)
 
 
 def _with_shortcuts(api: FastAPI, endpoints: Mapping[str, ASGIApp]) -> ASGIApp:
     """Take a POST to one of `endpoints` straight there, past FastAPI's middleware and router."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        target = endpoints.get(scope["path"], api) if scope.get("method") == "POST" else api
-        await target(scope, receive, send)
+        if scope.get("method") == "POST" and (endpoint := endpoints.get(scope["path"])):
+            scope[ROUTE] = scope["path"]
+            await endpoint(scope, receive, send)
+        else:
+            await api(scope, receive, send)
 
     return app
 
 
 @asynccontextmanager
-async def _lifespan(scheduler: Scheduler, store: Store, api: FastAPI) -> AsyncIterator[None]:
-    opening = asyncio.create_task(_open(scheduler))  # The port answers meanwhile.
-    housekeeping = asyncio.create_task(_keep_house(store))
+async def _lifespan(
+    scheduler: Scheduler, store: Store, jobs: Jobs, api: FastAPI
+) -> AsyncIterator[None]:
+    chores = _open(scheduler), jobs.serve(), _keep_house(store, jobs)
+    tasks = [asyncio.create_task(chore) for chore in chores]  # The port answers meanwhile.
     yield
-    housekeeping.cancel()
-    opening.cancel()
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
     scheduler.close()
 
 
@@ -77,10 +95,11 @@ async def _open(scheduler: Scheduler) -> None:
         os._exit(1)  # A graceful exit would wait for the requests that wait for the engines.
 
 
-async def _keep_house(store: Store) -> None:
+async def _keep_house(store: Store, jobs: Jobs) -> None:
     while True:
-        with suppress(HttpError):  # The store has logged it.
-            await asyncio.to_thread(store.keep_house)
+        for chore in (store.keep_house, jobs.folder.keep_house):
+            with suppress(HttpError):  # It has been logged.
+                await asyncio.to_thread(chore)
         await asyncio.sleep(HOUSEKEEPING_SECONDS)
 
 

@@ -1,21 +1,15 @@
 """The `gemm-service` command."""
 
 import argparse
-import logging
 import os
 import signal
-import sys
 from importlib.metadata import version
 
-import uvicorn
 from pydantic import ValidationError
 
 from service.settings import Settings
-from service.wire.connection import Connection
 
-KEEP_ALIVE_SECONDS = 75  # Longer than proxies keep an idle connection, so that they close first.
 TUNED_ALTERNATIVES = 48
-SWITCH_INTERVAL_SECONDS = 0.0005  # By default a thread that decodes JSON keeps the GIL for 5 ms.
 
 
 def main() -> None:
@@ -49,25 +43,9 @@ def serve(settings: Settings) -> None:
     # An ordinary exit would wait for any compile that is under way.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
-    from service.app import create_app  # Brings in Numba, which --help need not wait for.
+    from service.server import run  # Brings in Numba, which --help need not wait for.
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for name in ("engines", "service"):
-        logging.getLogger(name).setLevel(settings.log_level.upper())
-    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
-    uvicorn.run(
-        create_app(settings),
-        host=settings.host,
-        port=settings.port,
-        http=Connection,
-        ws="none",
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        log_config=None,
-        log_level=settings.log_level,
-        access_log=settings.log_level == "debug",
-    )
+    run(settings)
 
 
 def _parser() -> argparse.ArgumentParser:

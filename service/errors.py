@@ -9,17 +9,20 @@ MemoryError            503
 
 import json
 import logging
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from engines.errors import DeadlineError, DeviceError, InvalidRequestError
 from engines.ops.rules import Violation
 
 MEDIA_TYPE = "application/problem+json"
+INFERENCE_PREFIX = "/v2"
 MAX_VIOLATIONS = 20
 MAX_MESSAGE_LENGTH = 1000
 
@@ -39,23 +42,34 @@ CODES = {
     "key.invalid": Code(401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}),
     "store.read_only": Code(403, "The server, or its data folder, is read-only."),
     "tensor.unknown": Code(404, "No tensor is stored under that name."),
+    "job.unknown": Code(404, "There is no such job, or it has expired."),
+    "model.unknown": Code(404, "Under `/v2`, there is no such model or version."),
     "route.unknown": Code(404, "There is no such route."),
     "route.method": Code(405, "The route does not take that method."),
     "accept.unmet": Code(406, "No form that Accept allows can hold the result."),
-    "body.timeout": Code(408, "The body did not arrive in time.", {"Connection": "close"}),
+    "body.timeout": Code(408, "The request stopped arriving."),
+    "job.not_done": Code(409, "The job has no result: it is not done, failed or was cancelled."),
+    "job.damaged": Code(409, "A file of the job is damaged, or has a newer format."),
     "tensor.damaged": Code(409, "A file of the stored tensor is missing or damaged."),
     "tensor.format": Code(409, "A newer version of the server stored the tensor."),
     "etag.mismatch": Code(412, "The stored tensor is not the version that the request names."),
     "body.too_large": Code(413, "The body, or a benchmark's operands, pass the size limit."),
     "memory.too_large": Code(413, "The request alone needs more than the memory budget."),
+    "work.too_large": Code(413, "The request's estimated time passes the limit."),
     "body.type": Code(415, "The Content-Type or Content-Encoding is not one the route reads."),
     "tensor.name": Code(422, "A tensor cannot have that name."),
     "tensor.dtype": Code(422, "The store has no such dtype."),
     "rows.mismatch": Code(422, "Appended rows differ from the tensor in dtype or shape."),
+    "server.busy": Code(
+        429, "The estimated wait is too long, or too many jobs are queued.", _RETRY
+    ),
+    "head.too_large": Code(431, "The URL and the headers pass 64 KiB."),
     "server.fault": Code(500, "A defect of the server. Its log has the details."),
     "server.starting": Code(503, "The engines are still being opened.", _RETRY),
+    "server.stopping": Code(503, "The server has been told to stop.", _RETRY),
     "server.full": Code(503, "Other requests hold the memory budget.", _RETRY),
     "device.failed": Code(503, "A device or its driver failed.", _RETRY),
+    "job.crashed": Code(503, "As a job's error: servers died five times while they ran it."),
     "store.failed": Code(503, "The data folder's disk failed."),
     "timeout": Code(504, "`timeout_ms` passed before the work was done."),
     "store.full": Code(507, "The disk, or the store's budget, has no room."),
@@ -63,8 +77,10 @@ CODES = {
 
 
 class HttpError(Exception):
-    def __init__(self, code: str, message: str, field: str = "") -> None:
+    def __init__(self, code: str, message: str, field: str = "", wait: float = 0) -> None:
+        """`wait` is the seconds after which another try may succeed, if that is known."""
         super().__init__(message)
+        self.wait = wait
         self.code = code
         self.field = field
         self.message = message
@@ -98,18 +114,35 @@ def describe(violations: Sequence[Violation | HttpError]) -> list[dict[str, str]
     ]
 
 
-def json_response(content: Any, media_type: str = "application/json", **options: Any) -> Response:
+def json_response(content: Any, **options: Any) -> Response:
     """A reply that may quote the caller. Escaping to ASCII lets even a lone surrogate through."""
-    return Response(json.dumps(content), media_type=media_type, **options)
+    return Response(json.dumps(content), media_type="application/json", **options)
 
 
-def problem(error: Exception) -> Response:
+class Problem(Response):
+    media_type = MEDIA_TYPE
+
+    def __init__(self, content: dict[str, Any], headers: Mapping[str, str]) -> None:
+        super().__init__(json.dumps(content), content["status"], headers)
+        self.content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(INFERENCE_PREFIX):  # Its clients show nothing but `error`.
+            text = "; ".join(each["message"] for each in self.content["violations"])
+            self.body = json.dumps(self.content | {"error": text}).encode()
+            self.headers["Content-Length"] = str(len(self.body))
+        await super().__call__(scope, receive, send)
+
+
+def problem(error: Exception) -> Problem:
     if isinstance(error, InvalidRequestError):
         status = 413 if error.violations[0].code == "out.too_large" else 422
         return _problem(status, error.violations, {})
     refusal = _as_http_error(error)
-    code = CODES[refusal.code]
-    return _problem(code.status, [refusal], code.headers)
+    status, _, headers = CODES[refusal.code]
+    if refusal.wait:
+        headers = {"Retry-After": str(math.ceil(refusal.wait))}
+    return _problem(status, [refusal], headers)
 
 
 def _as_http_error(error: Exception) -> HttpError:
@@ -119,7 +152,6 @@ def _as_http_error(error: Exception) -> HttpError:
         case DeadlineError():
             return HttpError("timeout", str(error), "timeout_ms")
         case DeviceError():
-            log.error("A device failed: %s", error)
             return HttpError("device.failed", f"{error}; try again, or use another engine")
         case MemoryError():
             return HttpError("server.full", "the server is out of memory; try again")
@@ -129,7 +161,7 @@ def _as_http_error(error: Exception) -> HttpError:
 
 def _problem(
     status: int, violations: Sequence[Violation | HttpError], headers: Mapping[str, str]
-) -> Response:
+) -> Problem:
     described = describe(violations)
     content = {
         "type": "about:blank",
@@ -138,4 +170,4 @@ def _problem(
         "detail": described[0]["message"],
         "violations": described,
     }
-    return json_response(content, MEDIA_TYPE, status_code=status, headers=headers)
+    return Problem(content, headers)

@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, NamedTuple, Protocol
 
 from engines.chain import Chain
-from engines.errors import InvalidRequestError
+from engines.errors import DeviceError, InvalidRequestError
 from engines.kernel import Plan
 from engines.ops.request import Arrays
 from engines.planner.choice import Verdict
+from service.metrics import Metrics
 from service.scheduling.budget import Reservation
 from service.scheduling.merging import Merger, Share
-from service.scheduling.scheduler import Judged, Scheduler
+from service.scheduling.scheduler import Judged, Scheduler, Watcher
 from service.store.store import Store, Tensor
 from service.wire.call import Call
 
@@ -22,6 +23,10 @@ class Caller(Protocol):
 
     deadline: float  # On the clock of `time.perf_counter`.
     reservation: Reservation
+
+    @property
+    def watcher(self) -> Watcher | None:
+        """Only a job has one."""
 
     def while_wanted(self) -> AbstractAsyncContextManager[None]: ...
 
@@ -33,11 +38,22 @@ class Outcome(NamedTuple):
     merged: int  # The calls that shared the product, this one included.
     stored: Tensor | None  # What `store_as` made.
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        engine, kernel, _ = summary(self.plans)
+        return {"engine": engine, "kernel": kernel, "merged": self.merged}
+
+    def phases(self, decode: float, elapsed: float) -> dict[str, float]:
+        """`elapsed` is the seconds since the call was decoded."""
+        queue, estimate = elapsed - self.seconds, sum([plan.seconds for plan in self.plans])
+        return {"decode": decode, "queue": queue, "compute": self.seconds, "estimate": estimate}
+
 
 class Executor:
-    def __init__(self, scheduler: Scheduler, store: Store) -> None:
+    def __init__(self, scheduler: Scheduler, store: Store, metrics: Metrics) -> None:
         self.scheduler = scheduler
         self.store = store
+        self._metrics = metrics
         self._merger = Merger(scheduler)
 
     async def judge(self, call: Call, caller: Caller) -> Judged:
@@ -58,26 +74,54 @@ class Executor:
         if verdict.violations:
             raise InvalidRequestError(verdict.violations)
         call.require_data()
+        self.scheduler.check_size(verdict)
         return verdict
 
     async def run(self, call: Call, verdict: Judged, caller: Caller) -> Outcome:
         """Compute a call that `accept` has let through."""
         caller.reservation.add(verdict.memory_bytes, "the result and scratch")
-        if job := self.scheduler.run_inline(verdict, call.tensors, caller.deadline):
-            share = Share(job.results, verdict, job.seconds)
-        else:
-            async with caller.while_wanted():
-                share = await self._queue(call, verdict, caller)
+        share = await self._compute_anywhere(call, verdict, caller)
+        self._metrics.count_work(share)
         stored = None
         if call.store_as is not None:
             (result,) = share.results.values()
             stored = await asyncio.to_thread(self.store.put_array, call.store_as, result)
         return Outcome(share.results, share.verdict.chosen, share.seconds, share.merged, stored)
 
-    async def _queue(self, call: Call, verdict: Judged, caller: Caller) -> Share:
-        request, tensors = call.requests[0], call.tensors[0]
-        if isinstance(verdict, Verdict) and (group := self._merger.group_of(request, tensors)):
-            caller.reservation.add(request.operands["a"].nbytes, "a merged copy of a")
-            return await self._merger.join(group, verdict, tensors)
-        job = await self.scheduler.run(verdict, call.tensors, caller.deadline)
+    async def _compute_anywhere(self, call: Call, verdict: Judged, caller: Caller) -> Share:
+        """An engine that fails is set aside, so the next verdict names another if it may."""
+        for _ in self.scheduler.runtime.engines:
+            with suppress(DeviceError):
+                return await self._compute(call, verdict, caller)
+            failed, verdict = verdict, await self.accept(call, caller)
+            self.scheduler.faults.check(verdict.chosen)
+            more = max(verdict.memory_bytes - failed.memory_bytes, 0)
+            caller.reservation.add(more, "another engine's scratch")
+        return await self._compute(call, verdict, caller)
+
+    async def _compute(self, call: Call, verdict: Judged, caller: Caller) -> Share:
+        scheduler, request, tensors = self.scheduler, call.requests[0], call.tensors[0]
+        if job := scheduler.run_inline(verdict, call.tensors, caller.deadline):
+            return Share(job.results, verdict, job.seconds)
+        async with caller.while_wanted():
+            if caller.watcher:  # A job waits as long as it takes, and has its own progress.
+                scheduler.faults.check(verdict.chosen)
+            elif isinstance(verdict, Verdict) and (
+                group := self._merger.group_of(request, tensors)
+            ):
+                scheduler.admit(verdict, other_wait=self._merger.wait(group))
+                caller.reservation.add(request.operands["a"].nbytes, "a merged copy of a")
+                return await self._merger.join(group, verdict, tensors)
+            else:
+                scheduler.admit(verdict)
+            job = await scheduler.run(verdict, call.tensors, caller.deadline, caller.watcher)
         return Share(job.results, verdict, job.seconds)
+
+
+def summary(plans: Sequence[Plan[Any, Any]]) -> tuple[str, str, float]:
+    """The engines, the kernels and the estimated seconds."""
+    if len(plans) == 1:
+        return plans[0].kernel.engine.name, plans[0].kernel.name, plans[0].seconds
+    engines = dict.fromkeys(plan.kernel.engine.name for plan in plans)
+    kernels = dict.fromkeys(plan.kernel.name for plan in plans)
+    return ", ".join(engines), ", ".join(kernels), sum(plan.seconds for plan in plans)

@@ -1,6 +1,7 @@
 """Every setting. Each is the variable `GEMM_<NAME>` and, but for the key, a flag of `serve`."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,16 +11,19 @@ from pydantic import ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 Bytes = Annotated[ByteSize, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
 
+RESIDENT_BYTES = 512 << 20  # Python, the compilers and their code.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def _memory() -> int:
+    """Of the machine or the cgroup, less what the server needs before any request."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # Absent, or "max".
             limits.append(int(Path(path).read_text()))
-    return min(limits)
+    return max(min(limits) - RESIDENT_BYTES, min(limits) // 4)
 
 
 class Settings(BaseSettings):
@@ -34,7 +38,7 @@ class Settings(BaseSettings):
     data_dir: Path | None = None
     """The folder for what the server keeps."""
     read_only: bool = False
-    """Refuse every change to stored tensors."""
+    """Refuse jobs, and every change to stored tensors."""
     cache_dir: Path | None = None
     """The folder for compiled code and measured rates."""
     threads: int | None = Field(default=None, ge=1, le=1024)
@@ -57,8 +61,26 @@ class Settings(BaseSettings):
     """The share of a device's memory in which stored tensors may stay."""
     merge_rows: int = Field(default=256, ge=0)
     """The most rows in one product of merged requests. 0 turns merging off."""
-    body_timeout_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
-    """How long a body may take to arrive."""
+    max_queue_seconds: Seconds = 10
+    """The longest estimated wait with which a request is accepted."""
+    max_work_seconds: Seconds = 6 * 3600
+    """The longest estimated time of one request."""
+    max_jobs: int = Field(default=1000, ge=0)
+    """The most jobs that may be queued or running."""
+    job_ttl_seconds: Seconds = 24 * 3600
+    """How long a job and its result are kept once it has ended."""
+    stall_seconds: Seconds = 30
+    """How long a caller may stop sending its request, or reading its reply."""
+    device_retry_seconds: Seconds = 5
+    """How long a failed device is set aside at first."""
+    stop_notice_seconds: int = Field(default=0, ge=0)
+    """After SIGTERM, how long requests are still taken while /readyz fails."""
+    drain_seconds: int = Field(default=50, ge=0)
+    """After that, how long the requests in progress may take."""
+    log_format: Literal["json", "text"] = Field(
+        default_factory=lambda: "text" if sys.stderr.isatty() else "json"
+    )
+    """By default text on a terminal, and JSON elsewhere."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """At debug, every request is logged."""
 

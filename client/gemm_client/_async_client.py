@@ -6,11 +6,12 @@ from typing import Any, Self, TypeVar, Unpack, cast
 
 import httpx
 
-from gemm_client import _calls, _tensor_calls
+from gemm_client import _calls, _job_calls, _tensor_calls
 from gemm_client._bodies import Download
 from gemm_client._calls import Call
 from gemm_client._client import RETRY_SECONDS, TIMEOUT_SECONDS
 from gemm_client._endpoint import Endpoint
+from gemm_client._errors import UnreachableError
 from gemm_client._links import Exchange
 from gemm_client._operands import Op, Operand, Spec, Step
 from gemm_client._options import ChainOptions, GemmLowpOptions, GemmOptions, MulOptions
@@ -19,6 +20,7 @@ from gemm_client._replies import (
     Benchmark,
     Engine,
     Estimate,
+    Job,
     Result,
     TensorInfo,
     Validation,
@@ -110,6 +112,27 @@ class AsyncClient:
     async def delete_all(self, prefix: str) -> None:
         await self._send(_tensor_calls.delete_all(prefix))
 
+    async def submit(self, op: Op, a: Operand, b: Operand, **options: Any) -> Job:
+        return await self._send(_job_calls.submit(_calls.run(op, a, b, options)))
+
+    async def submit_chain(self, *steps: Step, **options: Unpack[ChainOptions]) -> Job:
+        return await self._send(_job_calls.submit(_calls.chain(steps, options)))
+
+    async def job(self, id: str) -> Job:
+        return await self._send(_job_calls.job(id))
+
+    async def jobs(self) -> list[Job]:
+        return await self._send(_job_calls.jobs())
+
+    async def wait(self, id: str, *, progress: bool = True) -> Result:
+        with _job_calls.Vigil(progress, self._endpoint.retry_seconds) as vigil:
+            while pause := vigil.pause_after(await self._look_at(id)):
+                await asyncio.sleep(pause)
+        return await self._send(_job_calls.result(id))
+
+    async def cancel(self, id: str) -> None:
+        await self._send(_job_calls.delete(id))
+
     async def aclose(self) -> None:
         await self._transport.aclose()
 
@@ -118,6 +141,12 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    async def _look_at(self, id: str) -> Job | UnreachableError:
+        try:
+            return await self.job(id)
+        except UnreachableError as error:
+            return error
 
     async def _send(self, call: Call[T]) -> T:
         request, started = self._endpoint.request(call), time.monotonic()

@@ -88,7 +88,7 @@ def _run(op: str, fields: Mapping[str, Any], tensors: Mapping[str, Array]) -> Ca
     body = _safetensors.encode(tensors, {"request": to_json(fields)} if fields else {})
     # A stored result may replace one of its own operands.
     repeatable = "store_as" not in fields
-    return Call("POST", f"/v1/{op}", _read_result, SAFETENSORS, body, is_repeatable=repeatable)
+    return Call("POST", f"/v1/{op}", read_result, SAFETENSORS, body, is_repeatable=repeatable)
 
 
 def _ask(path: str, fields: Mapping[str, Any], expected: str) -> Call[Any]:
@@ -96,7 +96,7 @@ def _ask(path: str, fields: Mapping[str, Any], expected: str) -> Call[Any]:
     return Call("POST", path, lambda _, reply: read_json(reply, expected), JSON, body)
 
 
-def _read_result(headers: httpx.Headers, body: memoryview) -> Result:
+def read_result(headers: httpx.Headers, body: memoryview) -> Result:
     phases = (each.partition(";dur=") for each in headers["server-timing"].split(","))
     seconds = {name.strip(): float(ms.partition(";")[0]) / 1000 for name, _, ms in phases if ms}
     how = (

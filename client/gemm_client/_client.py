@@ -5,9 +5,10 @@ from typing import Any, Self, TypeVar, Unpack
 
 import httpx
 
-from gemm_client import _calls, _tensor_calls
+from gemm_client import _calls, _job_calls, _tensor_calls
 from gemm_client._calls import Call
 from gemm_client._endpoint import Endpoint
+from gemm_client._errors import UnreachableError
 from gemm_client._operands import Op, Operand, Spec, Step
 from gemm_client._options import ChainOptions, GemmLowpOptions, GemmOptions, MulOptions
 from gemm_client._replies import (
@@ -15,6 +16,7 @@ from gemm_client._replies import (
     Benchmark,
     Engine,
     Estimate,
+    Job,
     Result,
     TensorInfo,
     Validation,
@@ -126,6 +128,32 @@ class Client:
         """Delete every tensor whose name begins with `prefix`, which may not be empty."""
         self._send(_tensor_calls.delete_all(prefix))
 
+    def submit(self, op: Op, a: Operand, b: Operand, **options: Any) -> Job:
+        """Have the server save an operation and run it later. It then survives a restart."""
+        return self._send(_job_calls.submit(_calls.run(op, a, b, options)))
+
+    def submit_chain(self, *steps: Step, **options: Unpack[ChainOptions]) -> Job:
+        return self._send(_job_calls.submit(_calls.chain(steps, options)))
+
+    def job(self, id: str) -> Job:
+        """A job's state and progress."""
+        return self._send(_job_calls.job(id))
+
+    def jobs(self) -> list[Job]:
+        """The newest jobs."""
+        return self._send(_job_calls.jobs())
+
+    def wait(self, id: str, *, progress: bool = True) -> Result:
+        """A job's result, or its error. Meanwhile a terminal or a notebook shows a bar."""
+        with _job_calls.Vigil(progress, self._endpoint.retry_seconds) as vigil:
+            while pause := vigil.pause_after(self._look_at(id)):
+                time.sleep(pause)
+        return self._send(_job_calls.result(id))
+
+    def cancel(self, id: str) -> None:
+        """Cancel a job. One that has ended is forgotten, with its result."""
+        self._send(_job_calls.delete(id))
+
     def close(self) -> None:
         self._link.close()
 
@@ -134,6 +162,12 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _look_at(self, id: str) -> Job | UnreachableError:
+        try:
+            return self.job(id)
+        except UnreachableError as error:
+            return error
 
     def _send(self, call: Call[T]) -> T:
         request, started = self._endpoint.request(call), time.monotonic()

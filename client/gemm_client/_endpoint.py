@@ -15,10 +15,10 @@ from gemm_client._calls import Call
 from gemm_client._errors import (
     ERRORS_BY_STATUS,
     BusyError,
-    NotFoundError,
     ServiceError,
     UnexpectedReplyError,
     UnreachableError,
+    error_of,
 )
 from gemm_client._links import DirectLink, TransportLink
 
@@ -42,7 +42,7 @@ class Endpoint:
         self._base = _parse_url(url or os.environ.get("GEMM_URL") or DEFAULT_URL)
         self.url = str(self._base).rstrip("/")
         self._urls: dict[str, httpx.URL] = {}  # Parsing one takes as long as a small product.
-        self._retry_seconds = retry_seconds
+        self.retry_seconds = retry_seconds
         timeouts = httpx.Timeout(timeout, connect=min(timeout or math.inf, CONNECT_SECONDS))
         self._extensions = {"timeout": timeouts.as_dict()}
         self._headers = [(b"host", self._base.netloc)]
@@ -99,7 +99,7 @@ class Endpoint:
             asked = max(float(response.headers["retry-after"]), LEAST_PAUSE_SECONDS)
         except (KeyError, ValueError):
             return None  # Not the service's own: a gateway with nothing behind it, say.
-        if time.monotonic() + asked <= started + self._retry_seconds:
+        if time.monotonic() + asked <= started + self.retry_seconds:
             return asked * random.uniform(1, 1.2)  # So the refused do not all return at once.
         return None
 
@@ -107,12 +107,13 @@ class Endpoint:
         try:
             if response.is_success:
                 return call.read(response.headers, body)
-            raise _problem(response, json.loads(bytes(body)))
+            raise error_of(response.status_code, json.loads(bytes(body)))
         except (LookupError, TypeError, ValueError):
             status = f"{response.status_code} {response.reason_phrase}"
         seen = f"{self.url}{call.path} answered {status}"
         if response.status_code in ERRORS_BY_STATUS or response.is_server_error:
-            raise _error(response.status_code, seen, [])  # A gateway speaks for the service.
+            kind = ERRORS_BY_STATUS.get(response.status_code, ServiceError)
+            raise kind(seen, response.status_code)  # A gateway speaks for the service.
         if response.has_redirect_location:
             raise UnexpectedReplyError(f"{seen}, pointing to {response.headers['location']}")
         raise UnexpectedReplyError(f"{seen}, but not as gemm-service does; check the URL")
@@ -143,16 +144,3 @@ def _parse_url(text: str) -> httpx.URL:
     if not plain or not 0 <= (url.port or 0) < 2**16:
         raise UnreachableError(f"{text!r} is not a server's URL, such as {DEFAULT_URL}")
     return url
-
-
-def _problem(response: httpx.Response, problem: Any) -> ServiceError:
-    violations = problem["violations"]
-    lines = (each["message"] for each in violations)
-    message = "; ".join(lines) or problem["title"]
-    if any(each["code"] == "tensor.unknown" for each in violations):  # Other 404s are wrong URLs.
-        return NotFoundError(message, response.status_code, violations)
-    return _error(response.status_code, message, violations)
-
-
-def _error(status: int, message: str, violations: Any) -> ServiceError:
-    return ERRORS_BY_STATUS.get(status, ServiceError)(message, status, violations)

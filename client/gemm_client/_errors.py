@@ -6,14 +6,15 @@ GemmError
 └── ServiceError              the service refused or failed; carries `status` and `violations`
     ├── InvalidRequestError   400, 406, 413, 415, 422
     ├── AccessError           401, 403
-    ├── NotFoundError         404: no tensor has the name
-    ├── ConflictError         409, 412: the tensor is damaged, or is not the expected version
+    ├── NotFoundError         404: there is no such tensor or job
+    ├── ConflictError         409, 412: a tensor is damaged or another version; a job cancelled
     ├── StoreFullError        507
     ├── BusyError             429, 503, once the retries have run out
     └── DeadlineError         504
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gemm_client._replies import Violation
 
@@ -74,3 +75,12 @@ ERRORS_BY_STATUS: dict[int, type[ServiceError]] = {
     504: DeadlineError,
     507: StoreFullError,
 }
+
+
+def error_of(status: int, problem: Mapping[str, Any]) -> ServiceError:
+    violations = problem["violations"]
+    message = "; ".join(each["message"] for each in violations) or problem["title"]
+    # Other 404s are wrong URLs.
+    is_absent = any(each["code"] in ("tensor.unknown", "job.unknown") for each in violations)
+    kind = NotFoundError if is_absent else ERRORS_BY_STATUS.get(status, ServiceError)
+    return kind(message, status, violations)

@@ -1,7 +1,7 @@
 """What calls return. JSON replies stay dictionaries, so a newer server's fields come through."""
 
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from gemm_client._safetensors import Array
 
@@ -42,6 +42,15 @@ class Result:
         if len(self.outputs) != 1:
             raise ValueError(f"the result has the outputs {list(self.outputs)}, not just one")
         return next(iter(self.outputs.values()))
+
+
+class Job(TypedDict):
+    id: str
+    op: str
+    state: Literal["queued", "running", "done", "failed", "cancelled"]
+    progress: float
+    error: dict[str, Any] | None
+    created: str
 
 
 class Violation(TypedDict):
@@ -93,6 +102,7 @@ class Engine(TypedDict):
     name: str
     available: bool
     reason: str | None
+    fault: str | None
     device: str | None
     kernels: list[str]
     dropped: dict[str, str]

@@ -51,6 +51,7 @@ def _is_unified(device: cl.Device) -> bool:
 
 class Device:
     def __init__(self, handle: cl.Device, cache_dir: Path) -> None:
+        self._handle, self._cache_root = handle, cache_dir
         self.name = handle.name.strip()
         self.platform = handle.platform.name
         self.vendor = VENDORS.get(handle.vendor_id, "other")
@@ -87,6 +88,10 @@ class Device:
         # Tuning takes minutes, so it outlasts a version of the code.
         self.tuned_path = cache_dir / "opencl" / f"tiles-{digest(*facts)}.json"
         self.programs = Programs(self.context, self.cache_dir)
+
+    def reopened(self) -> "Device":
+        """With a new context, since one that has seen a fault may refuse all else."""
+        return Device(self._handle, self._cache_root)
 
     @property
     def operand_bytes(self) -> int:

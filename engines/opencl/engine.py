@@ -22,14 +22,19 @@ from engines.opencl.selection import Selector
 from engines.opencl.tensor_core.kernel import TensorCore
 from engines.opencl.tensor_core.shapes import instructions_for
 from engines.opencl.tiled import Tiled
+from engines.opencl.trial import Trial
+from engines.ops.configs import GemmInfo
 from engines.planner.calibration import calibrated
 
+FIRST = "opencl"  # Later devices are "opencl:1" and so on.
 PINNED_IDLE_BYTES = 2 << 30  # Pinning takes longer than multiplying, so more blocks are kept.
 
 log = logging.getLogger(__name__)
 
 
 class OpenClEngine(Engine):
+    can_fail = True
+
     def __init__(self, name: str, device: Device) -> None:
         super().__init__(name, device.name)
         self.hardware = device
@@ -78,12 +83,24 @@ class OpenClEngine(Engine):
     def describe_rates(self) -> Mapping[str, float]:
         return {name: rate for name, rate in vars(self.rates).items() if isinstance(rate, float)}
 
+    def reopened(self) -> "OpenClEngine":
+        with device_errors():
+            engine = OpenClEngine(self.name, self.hardware.reopened())
+        engine.rates, engine.shelf.limit = self.rates, self.shelf.limit
+        trial = Trial(("float32", "float32"), GemmInfo())
+        if flaw := trial.run(engine.fallback(trial.problem)):
+            raise DeviceError(flaw)
+        if self.name == FIRST:
+            engine.pin_host_memory()
+        return engine
+
     def close(self) -> None:
         pinned = self.hardware.pinned
         if pinned and memory.POOL.source == pinned.allocate:
             memory.POOL.switch(*self._unpinned)
         self.shelf.trim(0)
-        self.hardware.pool.free_held()
+        with device_errors():
+            self.hardware.pool.free_held()
 
 
 def open_engines(cache_dir: Path) -> list[Engine]:
@@ -93,7 +110,7 @@ def open_engines(cache_dir: Path) -> list[Engine]:
         handles = find_devices()
     except cl.Error as error:
         advice = "install a GPU driver, or gemm-service[pocl] to run OpenCL on the CPU"
-        return [Engine("opencl", reason=f"no OpenCL runtime was found ({error}); {advice}")]
+        return [Engine(FIRST, reason=f"no OpenCL runtime was found ({error}); {advice}")]
 
     engines: list[Engine] = []
     failures = []
@@ -104,12 +121,12 @@ def open_engines(cache_dir: Path) -> list[Engine]:
             log.warning("Leaving out %s: %s", handle.name, error)
             failures.append(f"{handle.name}: {error}")
     reason = "; ".join(failures) or "the OpenCL runtime lists no device"
-    return engines or [Engine("opencl", reason=reason)]
+    return engines or [Engine(FIRST, reason=reason)]
 
 
 def _open(place: int, handle: cl.Device, cache_dir: Path) -> OpenClEngine:
     with device_errors():
-        engine = OpenClEngine(f"opencl:{place}" if place else "opencl", Device(handle, cache_dir))
+        engine = OpenClEngine(f"{FIRST}:{place}" if place else FIRST, Device(handle, cache_dir))
     if not place:
         engine.pin_host_memory()
     try:

@@ -79,6 +79,7 @@ def judge(request: Request, engines: Sequence[Engine], max_result_bytes: int) ->
             plans += plans_of(kernel, problem)
         except InvalidRequestError as error:
             refusals.append(Refusal(kernel, error.violations))
+    plans = [plan for plan in plans if not plan.kernel.engine.fault] or plans
     if not plans:  # An engine lists its most general kernel first, and that one's reasons say most.
         violations += refusals[0].violations
     plans.sort(key=lambda plan: plan.seconds)

@@ -13,6 +13,7 @@ from engines.ops.configs import Config, Gemm, ProductConfig
 from engines.ops.resolve import OPERATIONS
 from service import errors
 from service.access import OPEN_PATHS
+from service.jobs.record import Job
 from service.reference import examples, schemas, tensors
 from service.reference.schemas import Operation
 from service.wire import json, multipart, npy, safetensors
@@ -28,6 +29,17 @@ A request is one JSON document plus tensors. Send small operands inside the docu
 as `.npy` parts or as safetensors. `Accept` chooses the form of the result."""
 
 _BINARY = {"type": "string", "format": "binary"}
+_ANY_RESULT = {
+    json.MEDIA_TYPE: {"schema": {"type": "object"}},
+    npy.MEDIA_TYPE: {"schema": _BINARY},
+    safetensors.MEDIA_TYPE: {"schema": _BINARY},
+}
+_PREFER = {
+    "name": "Prefer",
+    "in": "header",
+    "schema": {"type": "string"},
+    "description": "`respond-async` saves the request as a job, and answers at once.",
+}
 _DRY_RUNS = {
     "validate": "Check a request, from dtypes and shapes alone",
     "estimate": "Price every kernel that could take a request",
@@ -69,10 +81,16 @@ def openapi_document(routes: Sequence[BaseRoute], keyed: bool) -> Object:
 
     _, found = models_json_schema([(each, "validation") for each in models], ref_template=REFERENCE)
     document["components"]["schemas"] |= found["$defs"]
+    for unused in ("HTTPValidationError", "ValidationError"):
+        document["components"]["schemas"].pop(unused, None)
+    job_result = document["paths"]["/v1/jobs/{id}/result"]["get"]["responses"]
+    job_result |= {x: paths["/v1/gemm"]["post"]["responses"][x] for x in ("200", "201")}
+    job_result["200"] = job_result["200"] | {"content": _ANY_RESULT}
     problem = {"description": "A problem", "content": _content(errors.MEDIA_TYPE, schemas.Problem)}
     for path, methods in document["paths"].items():
         for route in methods.values():
             route["responses"]["default"] = problem
+            route["responses"].pop("422", None)  # FastAPI's own form, which is never sent.
             if keyed and path not in OPEN_PATHS:
                 route["security"] = [{"key": []}]
     if keyed:
@@ -103,13 +121,15 @@ def _run(operation: Operation, model: type[BaseModel]) -> Object:
         "headers": headers,
         "content": _content(json.MEDIA_TYPE, schemas.StoredResult),
     }
+    accepted = {"description": "The job was saved.", "content": _content(json.MEDIA_TYPE, Job)}
     shown = examples.WITH_DATA[operation.op] | (examples.WITH_STORE if operation is Gemm else {})
     return {
         "tags": [operation.op],
         "operationId": operation.op,
         "summary": (operation.__doc__ or "").replace("`", "").rstrip("."),
         "requestBody": _request_body(operation, model, shown),
-        "responses": {"200": result, "201": stored},
+        "parameters": [_PREFER],
+        "responses": {"200": result, "201": stored, "202": accepted},
     }
 
 

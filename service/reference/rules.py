@@ -28,7 +28,8 @@ ACL's kernels are `native`, `reshaped` and `reshaped_only_rhs`, after the Arm Co
 
 ## Other errors
 
-These have the same status on every route, `validate` included. A 503 carries `Retry-After`.
+These have the same status on every route, `validate` included. A 429 carries `Retry-After`, and
+so does a 503 that may pass.
 
 | Code | Status | Meaning |
 |---|---|---|

@@ -4,7 +4,7 @@ Requests are derived from the engines' configs. Tests hold real replies to the o
 """
 
 from functools import cache
-from typing import Annotated, Any, Literal, Union
+from typing import Annotated, Any, Literal, Union, cast
 
 from pydantic import ConfigDict, Field, create_model
 from pydantic.json_schema import SkipJsonSchema
@@ -52,7 +52,10 @@ def _step_model(operation: type[Config]) -> type[Frozen]:
     fields: dict[str, Any] = {
         "id": (StepId, ...),
         "kind": (Literal[operation.op], Field(alias="op")),
-        "timeout_ms": (Annotated[None, SkipJsonSchema()], None),  # It belongs to the chain.
+        "timeout_ms": (
+            Annotated[None, cast(Any, SkipJsonSchema)()],
+            None,
+        ),  # It belongs to the chain.
         **_operand_fields(operation, Operand | StepOperand),
     }
     name = operation.__name__ + "Step"

@@ -6,53 +6,66 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engines.errors import DeadlineError
 from engines.ops.configs import Frozen
-from service.errors import HttpError, problem
-from service.execution import Executor
+from service.errors import problem
+from service.execution import Executor, Outcome
+from service.observation import HUNG_UP, PHASES
 from service.scheduling.budget import Reservation
-from service.store.store import Store
 from service.wire.body import Body, Message, parse_aside
 from service.wire.call import Call
+from service.wire.decoders import DECODERS
 from service.wire.forms import Form, request_form
+from service.wire.sources import Lookup
 
 MAX_TIMEOUT_SECONDS = 1e6  # Any longer, and the event loop's timers overflow.
 
 
 class Exchange:
     form: Form
+    watcher = None
 
     def __init__(
-        self, endpoint: "Endpoint", scope: Scope, receive: Receive, reservation: Reservation
+        self, executor: Executor, scope: Scope, receive: Receive, reservation: Reservation
     ) -> None:
         self.arrival = time.perf_counter()
         self.deadline = math.inf
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.executor = endpoint.executor
+        self.executor = executor
         self.reservation = reservation
-        self._decode = endpoint.decode
-        self._scope = scope
+        self.scope = scope
         self._receive = receive
 
-    async def read(self, options: type[Frozen] | None = None) -> Call:
-        settings, store = self.executor.scheduler.settings, self.executor.store
+    async def open_body(self) -> Body:
+        limit = self.executor.scheduler.settings.max_body_bytes
+        return await Body.open(self.scope, self._receive, limit, self.reservation)
+
+    async def read_message(self) -> Message:
         self.form = request_form(self.headers)
-        try:
-            async with asyncio.timeout(settings.body_timeout_seconds):
-                limit = settings.max_body_bytes
-                body = await Body.open(self._scope, self._receive, limit, self.reservation)
-                message = await self.form.read(body, self.reservation)
-        except TimeoutError:
-            text = f"the body did not arrive within {settings.body_timeout_seconds:g} seconds"
-            raise HttpError("body.timeout", text) from None
-        size = len(message.document or b"")
-        call = await parse_aside(size, lambda: self._decode(message, store, options))
+        return await self.form.read(await self.open_body(), self.reservation)
+
+    async def decode(
+        self, op: str, message: Message, options: type[Frozen] | None = None,
+        lookup: Lookup | None = None,
+    ) -> Call:  # fmt: skip
+        decode = partial(DECODERS[op], message, lookup or self.executor.store.get, options)
+        call = await parse_aside(len(message.document or b""), decode)
         if call.timeout_ms:
             self.deadline = self.arrival + call.timeout_ms / 1000
         return call
+
+    async def read(self, op: str, options: type[Frozen] | None = None) -> Call:
+        return await self.decode(op, await self.read_message(), options)
+
+    def timed(self, outcome: Outcome, decoded: float) -> dict[str, float]:
+        """The seconds of each phase, for a call that was decoded at that time."""
+        phases = outcome.phases(decoded - self.arrival, time.perf_counter() - decoded)
+        self.scope[PHASES] = phases
+        return phases
 
     @asynccontextmanager
     async def while_wanted(self) -> AsyncIterator[None]:
@@ -71,11 +84,11 @@ class Exchange:
     async def _expire_on_hang_up(self, timeout: asyncio.Timeout) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        self.scope[HUNG_UP] = True
         if not timeout.expired():
             timeout.reschedule(0)
 
 
-Decoder = Callable[[Message, Store, type[Frozen] | None], Call]
 Handler = Callable[[Exchange], Awaitable[ASGIApp]]
 
 
@@ -84,13 +97,12 @@ class Endpoint:
     """A plain ASGI application: a framework's layers would cost more than a small product does."""
 
     executor: Executor
-    decode: Decoder
     handler: Handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with Reservation(self.executor.scheduler.budget) as reservation:
             try:
-                reply = await self.handler(Exchange(self, scope, receive, reservation))
+                reply = await self.handler(Exchange(self.executor, scope, receive, reservation))
             except Exception as error:
                 reply = problem(error)
             await reply(scope, receive, send)

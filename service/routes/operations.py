@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,24 +13,25 @@ from engines.errors import InvalidRequestError
 from engines.kernel import Plan
 from engines.ops.dtypes import DTYPES
 from engines.ops.request import Request, TensorSpec
-from engines.ops.resolve import OPERATIONS
 from engines.ops.rules import Violation
 from engines.planner.choice import Refusal, Verdict
 from engines.planner.probe import random_array
 from engines.tensors import Tensors
 from service.errors import CODES, HttpError, describe, json_response
-from service.execution import Executor
-from service.routes.exchange import Decoder, Endpoint, Exchange, Handler
-from service.scheduling.scheduler import Scheduler
-from service.store.store import Store
-from service.wire.call import BenchmarkOptions, Call, decode
-from service.wire.chain import ChainConfig, decode_chain
+from service.execution import Executor, summary
+from service.jobs.runner import Jobs
+from service.routes.exchange import Endpoint, Exchange
+from service.routes.jobs import prefers_async, submit
+from service.wire.call import BenchmarkOptions, Call
+from service.wire.decoders import DECODERS
 from service.wire.forms import reply_form
-from service.wire.reply import result_headers, result_reply
+from service.wire.reply import result_reply, stored_reply
 
 
-async def run(exchange: Exchange) -> ASGIApp:
-    call = await exchange.read()
+async def run(jobs: Jobs, op: str, exchange: Exchange) -> ASGIApp:
+    if prefers_async(exchange.scope):
+        return await submit(jobs, op, exchange)
+    call = await exchange.read(op)
     decoded = time.perf_counter()
     verdict = await exchange.executor.accept(call, exchange)
     if call.store_as is None:
@@ -39,23 +40,15 @@ async def run(exchange: Exchange) -> ASGIApp:
         media_type = reply_form(accept, exchange.form.media_type, *dtypes)
 
     outcome = await exchange.executor.run(call, verdict, exchange)
-    engine, kernel, estimate = _summary(outcome.plans)
-    facts = {"engine": engine, "kernel": kernel, "merged": outcome.merged}
-    seconds = {
-        "decode": decoded - exchange.arrival,
-        "queue": time.perf_counter() - decoded - outcome.seconds,
-        "compute": outcome.seconds,
-        "estimate": estimate,
-    }
-    if (tensor := outcome.stored) is None:
-        return result_reply(outcome.results, media_type, facts, seconds)
-    headers = {"location": f"/v1/tensors/{tensor.name}", **result_headers(facts, seconds)}
-    return json_response(tensor.describe(), status_code=201, headers=headers)
+    seconds = exchange.timed(outcome, decoded)
+    if outcome.stored:
+        return stored_reply(outcome.stored.describe(), outcome.facts, seconds)
+    return result_reply(outcome.results, media_type, outcome.facts, seconds)
 
 
-async def validate(exchange: Exchange) -> ASGIApp:
+async def validate(op: str, exchange: Exchange) -> ASGIApp:
     try:
-        verdict = await exchange.executor.judge(await exchange.read(), exchange)
+        verdict = await exchange.executor.judge(await exchange.read(op), exchange)
     except InvalidRequestError as error:
         return _validation(error.violations, {})
     except HttpError as error:
@@ -78,24 +71,26 @@ def _validation(
     return json_response(report)
 
 
-async def estimate(exchange: Exchange) -> ASGIApp:
-    verdict = await exchange.executor.judge(await exchange.read(), exchange)
-    _, _, seconds = _summary(verdict.chosen)
+async def estimate(op: str, exchange: Exchange) -> ASGIApp:
+    verdict = await exchange.executor.judge(await exchange.read(op), exchange)
+    _, _, seconds = summary(verdict.chosen)
     if isinstance(verdict, Verdict):
         return json_response(_choice(verdict))
     steps = _by_step(verdict, [_choice(step) for step in verdict.steps])
     return json_response({"seconds": seconds, "steps": steps})
 
 
-async def benchmark(exchange: Exchange) -> ASGIApp:
-    call, scheduler = await exchange.read(BenchmarkOptions), exchange.executor.scheduler
+async def benchmark(op: str, exchange: Exchange) -> ASGIApp:
+    call, scheduler = await exchange.read(op, BenchmarkOptions), exchange.executor.scheduler
     verdict = await exchange.executor.judge(call, exchange)
-    engine, _, predicted = _summary(verdict.chosen)
+    engine, _, predicted = summary(verdict.chosen)
     steps = verdict.steps if isinstance(verdict, ChainVerdict) else (verdict,)
     size = sum(spec.nbytes for request in call.requests for spec in _made_up(request).values())
     if size > (limit := scheduler.settings.max_body_bytes):
         message = f"the operands take {size} bytes; as in a request's body, the limit is {limit}"
         raise HttpError("body.too_large", message)
+    scheduler.check_size(verdict)
+    scheduler.admit(verdict, runs=2)
     exchange.reservation.add(size + verdict.memory_bytes, "the operands and the result")
 
     async with exchange.while_wanted():
@@ -115,35 +110,19 @@ async def benchmark(exchange: Exchange) -> ASGIApp:
     return json_response(report)
 
 
-HANDLERS: dict[str, Handler] = {
-    "": run,
-    "/validate": validate,
-    "/estimate": estimate,
-    "/benchmark": benchmark,
-}
-DECODERS: dict[str, Decoder] = {
-    **{operation.op: partial(decode, operation) for operation in OPERATIONS},
-    ChainConfig.op: decode_chain,
-}
-
-
-def endpoints(scheduler: Scheduler, store: Store) -> dict[str, Endpoint]:
+def endpoints(executor: Executor, jobs: Jobs) -> dict[str, Endpoint]:
     """By path. All of them take POST."""
-    executor = Executor(scheduler, store)
-    return {
-        f"/v1/{op}{suffix}": Endpoint(executor, decoder, handler)
-        for op, decoder in DECODERS.items()
-        for suffix, handler in HANDLERS.items()
+    handlers: dict[str, Callable[[str, Exchange], Awaitable[ASGIApp]]] = {
+        "": partial(run, jobs),
+        "/validate": validate,
+        "/estimate": estimate,
+        "/benchmark": benchmark,
     }
-
-
-def _summary(plans: Sequence[Plan[Any, Any]]) -> tuple[str, str, float]:
-    """The engines, the kernels and the estimated seconds."""
-    if len(plans) == 1:
-        return plans[0].kernel.engine.name, plans[0].kernel.name, plans[0].seconds
-    engines = dict.fromkeys(plan.kernel.engine.name for plan in plans)
-    kernels = dict.fromkeys(plan.kernel.name for plan in plans)
-    return ", ".join(engines), ", ".join(kernels), sum(plan.seconds for plan in plans)
+    return {
+        f"/v1/{op}{suffix}": Endpoint(executor, partial(handler, op))
+        for op in DECODERS
+        for suffix, handler in handlers.items()
+    }
 
 
 def _by_step(verdict: ChainVerdict, reports: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,11 +1,14 @@
-"""What the server says of itself: its probes and its engines."""
+"""What the server says of itself: its probes, its engines and its metrics."""
 
+import asyncio
 from typing import Literal
 
 from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, Field
 
 from service.errors import HttpError
+from service.metrics import MEDIA_TYPE, Metrics
 from service.scheduling.scheduler import Scheduler
 
 
@@ -22,6 +25,7 @@ class EngineReport(BaseModel):
     name: str
     available: bool
     reason: str | None = Field(description="Why the engine is not available.")
+    fault: str | None = Field(description="Why it is set aside for now, after a failure.")
     device: str | None
     kernels: list[str]
     dropped: dict[str, str] = Field(description="Kernels that failed their own check, and why.")
@@ -33,7 +37,14 @@ class Engines(BaseModel):
     engines: list[EngineReport]
 
 
-def router(scheduler: Scheduler) -> APIRouter:
+def check_ready(scheduler: Scheduler, stopping: asyncio.Event) -> None:
+    if stopping.is_set():
+        raise HttpError("server.stopping", "the server is finishing its requests, and will exit")
+    if not scheduler.ready.is_set():
+        raise HttpError("server.starting", "the engines are being opened and calibrated")
+
+
+def router(scheduler: Scheduler, metrics: Metrics, stopping: asyncio.Event) -> APIRouter:
     routes = APIRouter(tags=["server"], generate_unique_id_function=lambda route: route.name)
 
     @routes.get("/v1/engines", summary="List the engines, with their kernels and rates")
@@ -44,6 +55,7 @@ def router(scheduler: Scheduler) -> APIRouter:
                 name=engine.name,
                 available=engine.available,
                 reason=engine.reason,
+                fault=engine.fault,
                 device=engine.device,
                 kernels=list(dict.fromkeys(kernel.name for kernel in engine.kernels)),
                 dropped=dict(engine.dropped),
@@ -60,10 +72,13 @@ def router(scheduler: Scheduler) -> APIRouter:
     async def healthz() -> Probe:
         return Probe()
 
-    @routes.get("/readyz", summary="200 once the engines are open, and 503 until then")
+    @routes.get("/readyz", summary="200 once the engines are open, and 503 before and after")
     async def readyz() -> Probe:
-        if not scheduler.ready.is_set():
-            raise HttpError("server.starting", "the engines are being opened and calibrated")
+        check_ready(scheduler, stopping)
         return Probe()
+
+    @routes.get("/metrics", summary="Metrics for Prometheus", response_class=PlainTextResponse)
+    async def read_metrics() -> PlainTextResponse:
+        return PlainTextResponse(metrics.render(), media_type=MEDIA_TYPE)
 
     return routes

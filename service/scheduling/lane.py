@@ -6,6 +6,7 @@ engine however many small requests arrive.
 """
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Generator
@@ -24,6 +25,12 @@ class _Work:
     steps: Steps[Any]
     seconds: float
     future: asyncio.Future[Any]
+    spent: float = 0.0
+
+    @property
+    def seconds_left(self) -> float:
+        """Work that has outrun its estimate is taken to be nine tenths done."""
+        return 0.0 if self.future.cancelled() else max(self.seconds - self.spent, self.spent / 9)
 
     def advance(self) -> bool:
         """Take one step. If it was the last, settle the future and return True."""
@@ -59,6 +66,13 @@ class Lane:
     def idle(self) -> bool:
         return not self._queue
 
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def wait(self, seconds: float = math.inf) -> float:
+        """How long work of that estimate would be held up. Longer work only shares the engine."""
+        return sum([min(work.seconds_left, seconds) for work in tuple(self._queue)])
+
     def submit(self, steps: Steps[T], seconds: float) -> asyncio.Future[T]:
         """Queue work that is estimated at `seconds`. Cancelling the future drops it."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -91,5 +105,6 @@ class Lane:
             with self._changed:
                 self._queue.remove(work)
         elapsed = time.perf_counter() - started
+        work.spent += elapsed
         self._overtaken_seconds = 0 if work is oldest else self._overtaken_seconds + elapsed
         return True

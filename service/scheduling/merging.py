@@ -54,6 +54,7 @@ class Merger:
         self._scheduler = scheduler
         self._max_rows = scheduler.settings.merge_rows
         self._waiting: dict[Group, deque[_Member]] = {}  # Every group with a product in flight.
+        self._latest_seconds: dict[Group, float] = {}  # That product's estimate.
         self._products: set[asyncio.Task[Work]] = set()
 
     def group_of(self, request: Request, tensors: Tensors) -> Group | None:
@@ -69,6 +70,13 @@ class Merger:
         if (config := _shared_config(request.config)) is None:
             return None
         return Group(config, name_of(a.dtype), tuple(constants))
+
+    def wait(self, group: Group) -> float:
+        """The estimated seconds of those that wait in the group, whom no lane knows of yet."""
+        if not (waiting := self._waiting.get(group)):
+            return 0.0
+        full_products = len(waiting) * len(waiting[-1].rows) // self._max_rows
+        return full_products * self._latest_seconds[group]
 
     def join(self, group: Group, verdict: Verdict, tensors: Tensors) -> asyncio.Future[Share]:
         """Cancelling the future leaves the group, and affects nobody else."""
@@ -87,13 +95,14 @@ class Merger:
     def _launch(self, group: Group) -> None:
         waiting = self._waiting[group]
         if not (members := self._first_that_fit(waiting)):
-            del self._waiting[group]
+            del self._waiting[group], self._latest_seconds[group]
             return
         # Together they may pass a limit that each is within.
         while (verdict := self._judge(group, members)).violations:
             members = members[: len(members) // 2]
         for member in members:
             waiting.remove(member)
+        self._latest_seconds[group] = verdict.chosen[0].seconds
         product = asyncio.create_task(self._multiply(group, members, verdict))
         self._products.add(product)
         product.add_done_callback(partial(self._land, group, members, verdict))

@@ -56,7 +56,7 @@ class Staging:
             data = data[written:]
 
     def write_array(self, array: Array) -> None:
-        for values in _in_order(array):
+        for values in in_order(array):
             self.write(values.reshape(-1).view(np.uint8).data)
 
     def reorder(self, name: str, written_as: np.dtype[Any], fortran_order: bool) -> None:
@@ -79,7 +79,7 @@ def remove_if_dead(path: Path) -> bool:
     return False
 
 
-def _in_order(array: Array) -> Iterator[Array]:
+def in_order(array: Array) -> Iterator[Array]:
     """The values in C order and native byte order, without a copy of them all."""
     if array.flags.c_contiguous and array.dtype.isnative:
         yield array
@@ -87,7 +87,7 @@ def _in_order(array: Array) -> Iterator[Array]:
         yield np.ascontiguousarray(array, array.dtype.newbyteorder("="))
     elif step := REORDERED_VALUES // (array.size // len(array)):
         for start in range(0, len(array), step):
-            yield from _in_order(array[start : start + step])
+            yield from in_order(array[start : start + step])
     else:
         for row in array:
-            yield from _in_order(row)
+            yield from in_order(row)

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Container, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 from engines.ops.dtypes import Array, name_of
 from service.errors import HttpError
@@ -35,6 +36,10 @@ class Store:
         except HttpError as error:
             raise HttpError(error.code, error.message, field) from None
         raise _unknown(name, field)
+
+    def home(self, name: str) -> Path:
+        """The folder of a tensor's segments."""
+        return self._folder.home(name)
 
     def check_writable(self, name: str | None, field: str = "") -> None:
         if self.settings.read_only:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, Self, TypeVar
 
 from starlette.types import Receive, Scope
@@ -24,6 +24,7 @@ class Message(NamedTuple):
 
     document: bytes | None  # JSON text.
     attachments: Arrays
+    implied: Mapping[str, object] = {}  # Fields of the document that the protocol gives otherwise.
 
 
 async def parse_aside(size: int, parse: Callable[[], T]) -> T:

@@ -16,12 +16,11 @@ from engines.ops.request import Request, TensorSpec
 from engines.ops.rules import Violation, ranked
 from engines.tensors import Stored, Tensors
 from service.errors import invalid, show, unreadable
-from service.store.store import Store
 from service.wire import fields
 from service.wire.body import Message
 from service.wire.json import parse
 from service.wire.operands import TENSOR_FIELDS, Operands, operand_names
-from service.wire.sources import Sources
+from service.wire.sources import Lookup, Sources
 
 ModelT = TypeVar("ModelT", bound=Frozen)
 
@@ -72,6 +71,13 @@ class Reading:
             raise invalid("field.value", "", text)
         self.document: dict[str, Any] = document
         self.violations: list[Violation] = []
+        for name, value in message.implied.items():
+            if name in document:
+                text = (
+                    f"{name} is {show(value)} by the model or a parameter; leave it out of request"
+                )
+                self.violations.append(Violation("field.value", name, text))
+            document[name] = value
 
     def take(self, model: type[ModelT] | None) -> ModelT | None:
         """Take the fields of `model` out of the document."""
@@ -99,10 +105,10 @@ class Reading:
 
 
 def decode(
-    operation: type[Config], message: Message, store: Store, options: type[Frozen] | None = None
+    operation: type[Config], message: Message, lookup: Lookup, options: type[Frozen] | None = None
 ) -> Call:
     """`options` is a model of fields that the route takes besides the operation's."""
-    reading, sources = Reading(message, '{"a": …, "b": …}'), Sources(message.attachments, store)
+    reading, sources = Reading(message, '{"a": …, "b": …}'), Sources(message.attachments, lookup)
     chosen, store_as = reading.take(options), reading.take_store_as()
     if store_as is not None and operation is not Mul and reading.document.get("top_k"):
         reading.refuse_store_as(RANKED)

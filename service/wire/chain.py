@@ -15,11 +15,10 @@ from engines.ops.rules import Violation, one_of, ranked
 from engines.planner.choice import outputs_of
 from engines.tensors import Tensors
 from service.errors import HttpError, invalid, show
-from service.store.store import Store
 from service.wire import fields
 from service.wire.body import Message
 from service.wire.call import RANKED, Call, Reading, read_config, read_operation
-from service.wire.sources import Sources, StepOperand
+from service.wire.sources import Lookup, Sources, StepOperand
 
 MAX_STEPS = 64
 RESERVED_IDS = ("engine", "kernel", "merged")  # A JSON result has these beside its outputs.
@@ -51,8 +50,8 @@ class StepHead(Frozen):
 class _Steps(Sources):
     """Reads steps in order. Their results become sources for the later ones."""
 
-    def __init__(self, attachments: Arrays, store: Store) -> None:
-        super().__init__(attachments, store)
+    def __init__(self, attachments: Arrays, lookup: Lookup) -> None:
+        super().__init__(attachments, lookup)
         self.steps: list[Step] = []
         self.tensors: list[Tensors] = []
         self.results: dict[str, dict[str, Link]] = {}  # By id, and then by the reply's names.
@@ -127,7 +126,7 @@ def _result_specs(request: Request) -> tuple[TensorSpec, ...]:
     return tuple(outputs_of(request.config, out).values()) if out else ()
 
 
-def decode_chain(message: Message, store: Store, options: type[Frozen] | None = None) -> Call:
+def decode_chain(message: Message, lookup: Lookup, options: type[Frozen] | None = None) -> Call:
     reading = Reading(message, '{"steps": [{"id": "y", "op": "gemm", …}]}')
     chosen, store_as = reading.take(options), reading.take_store_as()
     documents, violations = reading.document.pop("steps", None), reading.violations
@@ -139,7 +138,7 @@ def decode_chain(message: Message, store: Store, options: type[Frozen] | None = 
     if not isinstance(documents, list) or not 1 <= len(documents) <= MAX_STEPS:
         raise InvalidRequestError(ranked([*violations, _not_steps(documents)]))
 
-    steps = _Steps(message.attachments, store)
+    steps = _Steps(message.attachments, lookup)
     for place, document in enumerate(documents):
         try:
             steps.read(place, document, config.engine)

@@ -93,7 +93,7 @@ def write_joined(shape: tuple[int, ...], parts: Sequence[Array]) -> Iterator[byt
         parts = [part[..., np.newaxis].view(np.float32) for part in parts]
     last = b""
     for place, part in enumerate(parts):
-        pieces = _write_nested(part)
+        pieces = write_nested(part)
         last = last[:-1] + b"," + next(pieces)[1:] if place else next(pieces)  # "][" becomes ",".
         for piece in pieces:
             yield last
@@ -106,7 +106,7 @@ def _weight(shape: tuple[int, ...]) -> int:
     return math.prod(extent or 1 for extent in shape)
 
 
-def _write_nested(array: Array) -> Iterator[bytes]:
+def write_nested(array: Array) -> Iterator[bytes]:
     if array.ndim == 0:
         yield _write(array.reshape(1))[1:-1]
     elif is_one_piece(array) or not len(array):
@@ -118,7 +118,7 @@ def _write_nested(array: Array) -> Iterator[bytes]:
     else:
         for index, part in enumerate(array):
             yield b"," if index else b"["
-            yield from _write_nested(part)
+            yield from write_nested(part)
         yield b"]"
 
 

@@ -7,6 +7,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engines.ops.request import Arrays
+from service.errors import json_response
 from service.wire import json, npy, safetensors
 
 JOINED_UP_TO_BYTES = 32 << 10  # Below this, a copy costs less than another write.
@@ -19,6 +20,13 @@ def result_headers(facts: Mapping[str, object], seconds: Mapping[str, float]) ->
     return headers
 
 
+def stored_reply(
+    description: Mapping[str, object], facts: Mapping[str, object], seconds: Mapping[str, float]
+) -> ASGIApp:
+    headers = {"location": f"/v1/tensors/{description['name']}", **result_headers(facts, seconds)}
+    return json_response(description, status_code=201, headers=headers)
+
+
 def result_reply(
     results: Arrays, media_type: str, facts: Mapping[str, object], seconds: Mapping[str, float]
 ) -> ASGIApp:
@@ -28,7 +36,7 @@ def result_reply(
     if media_type == json.MEDIA_TYPE:
         pieces = json.write_results(results, facts)
         if json.is_one_piece(*results.values()):
-            return _Reply(headers, b"".join(pieces))
+            return Reply(headers, b"".join(pieces))
         return StreamingResponse(pieces, headers=headers)  # Which writes them on another thread.
     if len(results) > 1:  # With the widest elements first, every tensor is aligned.
         results = dict(sorted(results.items(), key=lambda item: -item[1].itemsize))
@@ -38,13 +46,13 @@ def result_reply(
     else:
         header = safetensors.header(*[(name, x.dtype, x.shape) for name, x in results.items()])
     if sum([array.nbytes for array in arrays]) <= JOINED_UP_TO_BYTES:
-        return _Reply(headers, b"".join([header, *[array.tobytes() for array in arrays]]))
+        return Reply(headers, b"".join([header, *[array.tobytes() for array in arrays]]))
     # uvloop writes from a view without copying it. The empty last piece waits until the socket has
     # taken the data, so that the result counts against the memory budget for as long as it lives.
-    return _Reply(headers, header, *[x.reshape(-1).view(np.uint8).data for x in arrays], b"")
+    return Reply(headers, header, *[x.reshape(-1).view(np.uint8).data for x in arrays], b"")
 
 
-class _Reply:
+class Reply:
     def __init__(self, headers: Mapping[str, str], *pieces: bytes | memoryview) -> None:
         self._headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         self._headers.append((b"content-length", b"%d" % sum(map(len, pieces))))

@@ -5,6 +5,7 @@ The safetensors library copies every tensor and cannot give NumPy a bfloat16, so
 
 import math
 from functools import lru_cache
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,10 +14,11 @@ from pydantic import BaseModel, Field, ValidationError
 
 from engines import memory
 from engines.ops.dtypes import name_of
-from engines.ops.request import Shape
+from engines.ops.request import Arrays, Shape
 from service.errors import clip, show, unreadable
 from service.scheduling.budget import Reservation
 from service.store.elements import ELEMENTS, Spec
+from service.store.staging import in_order
 from service.wire import json
 from service.wire.body import Body, Message, parse_aside
 
@@ -68,6 +70,26 @@ async def read(body: Body, reservation: Reservation) -> Message:
         layout = _remembered_layout(text)
     else:
         layout = await parse_aside(len(text), lambda: _layout(text))
+    return _message(layout, data)
+
+
+def read_file(path: Path) -> Message:
+    """Its tensors are mapped, and outlive the file's name."""
+    file = np.asarray(np.memmap(path, np.uint8, "r")).data
+    data_start = PREFIX_BYTES + int.from_bytes(file[:PREFIX_BYTES], "little")
+    return _message(_layout(bytes(file[PREFIX_BYTES:data_start])), file[data_start:])
+
+
+def write_file(path: Path, tensors: Arrays) -> None:
+    """The widest elements go first, so that every tensor is aligned."""
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+    with path.open("wb") as file:
+        file.write(header(*[(name, tensors[name].dtype, tensors[name].shape) for name in names]))
+        for name in names:
+            file.writelines(x.reshape(-1).view(np.uint8).data for x in in_order(tensors[name]))
+
+
+def _message(layout: _Layout, data: memoryview) -> Message:
     if layout.data_bytes != len(data):
         raise unreadable(f"the header lists {layout.data_bytes} bytes, but {len(data)} follow it")
     try:

@@ -1,6 +1,6 @@
 """The tensors that a document names instead of spelling out: attached, stored, or a step's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
@@ -14,10 +14,12 @@ from engines.ops.request import Arrays
 from engines.ops.rules import Violation, one_of
 from engines.tensors import Stored
 from service.errors import MAX_VIOLATIONS, HttpError, clip, invalid, show
-from service.store.store import Store, Tensor
+from service.store.store import Tensor
 from service.wire import fields
 
 REMEMBERED_TEXT_LENGTH = 256
+
+Lookup = Callable[[str, str], Tensor]  # From a name, and the field that gave it.
 
 
 class AttachedOperand(Frozen):
@@ -42,9 +44,9 @@ class StepOperand(Frozen):
 class Sources:
     """Those of one call. The steps of a chain share them."""
 
-    def __init__(self, attachments: Arrays, store: Store) -> None:
+    def __init__(self, attachments: Arrays, lookup: Lookup) -> None:
         self.attachments = attachments
-        self._store = store
+        self._lookup = lookup
         self._used: set[str] = set()
         self._versions: dict[str, Tensor] = {}  # So that every step sees the same one.
 
@@ -66,7 +68,7 @@ class Sources:
         else:
             operand = fields.validate(StoredOperand, value, name)
         if (version := self._versions.get(operand.tensor)) is None:
-            version = self._versions[operand.tensor] = self._store.get(
+            version = self._versions[operand.tensor] = self._lookup(
                 operand.tensor, f"{name}.tensor"
             )
         if operand.etag is not None and operand.etag.strip('"') != version.etag.strip('"'):

@@ -1,6 +1,5 @@
 """Tensors on their way to disk. A binary body is held a block at a time, whatever its size."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 
@@ -159,15 +158,8 @@ class Upload:
         return block
 
     async def _receive(self, size: int) -> None:
-        """The time limit is for each block, so that a large upload may take as long as it needs."""
-        seconds = self._settings.body_timeout_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                while len(self._ahead) < size and (chunk := await self._body.read()):
-                    self._ahead += chunk
-        except TimeoutError:
-            message = f"the body's next {size} bytes did not arrive within {seconds:g} seconds"
-            raise HttpError("body.timeout", message) from None
+        while len(self._ahead) < size and (chunk := await self._body.read()):
+            self._ahead += chunk
 
 
 @asynccontextmanager

@@ -17,7 +17,7 @@ def test_the_export_list():
     public = {name for name in vars(gemm_client) if not name.startswith("_")}
     assert public == set(gemm_client.__all__)
     assert public == {
-        *("Client", "AsyncClient", "Spec", "Step", "Tensor", "TensorInfo", "Appended"),
+        *("Client", "AsyncClient", "Spec", "Step", "Tensor", "TensorInfo", "Appended", "Job"),
         *("Result", "Validation", "Violation", "Estimate", "Benchmark", "Engine"),
         *("GemmError", "UnreachableError", "UnexpectedReplyError", "ServiceError"),
         *("InvalidRequestError", "AccessError", "BusyError", "DeadlineError"),

@@ -46,7 +46,7 @@ def url(tmp_path_factory):
         "OCL_ICD_VENDORS": shadow,
         "PYTHONPATH": shadow,
     }
-    with serve("--max-memory-bytes", "6MB", "--body-timeout-seconds", "3", env=env) as address:
+    with serve("--max-memory-bytes", "6MB", "--stall-seconds", "3", env=env) as address:
         yield address
 
 

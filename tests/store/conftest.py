@@ -12,7 +12,7 @@ def folder(tmp_path_factory):
 def http(folder):
     """Its limits on bodies and memory are below the size of some uploads."""
     limits = "--max-body-bytes", "1MB", "--max-memory-bytes", "20MB", "--max-upload-bytes", "1GB"
-    with storing(folder, *limits, "--body-timeout-seconds", "2") as client:
+    with storing(folder, *limits, "--stall-seconds", "2") as client:
         yield client
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Exit, Option, Typer
 
-from gemm_client._command import files, running, tensors, views
+from gemm_client._command import files, jobs, running, tensors, views
 from gemm_client._command.flags import AsJson, OperationFlags, Url, with_operation_flags
 from gemm_client._command.load import load
 from gemm_client._command.progress import connect
@@ -87,6 +87,9 @@ app.command("import")(tensors.import_checkpoint)
 app.command()(tensors.ls)
 app.command()(tensors.get)
 app.command()(tensors.rm)
+app.command()(jobs.jobs)
+app.command()(jobs.wait)
+app.command()(jobs.cancel)
 app.command()(load)
 
 

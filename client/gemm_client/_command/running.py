@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
+from gemm_client._client import Client
 from gemm_client._command import files, views
 from gemm_client._command.flags import (
     AsJson,
@@ -20,10 +21,12 @@ from gemm_client._command.terminal import notes, print_json
 from gemm_client._documents import describe
 from gemm_client._operands import Step
 from gemm_client._options import OPERANDS
-from gemm_client._replies import Result
+from gemm_client._replies import Job, Result
 from gemm_client._text import duration
 
 Operand = Annotated[str, Argument(help="A .npy or .safetensors file, or @NAME of a stored tensor.")]
+AsJob = Annotated[bool, Option("--job", help="Run it as a job, and show its progress.")]
+Detach = Annotated[bool, Option("--detach", help="Run it as a job, and only print its id.")]
 
 
 @with_operation_flags
@@ -32,15 +35,17 @@ def run(
     b: Operand,
     flags: OperationFlags,
     output: Output = None,
+    job: AsJob = False,
+    detach: Detach = False,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """Run an operation, and print, save or store its result."""
     arguments = flags.arguments(a, b, files.read_operand)
-    _check_destination(arguments, output, as_json)
+    check_destination(arguments, output, as_json, detach)
     with connect(url) as client:
-        result = client.run(flags.operation, **arguments)
-    _deliver(result, output, as_json)
+        reply = (client.submit if job or detach else client.run)(flags.operation, **arguments)
+    _conclude(reply, detach, url, output, as_json)
 
 
 def chain(
@@ -50,6 +55,8 @@ def chain(
     ] = None,
     store_as: StoreAs = None,
     output: Output = None,
+    job: AsJob = False,
+    detach: Detach = False,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
@@ -57,15 +64,36 @@ def chain(
     operands = dict(map(_attachment, attached or ()))
     with files.blaming(document):
         match json.loads(document.read_bytes()):
-            case {"steps": list(given), **options}:
+            case {"steps": list(given), **others}:
                 steps = [_step(each, operands) for each in given]
             case _:
                 raise ValueError('not a chain; write {"steps": [{"id": "y", "op": "gemm", …}]}')
+    options: dict[str, Any] = {str(name): value for name, value in others.items()}
     options |= {"store_as": store_as} if store_as is not None else {}
-    _check_destination(options, output, as_json)
+    check_destination(options, output, as_json, detach)
     with connect(url) as client:
-        result = client.chain(*steps, **options)
-    _deliver(result, output, as_json)
+        reply = (client.submit_chain if job or detach else client.chain)(*steps, **options)
+    _conclude(reply, detach, url, output, as_json)
+
+
+def wait_for(job: str, url: str | None) -> Result:
+    with Client(url) as client:  # Without the bars of transfers, as it shows its own.
+        client.job(job)  # A server that is not there is said at once.
+        return client.wait(job)
+
+
+def _conclude(
+    reply: Result | Job, detach: bool, url: str | None, output: Path | None, as_json: bool
+) -> None:
+    if isinstance(reply, Result):
+        deliver(reply, output, as_json)
+    elif not detach:
+        notes.print(f"If this is interrupted, go on with: gemm wait {reply['id']}")
+        deliver(wait_for(reply["id"], url), output, as_json)
+    elif as_json:
+        print_json(reply)
+    else:
+        print(reply["id"])
 
 
 def _attachment(text: str) -> tuple[str, object]:
@@ -91,19 +119,23 @@ def _step(fields: Any, operands: dict[str, object]) -> Step:
     return Step(**implied | fields)  # The server says what is missing.
 
 
-def _check_destination(options: dict[str, Any], output: Path | None, as_json: bool) -> None:
+def check_destination(
+    options: dict[str, Any], output: Path | None, as_json: bool, detach: bool = False
+) -> None:
     is_stored = options.get("store_as") is not None
+    if output and detach:
+        raise files.UsageError("--detach leaves the result on the server; give -o to gemm wait")
     if output and is_stored:
         raise files.UsageError("a stored result stays on the server; fetch it with gemm get")
     if output:
         files.check_output(
             output, (".safetensors",) if options.get("top_k") else files.ARRAY_SUFFIXES
         )
-    elif as_json and not is_stored:
+    elif as_json and not (is_stored or detach):
         raise files.UsageError("--json describes the result, so give its values a file with -o")
 
 
-def _deliver(result: Result, output: Path | None, as_json: bool) -> None:
+def deliver(result: Result, output: Path | None, as_json: bool) -> None:
     outputs = result.outputs
     if output:
         files.write_arrays(output, outputs)

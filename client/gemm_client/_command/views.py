@@ -61,8 +61,8 @@ def engines(reply: Sequence[Engine]) -> None:
         ("Engine", "Device", "Kernels"),
         (
             (each["name"], each["device"] or "", ", ".join(each["kernels"]))
-            if each["available"]
-            else (each["name"], f"unavailable: {each['reason']}", "")
+            if each["available"] and not each["fault"]
+            else (each["name"], f"unavailable: {each['reason'] or each['fault']}", "")
             for each in reply
         ),
     )

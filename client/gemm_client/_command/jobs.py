@@ -1,0 +1,35 @@
+"""`gemm jobs`, `wait` and `cancel`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from gemm_client._command import running
+from gemm_client._command.flags import AsJson, Output, Url
+from gemm_client._command.progress import connect
+from gemm_client._command.terminal import print_json, print_table
+
+JobId = Annotated[str, Argument(help="As `run --detach` or `jobs` prints it.")]
+
+
+def jobs(url: Url = None, as_json: AsJson = False) -> None:
+    """List the newest jobs."""
+    with connect(url) as client:
+        found = client.jobs()
+    if as_json:
+        print_json({"jobs": found})
+    else:
+        rows = ((x["id"], x["op"], x["state"], f"{x['progress']:.0%}") for x in found)
+        print_table(("Id", "Operation", "State", "Progress"), rows, numeric=(3,))
+
+
+def wait(job: JobId, output: Output = None, url: Url = None, as_json: AsJson = False) -> None:
+    """Wait for a job, and print or save its result."""
+    running.check_destination({}, output, as_json)
+    running.deliver(running.wait_for(job, url), output, as_json)
+
+
+def cancel(job: JobId, url: Url = None) -> None:
+    """Cancel a job, or forget one that has ended."""
+    with connect(url) as client:
+        client.cancel(job)

@@ -1,0 +1,70 @@
+// Calls the server. Paths are relative, so that the console also works under a proxy's prefix.
+
+import { askForKey } from "./dialogs.js";
+
+const KEY = "gemm.key";
+const UNREACHABLE = "The server did not answer. Is it still running?";
+
+/** What the server, or the console on its behalf, refuses. */
+export class Problem extends Error {
+  constructor(violations) {
+    super(violations[0].message);
+    this.violations = violations;
+  }
+}
+
+export const refusal = (field, message) => new Problem([{ field, message }]);
+export const violationsOf = (error) => error.violations ?? [{ field: "", message: error.message }];
+export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+
+export const get = async (path) => (await send("GET", path)).json();
+
+export async function post(path, document) {
+  return (await send("POST", path, { body: JSON.stringify(document) })).json();
+}
+
+let asking = null; // Calls that are refused together share one question.
+
+export async function send(method, path, options = {}) {
+  for (;;) {
+    const key = sessionStorage.getItem(KEY);
+    const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+    const reply = await (options.onProgress ? upload : request)(method, path, headers, options);
+    if (reply.ok) return reply;
+    if (reply.status !== 401) throw await problemIn(reply);
+    if (key !== sessionStorage.getItem(KEY)) continue;
+    asking ??= askForKey(key !== null).finally(() => (asking = null));
+    const given = await asking;
+    if (given === null) throw refusal("", "This server needs its API key.");
+    // A header holds bytes, one to a character.
+    sessionStorage.setItem(KEY, String.fromCharCode(...new TextEncoder().encode(given)));
+  }
+}
+
+async function request(method, path, headers, { body }) {
+  try {
+    return await fetch(path, { method, headers, body });
+  } catch {
+    throw refusal("", UNREACHABLE);
+  }
+}
+
+/** `fetch` cannot tell how much of a body has gone. */
+function upload(method, path, headers, { body, onProgress, signal }) {
+  return new Promise((resolve, reject) => {
+    const call = new XMLHttpRequest();
+    call.open(method, path);
+    for (const header of Object.entries(headers)) call.setRequestHeader(...header);
+    call.upload.onprogress = ({ loaded, total }) => onProgress(total ? loaded / total : 1);
+    call.onload = () => resolve(new Response(call.response || null, { status: call.status }));
+    call.onerror = () => reject(refusal("", UNREACHABLE));
+    call.onabort = () => reject(refusal("", "Cancelled."));
+    signal.onabort = () => call.abort();
+    call.send(body);
+  });
+}
+
+async function problemIn(reply) {
+  const violations = (await reply.json().catch(() => null))?.violations;
+  return violations ? new Problem(violations) : refusal("", `The server answered ${reply.status}.`);
+}

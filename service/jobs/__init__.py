@@ -1,0 +1,1 @@
+"""Operations that are saved, and run after their request has been answered."""

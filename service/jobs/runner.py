@@ -1,0 +1,132 @@
+"""Runs the folder's open jobs, one at a time and the oldest first."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+
+from engines.errors import DeadlineError
+from engines.ops.request import Arrays
+from service.errors import HttpError, problem
+from service.execution import Executor
+from service.jobs.folder import JobFolder
+from service.jobs.record import Job, Record, new_id
+from service.logs import request_id
+from service.metrics import Metrics
+from service.scheduling.budget import Reservation
+from service.scheduling.scheduler import Work
+from service.store.store import Tensor
+from service.wire.body import Message
+from service.wire.decoders import DECODERS
+
+TICK_SECONDS = 0.25  # Between reports of progress, which also notice a cancellation.
+SCAN_SECONDS = 2  # Between looks for jobs that another server took in, or left behind.
+MAX_CRASHES = 5  # A job that kills its server must not keep it down.
+
+log = logging.getLogger(__name__)
+
+
+class _Attempt:
+    """Stands in for the caller."""
+
+    def __init__(self, reservation: Reservation) -> None:
+        self.reservation, self.deadline = reservation, math.inf
+        self.work: Work | None = None
+
+    def watcher(self, work: Work) -> None:
+        self.work = work
+
+    @asynccontextmanager
+    async def while_wanted(self) -> AsyncIterator[None]:
+        yield  # Its task is cancelled instead.
+
+
+class Jobs:
+    def __init__(self, executor: Executor, metrics: Metrics) -> None:
+        self.folder = JobFolder(executor.store)
+        self.store, self.settings = executor.store, executor.scheduler.settings
+        self._executor, self._metrics = executor, metrics
+        self._added = asyncio.Event()
+        self._saving = 0
+        metrics.open_jobs.set_function(lambda: len(self.folder.open_ids()))
+
+    async def add(
+        self, op: str, request_type: str, message: Message, tensors: Iterable[Tensor]
+    ) -> Job:
+        """Return once the job is safe on disk."""
+        record = Record(job=Job(id=new_id(), op=op), request_type=request_type)
+        self._saving += 1
+        try:
+            others = self._saving - 1 + len(await asyncio.to_thread(self.folder.open_ids))
+            if others >= (limit := self.settings.max_jobs):
+                text = f"{others} jobs are open, and the limit is {limit}; try again"
+                wait = sum(lane.wait() for lane in self._executor.scheduler.lanes.values())
+                raise HttpError("server.busy", text, wait=wait)
+            await asyncio.to_thread(self.folder.add, record, message, tensors)
+        finally:
+            self._saving -= 1
+        self._added.set()
+        return record.job
+
+    async def serve(self) -> None:
+        await self._executor.scheduler.ready.wait()
+        while not self.settings.read_only:
+            self._added.clear()
+            for job in await asyncio.to_thread(self.folder.open_ids):
+                request_id.set(job)
+                # One that cannot be read, or whose end finds no room, stays open.
+                with suppress(HttpError, OSError), self.folder.claim(job) as crashes:
+                    if crashes is not None:
+                        await self._see_through(self.folder.read(job), crashes)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._added.wait(), SCAN_SECONDS)
+
+    async def _see_through(self, record: Record, crashes: int) -> None:
+        with Reservation(self._executor.scheduler.budget) as reservation:
+            try:
+                if crashes >= MAX_CRASHES:
+                    raise HttpError("job.crashed", f"{crashes} servers died while they ran the job")
+                ended, results = await self._supervise(record, _Attempt(reservation))
+                await asyncio.to_thread(self.folder.end, ended, results)
+            except Exception as error:
+                ended = record.now("failed", error=problem(error).content)
+                await asyncio.to_thread(self.folder.end, ended)
+        self._metrics.ended_jobs.labels(ended.job.state).inc()
+        log.debug("The job is %s", ended.job.state)
+
+    async def _supervise(self, record: Record, attempt: _Attempt) -> tuple[Record, Arrays | None]:
+        job, task = record.job.id, asyncio.create_task(self._compute(record, attempt))
+        try:
+            while not (await asyncio.wait([task], timeout=TICK_SECONDS))[0]:
+                if not self.folder.is_open(job):
+                    return record.now("cancelled"), None
+                if time.perf_counter() > attempt.deadline:
+                    raise DeadlineError("timeout_ms passed before the result was complete")
+                progress = attempt.work.progress if attempt.work else 0
+                await asyncio.to_thread(self.folder.report, job, progress)
+        finally:
+            task.cancel()
+        return task.result()
+
+    async def _compute(self, record: Record, attempt: _Attempt) -> tuple[Record, Arrays | None]:
+        job, executor = record.job, self._executor
+        message, snapshot = await asyncio.to_thread(self.folder.request, job.id)
+        call = await asyncio.to_thread(DECODERS[job.op], message, snapshot.get, None)
+        created = time.perf_counter() - (time.time() - job.created.timestamp())
+        attempt.deadline = created + (call.timeout_ms or math.inf) / 1000
+        while True:
+            try:
+                outcome = await executor.run(call, await executor.accept(call, attempt), attempt)
+                break
+            except HttpError as error:
+                if error.code != "server.full":
+                    raise
+            attempt.reservation.release()
+            await asyncio.sleep(TICK_SECONDS)
+        stored = outcome.stored and outcome.stored.describe()
+        seconds = outcome.phases(0, time.perf_counter() - created)
+        ending = {"facts": outcome.facts, "seconds": seconds, "stored": stored}
+        done = record.now("done", progress=1).model_copy(update=ending)
+        return done, None if stored else outcome.results

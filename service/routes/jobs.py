@@ -1,0 +1,105 @@
+"""The routes of jobs, and how an operation's request becomes one."""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from engines.ops.configs import Frozen
+from engines.ops.dtypes import name_of
+from service.errors import HttpError, json_response
+from service.jobs.record import Job
+from service.jobs.runner import Jobs
+from service.routes.exchange import Exchange
+from service.store.elements import ELEMENTS
+from service.store.store import Tensor
+from service.wire.forms import reply_form
+from service.wire.reply import result_reply, stored_reply
+
+PATH = "/v1/jobs"
+MAX_LISTED = 100
+
+_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
+
+
+class JobList(Frozen):
+    jobs: list[Job] = Field(description=f"The newest {MAX_LISTED}, the newest first.")
+
+
+def prefers_async(scope: Scope) -> bool:
+    return any(name == b"prefer" and _ASYNC.search(value) for name, value in scope["headers"])
+
+
+async def submit(jobs: Jobs, op: str, exchange: Exchange) -> ASGIApp:
+    store, versions = exchange.executor.store, list[Tensor]()
+
+    def lookup(name: str, field: str) -> Tensor:
+        versions.append(version := store.get(name, field))
+        return version
+
+    store.check_writable(None, "Prefer")
+    message = await exchange.read_message()
+    verdict = await exchange.executor.accept(
+        await exchange.decode(op, message, lookup=lookup), exchange
+    )
+    exchange.reservation.check(verdict.memory_bytes, "the result and scratch")
+    for name, array in message.attachments.items():  # A `c` that is never read may be anything.
+        if name_of(array.dtype) not in ELEMENTS:
+            raise HttpError("tensor.dtype", f"a job cannot keep {array.dtype.name}", name)
+    job = await jobs.add(op, exchange.form.media_type, message, versions)
+    headers = {"Location": f"{PATH}/{job.id}", "Preference-Applied": "respond-async"}
+    return json_response(job.model_dump(mode="json"), status_code=202, headers=headers)
+
+
+def router(jobs: Jobs) -> APIRouter:
+    routes = APIRouter(prefix=PATH, tags=["jobs"], generate_unique_id_function=lambda x: x.name)
+    folder = jobs.folder
+
+    @routes.get("", summary="List the newest jobs")
+    def list_jobs() -> JobList:
+        found = []
+        for job in reversed(folder.ids()[-MAX_LISTED:]):
+            with suppress(HttpError):
+                found.append(folder.read(job).job)
+        return JobList(jobs=found)
+
+    @routes.get("/{id}", summary="Read a job's state")
+    def get_job(id: str) -> Job:
+        return folder.read(id).job
+
+    @routes.delete("/{id}", summary="Cancel a job, or forget one that has ended", status_code=204)
+    def delete_job(id: str) -> None:
+        jobs.store.check_writable(None)
+        if not (folder.cancel(id) or folder.forget(id)):
+            folder.read(id)  # Which says that there is none.
+
+    @routes.get("/{id}/result", summary="The reply that the operation would have given at once")
+    async def get_result(id: str, request: Request) -> Response:
+        record = await asyncio.to_thread(folder.read, id)
+        if (job := record.job).state != "done":
+            detail = f": {job.error['detail']}" if job.error else ""
+            raise HttpError("job.not_done", f"the job is {job.state}, so it has no result{detail}")
+        if record.stored:
+            return _Passed(stored_reply(record.stored, record.facts, record.seconds))
+        results = await asyncio.to_thread(folder.results, id)
+        accept = request.headers.get("Accept", "").encode("latin-1")
+        dtypes = [name_of(array.dtype) for array in results.values()]
+        media_type = reply_form(accept, record.request_type, *dtypes)
+        return _Passed(result_reply(results, media_type, record.facts, record.seconds))
+
+    return routes
+
+
+class _Passed(Response):
+    """FastAPI sends only its own kind of reply as it is."""
+
+    def __init__(self, reply: ASGIApp) -> None:
+        super().__init__()
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._reply(scope, receive, send)

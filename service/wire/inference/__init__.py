@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, with its binary tensor extension."""

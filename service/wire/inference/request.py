@@ -1,0 +1,150 @@
+"""An inference request: JSON, and then the bytes of its binary inputs in their order."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, StrictBool
+
+from engines import memory
+from engines.ops.configs import Frozen
+from engines.ops.dtypes import DTYPES, Array
+from service.errors import clip, invalid, show, unreadable
+from service.scheduling.budget import Reservation
+from service.wire import coding, fields, json, lists
+from service.wire.body import Body, Message, parse_aside
+
+LENGTH_HEADER = b"inference-header-content-length"
+REMEMBERED_HEAD_BYTES = 2048
+MAX_TENSORS = 64
+
+DATATYPES = {
+    "FP64": "float64", "FP32": "float32", "FP16": "float16", "BF16": "bfloat16", "UINT8": "uint8",
+    "INT8": "int8", "INT16": "int16", "INT32": "int32", "INT64": "int64",
+}  # fmt: skip
+DATATYPE_OF = {dtype: name for name, dtype in DATATYPES.items()}
+
+Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+
+
+class InputParameters(Frozen):
+    binary_data_size: Count | None = None
+
+
+class Input(Frozen):
+    name: str
+    datatype: Literal[tuple(DATATYPES)]  # type: ignore[valid-type]
+    shape: tuple[Count, ...] = Field(max_length=64, fail_fast=True)
+    parameters: InputParameters = InputParameters()
+    data: Any = None
+
+
+class OutputParameters(Frozen):
+    binary_data: StrictBool | None = None
+
+
+class Output(Frozen):
+    name: str
+    parameters: OutputParameters = OutputParameters()
+
+
+class Parameters(Frozen):
+    request: str | None = None
+    """The operation's document, as JSON text."""
+    timeout: Count = 0
+    """In microseconds. 0 is none."""
+    binary_data_output: StrictBool = False
+
+
+class Head(Frozen):
+    id: str | None = Field(default=None, max_length=1024)
+    parameters: Parameters = Parameters()
+    inputs: tuple[Input, ...] = Field(max_length=MAX_TENSORS, fail_fast=True)
+    outputs: tuple[Output, ...] = Field(default=(), max_length=MAX_TENSORS, fail_fast=True)
+
+
+class Inference(NamedTuple):
+    head: Head
+    message: Message
+
+
+async def read(
+    body: Body, headers: Mapping[bytes, bytes], limit: int, reservation: Reservation
+) -> Inference:
+    """`limit` is on the inflated size."""
+    length = _head_length(headers.get(LENGTH_HEADER))
+    if (encoding := headers.get(b"content-encoding", b"identity").lower()) == b"identity":
+        shift = -(length or 0) % memory.ALIGNMENT  # Puts the first tensor on a cache line.
+        await body.read_into(whole := memory.empty((shift + body.size,)).data[shift:])
+    else:
+        whole = await coding.inflate(body, encoding, limit, reservation)
+    if (length := length or len(whole)) > len(whole):
+        message = (
+            f"Inference-Header-Content-Length is {length}, but the body has {len(whole)} bytes"
+        )
+        raise unreadable(message)
+    reservation.add(length * json.EXPANSION, "the parsed JSON (binary tensors need less)")
+    return await parse_aside(length, lambda: parse(bytes(whole[:length]), whole[length:]))
+
+
+def parse(text: bytes, data: memoryview) -> Inference:
+    head = (_remembered_head if len(text) <= REMEMBERED_HEAD_BYTES else _head)(text)
+    tensors: dict[str, Array] = {}
+    for each in head.inputs:
+        name, dtype, size = (
+            clip(each.name),
+            DATATYPES[each.datatype],
+            each.parameters.binary_data_size,
+        )
+        if each.name in tensors:
+            raise invalid("field.value", name, f"two inputs are named {name}; send each once")
+        if (size is None) == (each.data is None):
+            raise invalid("field.value", name, f"{name} needs either data or binary_data_size")
+        if size is None:
+            tensors[each.name] = lists.to_array(each.data, dtype, name, each.shape)
+        else:
+            tensors[each.name], data = _view(each, size, data), data[size:]
+    if data:
+        raise unreadable(f"{len(data)} bytes follow the last input; check binary_data_size")
+    request, timeout = head.parameters.request, head.parameters.timeout
+    document = None if request is None else request.encode(errors="surrogatepass")
+    implied = {"timeout_ms": timeout / 1000} if timeout else {}
+    return Inference(head, Message(document, tensors, implied))
+
+
+def _head_length(header: bytes | None) -> int | None:
+    if header is None:
+        return None
+    if not (header.isdigit() and len(header) < 20 and int(header)):
+        seen = show(header.decode("latin-1"))
+        message = f"Inference-Header-Content-Length is {seen}; it must be the length of the JSON"
+        raise unreadable(message)
+    return int(header)
+
+
+def _head(text: bytes) -> Head:
+    given = json.parse(text, "the request")
+    if not isinstance(given, dict):
+        raise invalid(
+            "field.value", "", f"the request is {show(given)}; send an object with inputs"
+        )
+    return fields.validate(Head, given)
+
+
+_remembered_head = lru_cache(256)(_head)
+
+
+def _view(given: Input, size: int, data: memoryview) -> Array:
+    name, dtype = clip(given.name), DTYPES[DATATYPES[given.datatype]]
+    if not size == (needed := math.prod(given.shape) * dtype.size) <= len(data):
+        message = (
+            f"{name} is {given.datatype} {list(given.shape)}, with binary_data_size {size}; "
+            f"that shape takes {needed} bytes, and {len(data)} are left"
+        )
+        raise unreadable(message, name)
+    try:
+        return np.ndarray(given.shape, dtype.numpy, data[:size])
+    except (ValueError, TypeError) as error:
+        raise unreadable(f"{name} cannot have the shape {list(given.shape)}: {error}") from None
