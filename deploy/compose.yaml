@@ -1,5 +1,6 @@
 # docker compose --file deploy/compose.yaml up             on the CPU
 # docker compose --file deploy/compose.yaml up gemm-gpu    with NVIDIA GPUs
+# docker compose --file deploy/compose.yaml up gemm grafana    with Prometheus and Grafana
 name: gemm
 
 x-server: &server
@@ -24,6 +25,9 @@ services:
   gemm-gpu:
     <<: *server
     profiles: [gpu]
+    networks:
+      default:
+        aliases: [gemm] # For Prometheus.
     deploy:
       resources:
         reservations:
@@ -31,6 +35,32 @@ services:
             - driver: nvidia
               count: all
               capabilities: [gpu]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+    secrets:
+      - { source: api-key, target: /etc/prometheus/api-key }
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    depends_on: [prometheus]
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./monitoring/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/gemm.yaml:ro
+      - ./monitoring/grafana-provider.yaml:/etc/grafana/provisioning/dashboards/gemm.yaml:ro
+      - ./monitoring/dashboard.json:/dashboards/gemm.json:ro
+    restart: unless-stopped
+
+secrets:
+  api-key:
+    environment: GEMM_API_KEY
 
 volumes:
   data:

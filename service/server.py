@@ -45,12 +45,16 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         addresses = [each.getsockname()[0] for server in self.servers for each in server.sockets]
-        if not (self._has_key or all(ipaddress.ip_address(x).is_loopback for x in addresses)):
-            log.warning("Anyone who can reach %s may use this server; set GEMM_API_KEY", addresses)
+        warn_if_exposed(addresses, self._has_key)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._stopping.set()
         await super().shutdown(sockets)
+
+
+def warn_if_exposed(addresses: list[str], has_key: bool) -> None:
+    if not (has_key or all(ipaddress.ip_address(each).is_loopback for each in addresses)):
+        log.warning("Anyone who can reach %s may use this server; set GEMM_API_KEY", addresses)
 
 
 def run(settings: Settings) -> None:

@@ -107,3 +107,4 @@ class Engine(TypedDict):
     kernels: list[str]
     dropped: dict[str, str]
     rates: dict[str, float]
+    shelf: dict[str, int] | None

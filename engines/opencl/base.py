@@ -171,7 +171,8 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
     def _upload_share(self, problem: ProblemT, name: str) -> float:
         """Nothing of what is on the device already, and little of what will stay there."""
         spec = problem.request.operands.get(name)
-        if spec is None or self.engine.result_form in spec.forms:
+        # A `c` that is never read may have any dtype.
+        if spec is None or spec.dtype not in DTYPES or self.engine.result_form in spec.forms:
             return 0.0
         return 1 / AMORTISED_OVER if spec.stored and spec.nbytes <= self.engine.shelf.limit else 1.0
 

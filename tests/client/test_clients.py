@@ -138,7 +138,8 @@ def test_a_misspelt_option_is_refused(client):
 def test_replies_have_the_fields_that_their_types_promise(client):
     a, b = Spec(ml_dtypes.bfloat16, (9, 16)), Spec("bfloat16", np.array([16, 4]))
     out = {"dtype": "bfloat16", "shape": [9, 4]}
-    assert client.validate("gemm", a, b) == {"valid": True, "violations": [], "out": out}
+    verdict = {"valid": True, "violations": [], "out": out, "outputs": {"out": out}}
+    assert client.validate("gemm", a, b) == verdict
     for reply, kind in [
         (client.estimate("gemm", a, b), gemm_client.Estimate),
         (client.estimate("gemm", a, b)["chosen"], Plan),

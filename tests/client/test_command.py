@@ -111,3 +111,13 @@ def test_a_mistake_gets_one_line(gemm, url, line, status, text):
 def test_a_servers_text_stays_text(gemm):
     with mock(lambda _: problem(500)) as url:
         assert gemm("engines", url=url, status=3).stderr == "gemm: [bold]not now\n"
+
+
+def test_jobs(gemm):
+    assert gemm("run a.npy b.npy --job").stdout == f"{A @ B}\n"
+    job = gemm("run a.npy b.npy --detach").stdout.strip()
+    assert "━" in gemm(f"wait {job} -o out.npy", TTY_COMPATIBLE="1", TERM="xterm").stderr
+    np.testing.assert_array_equal(np.load("out.npy"), A @ B)
+    assert job in gemm("jobs").stdout
+    gemm(f"cancel {job}")
+    assert "no job" in gemm(f"wait {job}", status=1).stderr

@@ -92,7 +92,7 @@ def test_a_busy_server_is_asked_again_when_it_says(square):
         (problem(503, retry_after="3600"), BusyError, "not now"),
         (problem(503), BusyError, "not now"),
         (problem(504, retry_after="0"), DeadlineError, "not now"),
-        (problem(507), ServiceError, "not now"),
+        (problem(500), ServiceError, "not now"),
         ((502, {}, b"<h1>Bad Gateway</h1>"), ServiceError, "502"),
         ((200, {}, b"<h1>Welcome</h1>"), UnexpectedReplyError, "check the URL"),
         ((200, RESULT_HEADERS, b"junk"), UnexpectedReplyError, "check the URL"),

@@ -47,7 +47,15 @@ def test_the_gpu_profile_differs_only_by_its_devices():
     services = compose("--profile=gpu")["services"]
     [devices] = services["gemm-gpu"].pop("deploy")["resources"]["reservations"]["devices"]
     assert devices["driver"] == "nvidia"
-    assert services["gemm-gpu"] == {**services["gemm"], "profiles": ["gpu"]}
+    alias = {"default": {"aliases": ["gemm"]}}
+    assert services["gemm-gpu"] == {**services["gemm"], "profiles": ["gpu"], "networks": alias}
+
+
+def test_the_monitoring_profile_stays_on_loopback_and_mounts_real_files():
+    services = compose("--profile=monitoring")["services"]
+    for each in (services["prometheus"], services["grafana"]):
+        assert each["ports"][0]["host_ip"] == "127.0.0.1"
+        assert all(Path(volume["source"]).is_file() for volume in each["volumes"])
 
 
 @pytest.mark.parametrize(("name", "gpus"), [("base", None), ("gpu", 1)])

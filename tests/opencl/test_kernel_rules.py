@@ -78,7 +78,7 @@ def test_an_image_of_another_dtype_breaks_two_rules(engine):
 
 def test_every_rule_of_kernels_has_a_case():
     codes = {code for code, rule in RULES.items() if rule.scope != "request"}
-    assert codes == {each.id for each in CASES} | {"image.dtype"}
+    assert codes == {each.id for each in CASES} | {"image.dtype", "b.in_place"}  # The CPU has that.
 
 
 def test_requests_at_the_edge_of_a_rule_are_valid(engine):

@@ -48,7 +48,7 @@ def test_what_the_schema_refuses_the_server_refuses(http, openapi):
 
 
 def test_the_page_loads_everything_from_the_server(http, url):
-    page = http.get("/", follow_redirects=True)
+    page = http.get("/docs")
     links = re.findall(r"""(?:src=|href=|url: )["']([^"']+)""", page.text)
     assert len(links) >= 3
     for link in links:
@@ -66,6 +66,7 @@ def test_every_setting_is_documented():
 
 
 def test_every_field_is_documented(openapi):
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    pages = [(ROOT / f"docs/{name}.md").read_text() for name in ("api", "tensors", "jobs")]
+    words = set(re.findall(r"\w+", " ".join(pages)))
     schemas = openapi["components"]["schemas"].values()
     assert {name for schema in schemas for name in schema.get("properties", ())} - words == set()

@@ -114,7 +114,7 @@ def test_cancelled_work_stops_at_its_next_step():
     in_lane(scenario)
 
 
-def test_a_failed_device_costs_one_request_a_503():
+def test_a_lane_outlives_failed_work():
     def failing():
         yield
         raise DeviceError("out of resources")

@@ -32,6 +32,8 @@ spec:
                 secretKeyRef:
                   name: gemm
                   key: api-key
+            - name: GEMM_STOP_NOTICE_SECONDS # For the Service to take the pod off its list.
+              value: "5"
             - name: GEMM_THREADS
               valueFrom:
                 resourceFieldRef:

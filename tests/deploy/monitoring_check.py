@@ -1,0 +1,58 @@
+"""The metrics, the alerts and the dashboard, as promtool reads them: `make test-monitoring`."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import httpx
+import pytest
+import yaml
+
+from tests.jobs.support import finished, submit
+from tests.server import ROOT, serve
+
+FOLDER = ROOT / "deploy" / "monitoring"
+PANELS = json.loads((FOLDER / "dashboard.json").read_text())["panels"]
+QUERIES = [x["expr"].replace("$__rate_interval", "1m") for each in PANELS for x in each["targets"]]
+[ALERTS] = yaml.safe_load((FOLDER / "alerts.yaml").read_text())["groups"]
+
+
+@pytest.fixture(scope="module")
+def metrics():
+    with serve() as url, httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+        finished(http, submit(http, json={"a": [2], "b": [3]}))
+        http.post("/v1/gemm", json={"a": [2], "b": [3]})
+        return http.get("/metrics").text
+
+
+def promtool(*arguments, **options):
+    subprocess.run(["promtool", *arguments], check=True, text=True, **options)
+
+
+def test_the_metrics_are_well_formed(metrics):
+    promtool("check", "metrics", input=metrics)
+
+
+def test_the_configuration_and_its_rules_are_valid(tmp_path):
+    shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "api-key").touch()
+    promtool("check", "config", tmp_path / "prometheus.yaml")
+
+
+def test_the_dashboards_queries_are_valid(tmp_path):
+    rules = [{"record": f"query_{place}", "expr": each} for place, each in enumerate(QUERIES)]
+    (tmp_path / "rules.yaml").write_text(yaml.dump({"groups": [{"name": "x", "rules": rules}]}))
+    promtool("check", "rules", tmp_path / "rules.yaml")
+
+
+@pytest.mark.parametrize("query", [*QUERIES, *(each["expr"] for each in ALERTS["rules"])])
+def test_every_query_names_metrics_that_exist(metrics, query):
+    named = set(re.findall(r"\b(?:gemm_|process_)\w+|^up\b", query))
+    assert named
+    assert named <= {"up", *re.findall(r"^\w+", metrics, re.MULTILINE)}
+
+
+def test_every_metric_is_documented(metrics):
+    page = (ROOT / "docs" / "operations.md").read_text()
+    assert [x for x in re.findall(r"# TYPE gemm_(\w+)", metrics) if f"`{x}`" not in page] == []
