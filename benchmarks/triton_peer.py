@@ -31,7 +31,7 @@ def serve(http_port: int, grpc_port: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with Triton(config=config) as triton:
         triton.bind(
-            model_name="matmul",
+            model_name="gemm",
             infer_func=lambda requests: [{"out": each["a"] @ each["b"]} for each in requests],
             inputs=[a, b],
             outputs=[out],
@@ -49,12 +49,13 @@ def multiply(protocol: Any, client: Any, a: Any, b: Any) -> Any:
     inputs = [protocol.InferInput(name, a.shape, "FP32") for name in "ab"]
     for each, array in zip(inputs, (a, b), strict=True):
         each.set_data_from_numpy(array)
-    return client.infer("matmul", inputs).as_numpy("out")
+    return client.infer("gemm", inputs).as_numpy("out")
 
 
-def call(http_port: int, grpc_port: int) -> None:
+def call(http_port: int, grpc_port: int, our_port: int) -> None:
     """For each line `PROTOCOL SIZE` read, make one round trip and print its seconds."""
     protocols = {"HTTP": (tritonclient.http, http_port), "gRPC": (tritonclient.grpc, grpc_port)}
+    protocols["ours"] = tritonclient.http, our_port
     clients = {
         name: (module, module.InferenceServerClient(f"{HOST}:{port}"))
         for name, (module, port) in protocols.items()

@@ -1,7 +1,8 @@
 """Round trips of a float32 product, against Triton serving NumPy's matmul through PyTriton.
 
 Each server has two threads for arithmetic, and is called by its own client, arrays in to array
-out. PyTriton needs other versions of our dependencies, so the first run makes it a venv.
+out. Ours is also called by Triton's HTTP client.
+PyTriton needs other versions of our dependencies, so the first run makes it a venv.
 """
 
 import argparse
@@ -22,9 +23,10 @@ from benchmarks.turns import console, report, take_turns
 from tests.server import ROOT, free_port, serve
 
 THREADS = "2"
-TARGETS = {64: 4, 1024: 2}  # How many times faster we mean to be, by size.
+# How many times faster we mean to be, by size: with our own client, and with Triton's.
+TARGETS = {64: (4, 2), 1024: (2, 1.5)}
 TURN_SECONDS = 0.5
-OURS = "gemm-service"
+OURS, OURS_V2 = "gemm-service", "gemm-service, /v2"
 PACKAGES = ("nvidia-pytriton==0.7.0", "threadpoolctl")
 
 
@@ -54,7 +56,7 @@ def peer(folder: Path, *arguments: str) -> Iterator[subprocess.Popen[str]]:
 
 
 @contextmanager
-def triton(folder: Path) -> Iterator[Callable[[str, int], float]]:
+def triton(folder: Path, url: str) -> Iterator[Callable[[str, int], float]]:
     def round_trip(protocol: str, size: int) -> float:
         assert caller.stdin
         assert caller.stdout
@@ -67,7 +69,7 @@ def triton(folder: Path) -> Iterator[Callable[[str, int], float]]:
         if ready is None:
             raise SystemExit("Triton did not start")
         print("Triton is", ready)
-        with peer(folder, "call", *ports) as caller:
+        with peer(folder, "call", *ports, url.rpartition(":")[2]) as caller:
             yield round_trip
 
 
@@ -80,20 +82,30 @@ def main() -> None:
     prepare(folder)
 
     times = {}
-    with serve("--threads", THREADS) as url, Client(url) as client, triton(folder) as theirs:
+    with serve("--threads", THREADS) as url, Client(url) as client, triton(folder, url) as theirs:
         for size in TARGETS:
             ours = partial(checked_round_trip, partial(client.gemm, engine="cpu"), size)
             timers = {f"Triton, {each}": partial(theirs, each, size) for each in ("HTTP", "gRPC")}
-            times[size] = take_turns({OURS: ours, **timers}, arguments.rounds, TURN_SECONDS)
+            timers = {OURS: ours, OURS_V2: partial(theirs, "ours", size), **timers}
+            times[size] = take_turns(timers, arguments.rounds, TURN_SECONDS)
 
     table = Table("float32, ms", *times[64], box=None)
     for size, seconds in times.items():
         table.add_row(f"{size}³", *(f"{each * 1e3:.2f}" for each in seconds.values()))
     console.print(table)
     for size, seconds in times.items():
-        own = seconds.pop(OURS)
+        own, same_client, (target, same_target) = (
+            seconds.pop(OURS),
+            seconds.pop(OURS_V2),
+            TARGETS[size],
+        )
         speedup = min(seconds.values()) / own
-        report(f"Times faster than Triton's better protocol at {size}³", speedup, TARGETS[size])
+        report(f"Times faster than Triton's better protocol at {size}³", speedup, target)
+        report(
+            "  With Triton's HTTP client for both",
+            seconds["Triton, HTTP"] / same_client,
+            same_target,
+        )
 
 
 if __name__ == "__main__":

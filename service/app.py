@@ -18,7 +18,7 @@ from service.errors import HttpError, problem, show
 from service.execution import Executor
 from service.jobs.runner import Jobs
 from service.metrics import Metrics
-from service.observation import ROUTE, Observe
+from service.observation import Observe
 from service.reference.document import openapi_document
 from service.routes import console, inference, operations, status, tensors
 from service.routes import jobs as job_routes
@@ -58,7 +58,7 @@ def create_app(settings: Settings, stopping: asyncio.Event) -> ASGIApp:
     app = _with_shortcuts(api, endpoints)
     if settings.api_key:
         app = RequireKey(app, settings.api_key.get_secret_value())
-    return Observe(app, metrics)
+    return Observe(app, metrics, api.routes)
 
 
 def _with_shortcuts(api: FastAPI, endpoints: Mapping[str, ASGIApp]) -> ASGIApp:
@@ -66,7 +66,7 @@ def _with_shortcuts(api: FastAPI, endpoints: Mapping[str, ASGIApp]) -> ASGIApp:
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") == "POST" and (endpoint := endpoints.get(scope["path"])):
-            scope[ROUTE] = scope["path"]
+            scope["endpoint"] = endpoint  # As the router would.
             await endpoint(scope, receive, send)
         else:
             await api(scope, receive, send)

@@ -6,7 +6,9 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Iterable
 
+from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.errors import HttpError, clip, problem
@@ -14,7 +16,7 @@ from service.logs import request_id
 from service.metrics import Metrics
 
 # Keys of the ASGI scope, which a route may set.
-ROUTE, PHASES, HUNG_UP = "gemm.route", "gemm.phases", "gemm.hung_up"
+PHASES, HUNG_UP = "gemm.phases", "gemm.hung_up"
 
 ID_HEADER = b"x-request-id"
 CALLER_LEFT = 499  # nginx's status for it. It is counted, and never sent.
@@ -25,8 +27,9 @@ log = logging.getLogger(__name__)
 
 
 class Observe:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics, routes: Iterable[BaseRoute]) -> None:
         self._app, self._metrics = app, metrics
+        self._patterns = {x.endpoint: x.path_format for x in routes if isinstance(x, Route)}
         self._ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,7 +59,8 @@ class Observe:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         # A route's pattern, since paths and methods are the caller's to choose without end.
-        route = scope.get(ROUTE) or getattr(scope.get("route"), "path_format", "other")
+        route = self._patterns.get(scope.get("endpoint"))  # type: ignore[arg-type]
+        route = route or getattr(scope.get("route"), "path_format", "other")
         self._metrics.count_request(route, status, seconds, scope.get(PHASES))
         if log.isEnabledFor(logging.DEBUG):
             method, path = scope["method"], clip(scope["path"], 300)

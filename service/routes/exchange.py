@@ -92,7 +92,7 @@ class Exchange:
 Handler = Callable[[Exchange], Awaitable[ASGIApp]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Endpoint:
     """A plain ASGI application: a framework's layers would cost more than a small product does."""
 

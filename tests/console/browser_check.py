@@ -17,7 +17,7 @@ from tests.service.bodies import npy_file, safetensors_file
 
 QUIET = "--disable-background-networking", "--disable-component-update", "--disable-sync"
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=15_000)
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.http as triton
+from tritonclient.http import aio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
 from tests.server import serve
@@ -45,7 +46,7 @@ def call(request, http):
             return getattr(client, method)(*arguments, **{"headers": dict(KEY)} | options)
 
     async def asynchronously(method, *arguments, **options):
-        async with triton.aio.InferenceServerClient(address) as client:
+        async with aio.InferenceServerClient(address) as client:
             return await getattr(client, method)(*arguments, **{"headers": dict(KEY)} | options)
 
     if request.param == "sync":

@@ -40,7 +40,7 @@ BROKEN_RULES = [
     ("gemm", {"transpose_b": True}, "field.unknown", "transpose_b", "gemm_info.transpose_b?"),
     ("gemm", {"gemm_info": {"transposeB": True}}, "field.unknown", "gemm_info.transposeB", "_b?"),
     ("gemm", {"repeat": 2}, "field.unknown", "repeat", "not a known field"),
-    ("gemm", {"b": {"file": "w"}}, "field.missing", "b.dtype", "required"),
+    ("gemm", {"b": {"file": "w"}}, "field.unknown", "b.file", "dtype, shape or data"),
     ("gemm", {"alpha": "two"}, "field.value", "alpha", "'two'"),
     ("gemm", {"alpha": True}, "field.value", "alpha", "is true"),
     ("gemm", {"alpha": [1]}, "field.value", "alpha[1]", "[1]"),

@@ -28,7 +28,8 @@ let asking = null; // Calls that are refused together share one question.
 export async function send(method, path, options = {}) {
   for (;;) {
     const key = sessionStorage.getItem(KEY);
-    const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+    const type = typeof options.body === "string" && { "Content-Type": "application/json" };
+    const headers = { ...type, ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
     const reply = await (options.onProgress ? upload : request)(method, path, headers, options);
     if (reply.ok) return reply;
     if (reply.status !== 401) throw await problemIn(reply);

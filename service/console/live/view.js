@@ -58,13 +58,13 @@ export function liveView() {
 
 function figure(title, measure, text) {
   const [value, line, history] = [h("output", "–"), svg("polyline"), []];
-  const chart = svg("svg", { viewBox: `0 0 ${POINTS - 1} 1`, preserveAspectRatio: "none", "aria-hidden": "true" }, line);
+  const chart = svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": "true" }, line);
 
   function add(old, now) {
     const latest = measure(old, now);
     if (history.push(latest ?? 0) > POINTS) history.shift();
     const most = Math.max(...history) || 1;
-    line.setAttribute("points", history.map((y, x) => `${x + POINTS - history.length},${1 - y / most}`).join(" "));
+    line.setAttribute("points", history.map((y, x) => `${x / Math.max(history.length - 1, 1)},${1 - y / most}`).join(" "));
     fill(value, latest === null ? "–" : text(latest));
   }
 
