@@ -10,7 +10,6 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import httpx
@@ -21,7 +20,7 @@ from benchmarks.turns import console, report, timed
 from benchmarks.wire import Caller
 from service.settings import RESIDENT_BYTES
 from tests.jobs.support import submit
-from tests.server import launch, serve
+from tests.server import launch, peak_bytes, serve
 from tests.service.bodies import JSON, MULTIPART, SAFETENSORS, begun, encode, long_job
 from tests.service.stored import put, whole_numbers
 
@@ -32,10 +31,6 @@ MAX_CONNECTIONS = 900
 
 def connected(url: str) -> httpx.Client:
     return httpx.Client(base_url=url, timeout=600, trust_env=False)
-
-
-def peak_bytes(pid: int) -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10
 
 
 class Crowd:

@@ -11,9 +11,10 @@ from engines.job import Piece
 from engines.kernel import Engine, Kernel, Operand, Operands, Plan
 from engines.ops.configs import KernelInfo
 from engines.ops.problem import GemmProblem
+from engines.ops.request import Arrays
 from engines.planner.choice import Verdict, plans_of
 from engines.shelf import Shelf
-from engines.tensors import Intermediate, Stored, Tensors
+from engines.tensors import Intermediate, Stored, StoredOperand, Tensors
 
 BY_COLUMN = ("c", "bias", "b_zero_point", "multiplier", "shift")
 
@@ -31,9 +32,11 @@ def bind(verdict: Verdict, tensors: Tensors, shelf: Shelf) -> Iterable[Piece]:
     operands = _operands(verdict, read, plan.kernel.engine, shelf)
     if not (is_constant and isinstance(b, Stored)):
         return (Piece(plan, operands),)
+    if plan.kernel.cuts_stored_b(problem):
+        return (Piece(plan, operands | {"b": StoredOperand(b)}),)
     if verdict.b_in_pieces:
         return _pieces(plan, operands, b.pieces(shelf))
-    return (Piece(plan, operands | {"b": _shaped(b.whole(shelf), problem)}),)
+    return (Piece(plan, operands | {"b": shaped(b.whole(shelf), problem)}),)
 
 
 def _operands(
@@ -67,8 +70,17 @@ def _operands(
     return operands
 
 
-def _shaped(b: Operand, problem: GemmProblem) -> Operand:
+def shaped(b: Operand, problem: GemmProblem) -> Operand:
     return b if problem.b.quantize else Operand(b.host.reshape(problem.b.shape), b.origin)
+
+
+def columns_of(operands: Arrays, first: int, count: int) -> Arrays:
+    """Of those that differ from column to column."""
+    return {
+        name: np.ascontiguousarray(operands[name][..., first : first + count])
+        for name in BY_COLUMN
+        if name in operands and operands[name].shape[-1] > 1
+    }
 
 
 def _pieces(
@@ -80,11 +92,9 @@ def _pieces(
         if n < problem.n:
             forced = problem.request.config.kernel
             own = _plan_of_piece(plan.kernel, problem.piece(n, plan.prepares), forced)
-        for name in BY_COLUMN if n < problem.n else ():
-            if name in operands and operands[name].host.shape[-1] > 1:
-                columns = operands[name].host[..., first : first + n]
-                sliced[name] = Operand(np.ascontiguousarray(columns))
-        yield Piece(own, {**operands, **sliced, "b": _shaped(b, own.problem)}, first)
+            arrays = columns_of({name: each.host for name, each in operands.items()}, first, n)
+            sliced = {name: Operand(array) for name, array in arrays.items()}
+        yield Piece(own, {**operands, **sliced, "b": shaped(b, own.problem)}, first)
         first += n
 
 

@@ -1,12 +1,14 @@
 """The one seam between planning and computing: engines, kernels, plans, windows and operands."""
 
+import copy
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import Array
@@ -49,6 +51,12 @@ class Operand:
         if (origin := self.origin) is None:
             return self.form(key, make)
         return self.form(key, lambda: shelf.fetch(origin, key, size, make))
+
+    def twin(self) -> Self:
+        """Another handle on the same array, with no forms."""
+        twin = copy.copy(self)
+        twin.forms = {}
+        return twin
 
     def fetched(self) -> Array:
         if self.fetch:
@@ -154,6 +162,10 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
         It is called without the engine's lock, so that other jobs go on meanwhile.
         """
 
+    def cuts_stored_b(self, problem: ProblemT) -> bool:
+        """Whether `run` is to get B as a `StoredOperand`, neither joined nor in pieces."""
+        return False
+
     def prepare(self, plan: Plan[ProblemT, DetailT], b: Operand) -> None:
         """Give a constant B the form that `run` reads fastest. Some kernels have none."""
 
@@ -167,10 +179,19 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
         """
 
 
+class Worker(NamedTuple):
+    """One process of an engine that has several."""
+
+    name: str
+    devices: Sequence[str]
+    shard_bytes: int
+    reason: str | None  # Why it takes no work.
+
+
 class Engine:
     """A device with its kernels. One that is absent has a `reason` and no kernels."""
 
-    can_fail: ClassVar[bool] = False  # Whether its kernels may raise DeviceError.
+    can_fail: ClassVar[bool] = False  # Whether a DeviceError calls for it to be `reopened`.
 
     def __init__(self, name: str, device: str | None = None, reason: str | None = None) -> None:
         self.name = name
@@ -179,7 +200,8 @@ class Engine:
         self.hertz = 1e9
         self.kernels: Sequence[Kernel[Any, Any]] = ()
         self.dropped: dict[str, str] = {}  # Kernels that failed their own check, with the reason.
-        self.fault: str | None = None  # Why it is set aside. It stays so, until it is replaced.
+        self.fault: str | None = None  # Why it is set aside.
+        self.stored_room = math.inf  # The largest stored B that it reads from memory, not disk.
         self.lock = threading.Lock()  # One window at a time.
         self.shelf = Shelf(DEFAULT_SHELF_BYTES)  # For its forms of stored operands.
         self.result_form: Hashable | None = None  # The key of a result that stays on the device.
@@ -200,6 +222,9 @@ class Engine:
     def describe_rates(self) -> Mapping[str, float]:
         """The calibrated figures that estimates rest on."""
         return {}
+
+    def describe_workers(self) -> Sequence[Worker]:
+        return ()
 
     def reopened(self) -> "Engine":
         """After a fault, a successor that has been seen to work. Raises DeviceError."""

@@ -57,23 +57,31 @@ class Runtime:
         cache_dir = cache_dir or default_cache_dir()
         return cls([CpuEngine(cache_dir, threads), *open_engines(cache_dir)], max_result_bytes)
 
-    def limit_shelves(self, host_bytes: int, device_share: float) -> None:
-        """Set the budgets for forms of stored tensors. A device's is a share of its memory."""
+    def limit_shelves(self, host_bytes: int, device_share: float, memory_bytes: int) -> None:
+        """Set the budgets for forms of stored tensors. A device's is a share of its memory.
+
+        A tensor of over `memory_bytes` would be read from disk at every use.
+        """
         self.shelf.limit = host_bytes
         for engine in self.engines:
+            engine.stored_room = memory_bytes
             if isinstance(engine, OpenClEngine):
                 engine.shelf.limit = int(engine.hardware.memory_bytes * device_share)
+
+    def add(self, engine: Engine) -> None:
+        self.engines = (*self.engines, engine)
+        self.forget_verdicts()
 
     def set_aside(self, engine: Engine, fault: str) -> None:
         """Plan for it from now on only where a request leaves no other engine."""
         engine.fault = fault
-        self._forget_verdicts()
+        self.forget_verdicts()
 
     def replace(self, old: Engine, new: Engine) -> None:
         self.engines = tuple(new if engine is old else engine for engine in self.engines)
-        self._forget_verdicts()
+        self.forget_verdicts()
 
-    def _forget_verdicts(self) -> None:
+    def forget_verdicts(self) -> None:
         self._judge.cache_clear()
         self._judge_chain.cache_clear()
 

@@ -73,6 +73,16 @@ class Stored:
         return Operand(shelf.fetch(origin, "quantized", size, quantize), origin)
 
 
+class StoredOperand(Operand):
+    """For a kernel that cuts a stored B itself. `host` is only the first segment."""
+
+    __slots__ = ("stored",)
+
+    def __init__(self, stored: Stored) -> None:
+        super().__init__(stored.segments[0].rows)
+        self.stored = stored
+
+
 def _join(segments: tuple[Segment, ...]) -> Array:
     rows = [segment.rows for segment in segments]
     return rows[0] if len(rows) == 1 else np.concatenate(rows)

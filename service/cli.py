@@ -3,6 +3,7 @@
 import argparse
 import os
 import signal
+from functools import partial
 from importlib.metadata import version
 
 from pydantic import ValidationError
@@ -15,7 +16,12 @@ TUNED_ALTERNATIVES = 48
 def main() -> None:
     parser = _parser()
     flags = vars(parser.parse_args())
-    alternatives = flags.pop("alternatives", None)
+    command = flags.pop("command")
+    if command == "cluster":
+        from service.local_cluster import run
+
+        return run(**flags)
+    alternatives = flags.pop("alternatives", 0)
     try:
         settings = Settings(**flags)
     except ValidationError as error:
@@ -25,10 +31,7 @@ def main() -> None:
                 for each in error.errors()
             )
         )
-    if alternatives is None:
-        serve(settings)
-    else:
-        tune(settings, alternatives)
+    return serve(settings) if command == "serve" else tune(settings, alternatives)
 
 
 def tune(settings: Settings, alternatives: int) -> None:
@@ -53,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="gemm-service", description="Matrix multiplication over HTTP."
     )
     parser.add_argument("--version", action="version", version=version("gemm-service"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     command = commands.add_parser(
         "serve",
         help="start the server",
@@ -79,17 +82,23 @@ def _parser() -> argparse.ArgumentParser:
         )
     command.add_argument(
         "--alternatives",
-        type=_count,
+        type=partial(_count, 0, 10_000),
         default=TUNED_ALTERNATIVES,
         metavar="COUNT",
         help="Tiles to try besides the shipped ones, the most similar first (%(default)s).",
     )
+
+    command = commands.add_parser("cluster", help="start a Dask cluster on this machine, to try it")
+    command.add_argument("--workers", type=partial(_count, 1, 1024), default=2, metavar="COUNT")
+    command.add_argument(
+        "--port", type=partial(_count, 0, 65535), default=8786, help="the scheduler's"
+    )
     return parser
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 0 up")
+def _count(least: int, most: int, text: str) -> int:
+    if not (text.strip().isdecimal() and least <= int(text) <= most):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from {least} to {most}")
     return int(text)
 
 

@@ -17,7 +17,7 @@ RESIDENT_BYTES = 512 << 20  # Python, the compilers and their code.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def _memory() -> int:
+def usable_memory() -> int:
     """Of the machine or the cgroup, less what the server needs before any request."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CGROUP_LIMITS:
@@ -43,19 +43,21 @@ class Settings(BaseSettings):
     """The folder for compiled code and measured rates."""
     threads: int | None = Field(default=None, ge=1, le=1024)
     """The most threads that the CPU engine uses."""
+    cluster: str | None = Field(default=None, pattern=r"^((tcp|tls)://)?[^/\s]+$")
+    """The address of a Dask scheduler, such as tcp://host:8786. It adds the engine cluster."""
     api_key: SecretStr | None = None
     """If set, callers send it as a bearer token."""
     max_body_bytes: Bytes = ByteSize(1 << 30)
     """The largest request body."""
     max_result_bytes: Bytes = ByteSize(2 << 30)
     """The largest result."""
-    max_memory_bytes: Bytes = Field(default_factory=lambda: ByteSize(_memory() // 2))
+    max_memory_bytes: Bytes = Field(default_factory=lambda: ByteSize(usable_memory() // 2))
     """What all requests in progress may hold together."""
     max_upload_bytes: Bytes = ByteSize(256 << 30)
     """The largest tensor or checkpoint that one request stores."""
     max_store_bytes: Bytes | None = None
     """What all stored tensors may take together."""
-    max_prepared_bytes: Bytes = Field(default_factory=lambda: ByteSize(_memory() // 3))
+    max_prepared_bytes: Bytes = Field(default_factory=lambda: ByteSize(usable_memory() // 3))
     """What packed and quantized forms of stored tensors may take in the host's memory."""
     max_device_prepared_share: float = Field(default=0.75, ge=0, le=1)
     """The share of a device's memory in which stored tensors may stay."""

@@ -13,4 +13,6 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--engine", choices=["cpu", "opencl"], help="test one engine's kernels only")
+    parser.addoption(
+        "--engine", choices=["cpu", "opencl", "cluster"], help="test one engine's kernels only"
+    )

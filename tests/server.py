@@ -1,6 +1,7 @@
 """Starts a real `gemm-service serve` process, for tests and benchmarks."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -74,3 +75,8 @@ def _stop(process):
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+
+
+def peak_bytes(pid):
+    """The most that a process has had resident."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10

@@ -108,3 +108,4 @@ class Engine(TypedDict):
     dropped: dict[str, str]
     rates: dict[str, float]
     shelf: dict[str, int] | None
+    workers: list[dict[str, Any]]

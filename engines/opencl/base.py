@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 
+from engines.excerpts import Excerpt
 from engines.kernel import Kernel, Operand, Operands, Phases, Plan, ProblemT, Terms, Window
 from engines.opencl import mirrors
 from engines.opencl.cost import EPILOGUE_DEPTH, Load, Pace, Shape, Uploads, Work, parts_of, schedule
 from engines.opencl.device import device_errors
-from engines.opencl.excerpts import Excerpt
 from engines.opencl.footprint import Footprint, addend_bytes, is_table
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.results import results_for
@@ -102,7 +102,10 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             results = results_for(plan.problem, out, device, self.engine.selector)
             if shape := plan.detail.excerpt_shape:
                 excerpt = Excerpt(plan.problem, window, shape)
-                own, read = self._plan_excerpt(plan, excerpt), excerpt.operands(operands, device)
+                own, read = (
+                    self._plan_excerpt(plan, excerpt),
+                    excerpt.operands(operands, self._arrive),
+                )
                 origin = cast(Shape, tuple(axis.start for axis in excerpt.box))
             # Whether a product's B is kept is the plan's choice.
             for name, operand in read.items():
@@ -122,6 +125,11 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
                 return Phases(*map(sum, zip(pipeline.phases, again, strict=True)))
         results.deliver()
         return pipeline.phases
+
+    def _arrive(self, operand: Operand) -> None:
+        mirror = operand.forms.get(self.device)
+        if isinstance(mirror, mirrors.Mirror) and mirror.is_original:
+            mirror.fetch(self.device, operand.host)
 
     def _plan_excerpt(
         self, plan: Plan[ProblemT, Detail[ConfigT]], excerpt: Excerpt[ProblemT]

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Generic
 
+from engines.excerpts import Excerpt
 from engines.kernel import ProblemT
 from engines.opencl.cost import Load, Shape, tallness_of
 from engines.opencl.device import Device
-from engines.opencl.excerpts import Excerpt
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import FloatEpilogue, GemmProblem, Problem

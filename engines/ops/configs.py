@@ -202,7 +202,7 @@ class Config(Frozen):
     optional_operands: ClassVar[tuple[str, ...]] = ()
 
     engine: str = Field(default="auto", max_length=64)
-    """`auto`, `cpu`, `opencl`, or `opencl:1` for a second device."""
+    """`auto`, `cpu`, `opencl`, `opencl:1` for a second device, or `cluster`."""
     kernel: Annotated[KernelInfo | None, _short_for(KernelInfo, "name", str)] = None
     out: OutInfo = OutInfo()
     timeout_ms: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None

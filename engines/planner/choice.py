@@ -80,6 +80,9 @@ def judge(request: Request, engines: Sequence[Engine], max_result_bytes: int) ->
         except InvalidRequestError as error:
             refusals.append(Refusal(kernel, error.violations))
     plans = [plan for plan in plans if not plan.kernel.engine.fault] or plans
+    if isinstance(problem, GemmProblem) and problem.constant_b:
+        size = problem.b.nbytes
+        plans = [plan for plan in plans if size <= plan.kernel.engine.stored_room] or plans
     if not plans:  # An engine lists its most general kernel first, and that one's reasons say most.
         violations += refusals[0].violations
     plans.sort(key=lambda plan: plan.seconds)

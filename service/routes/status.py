@@ -21,6 +21,13 @@ class ShelfReport(BaseModel):
     limit: int
 
 
+class WorkerReport(BaseModel):
+    name: str
+    devices: list[str]
+    shard_bytes: int = Field(description="Of the stored tensors that it holds.")
+    reason: str | None = Field(description="Why it takes no work.")
+
+
 class EngineReport(BaseModel):
     name: str
     available: bool
@@ -31,6 +38,7 @@ class EngineReport(BaseModel):
     dropped: dict[str, str] = Field(description="Kernels that failed their own check, and why.")
     rates: dict[str, float] = Field(description="The measured figures that estimates rest on.")
     shelf: ShelfReport | None = Field(description="Null if the engine is not available.")
+    workers: list[WorkerReport] = Field(description="Of the cluster.")
 
 
 class Engines(BaseModel):
@@ -63,6 +71,7 @@ def router(scheduler: Scheduler, metrics: Metrics, stopping: asyncio.Event) -> A
                 shelf=ShelfReport(held=engine.shelf.held, limit=engine.shelf.limit)
                 if engine.available
                 else None,
+                workers=[WorkerReport(**each._asdict()) for each in engine.describe_workers()],
             )
             for engine in scheduler.runtime.engines
         ]

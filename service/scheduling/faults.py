@@ -26,9 +26,6 @@ class Faults:
         self._next_tries: dict[str, float] = {}
         self._recoveries: dict[str, asyncio.Task[None]] = {}
         self._runtime, self._first_pause = runtime, first_pause
-        for engine in runtime.engines:
-            if engine.fault:
-                self._set_aside(engine, engine.fault)
 
     def check(self, plans: Sequence[Plan[Any, Any]]) -> None:
         for plan in plans:

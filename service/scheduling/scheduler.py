@@ -5,13 +5,14 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Generator, Sequence
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeVar, cast
 
 from engines import memory
 from engines.chain import ChainJob, ChainVerdict
 from engines.errors import DeviceError
 from engines.job import Job, compile_plan
-from engines.kernel import Phases, Plan
+from engines.kernel import Engine, Phases, Plan
 from engines.planner.choice import Verdict
 from engines.runtime import Runtime
 from engines.tensors import Tensors
@@ -19,7 +20,7 @@ from service.errors import HttpError
 from service.scheduling.budget import Budget
 from service.scheduling.faults import Faults
 from service.scheduling.lane import Lane, Steps
-from service.settings import Settings
+from service.settings import Settings, usable_memory
 
 T = TypeVar("T")
 Turns = Generator[Lane, None, T]  # Between windows, it yields the lane of the next one.
@@ -58,7 +59,10 @@ class Scheduler:
         self.runtime = await asyncio.to_thread(
             Runtime.open, settings.engine_cache_dir, settings.threads, max_result_bytes
         )
-        self.runtime.limit_shelves(settings.max_prepared_bytes, settings.max_device_prepared_share)
+        self.runtime.limit_shelves(
+            settings.max_prepared_bytes, settings.max_device_prepared_share, usable_memory()
+        )
+        self.runtime.add(await asyncio.to_thread(self._open_cluster, asyncio.get_running_loop()))
         memory.POOL.ceiling = settings.max_memory_bytes * IDLE_SHARE
         self.faults = Faults(self.runtime, settings.device_retry_seconds)
         for engine in self.runtime.engines:
@@ -68,6 +72,17 @@ class Scheduler:
         gc.freeze()  # Or every full collection would walk the compiler's objects, mid-request.
         self.ready.set()
         log.info("Ready")
+
+    def _open_cluster(self, loop: asyncio.AbstractEventLoop) -> Engine:
+        if not (address := self.settings.cluster):
+            return Engine("cluster", reason="GEMM_CLUSTER names no Dask scheduler")
+        if not find_spec("distributed"):
+            return Engine("cluster", reason="Dask is missing; install gemm-service[cluster]")
+        from engines.cluster.engine import ClusterEngine
+
+        return ClusterEngine(
+            address, lambda: loop.call_soon_threadsafe(self.runtime.forget_verdicts)
+        )
 
     def close(self) -> None:
         for lane in self.lanes.values():

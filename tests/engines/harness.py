@@ -43,6 +43,10 @@ def open_runtime(engine=None):
         from engines.opencl.engine import open_engines
 
         return Runtime(open_engines(default_cache_dir()))
+    if engine == "cluster":
+        from tests.cluster.support import shared_runtime
+
+        return shared_runtime()
     return Runtime([*open_runtime("cpu").engines, *open_runtime("opencl").engines])
 
 

@@ -80,12 +80,14 @@ function engineTables(engines) {
     available && queued,
     shelf && bytes(shelf.held),
   ]);
-  const workers = engines.flatMap((engine) => engine.workers ?? []).map(({ name, devices, shard_bytes: size }) => [h("code", name), devices.join(", "), bytes(size)]);
+  const workers = engines.flatMap((engine) => engine.workers ?? []).map(workerRow);
   return [
     table("Engines", ["Engine", "State", "Device", "Queued", "Prepared tensors"], rows),
     workers.length > 0 && table("Workers", [counted(workers.length, "worker"), "Devices", "Shards"], workers),
   ];
 }
+
+const workerRow = ({ name, devices, reason, shard_bytes: size }) => [h("code", name), reason ?? devices.join("; "), bytes(size)];
 
 function jobTable(jobs) {
   if (!jobs.length) return empty(["None yet. A request becomes one with ", h("code", "Prefer: respond-async"), "."]);

@@ -1,16 +1,17 @@
-"""A box of a problem's outputs as a problem of its own, for what does not fit the device whole."""
+"""A box of a problem's outputs as a problem of its own, for a small device or a worker."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Self, cast
 
 from engines import memory
 from engines.kernel import Operand, Operands, ProblemT, Window
-from engines.opencl.cost import Shape
-from engines.opencl.device import Device
-from engines.opencl.mirrors import Mirror
 from engines.ops.problem import BatchRun, FloatEpilogue, GemmProblem, Problem, Stack
 from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 from engines.planner.tiling import round_up
+
+Shape = tuple[int, int, int]
+Arrive = Callable[[Operand], None]  # Brings an operand's values to the host.
 
 
 class Cut(NamedTuple):
@@ -88,9 +89,9 @@ class Excerpt(Generic[ProblemT]):
             stack, rows=len(rows or ()) or stack.rows, columns=len(columns or ()) or stack.columns
         )
 
-    def operands(self, operands: Operands, device: Device) -> Operands:
+    def operands(self, operands: Operands, arrive: Arrive | None = None) -> Operands:
         return {
-            name: _part_of(operand, self._cuts[name], device) if name in self._cuts else operand
+            name: _part_of(operand, self._cuts[name], arrive) if name in self._cuts else operand
             for name, operand in operands.items()
         }
 
@@ -102,14 +103,13 @@ def _units(problem: Problem) -> Shape:
     return 1, pixels, PANEL_COLUMNS if problem.b.quantize else 1
 
 
-def _part_of(operand: Operand, cut: Cut, device: Device) -> Operand:
+def _part_of(operand: Operand, cut: Cut, arrive: Arrive | None) -> Operand:
     """The latest part is kept, with its forms, for the windows that read it too."""
     latest = cast(dict[Cut, Operand], operand.form(Cut, dict))
     if cut in latest:
         return latest[cut]
-    mirror = operand.forms.get(device)
-    if not latest and isinstance(mirror, Mirror) and mirror.is_original:
-        mirror.fetch(device, operand.host)
+    if arrive and not latest:
+        arrive(operand)
     latest.clear()
     stack, batches, *axes = cut
     rows, columns = (slice(x.start, x.stop) if x else slice(None) for x in axes)

@@ -1,0 +1,86 @@
+"""The cluster's model: workers compute side by side, and all bytes pass the front end's link."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple, Protocol, Self
+
+from engines.cluster.messages import Abilities
+from engines.kernel import WINDOW_SECONDS, Terms
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import GemmProblem, Problem
+from engines.planner.tiling import balance, ceil_div, window_shape
+from engines.shelf import AMORTISED_OVER
+
+TASK_SECONDS = 0.2  # Long beside a round trip, and short enough for a deadline to take hold.
+MAX_TASK_BYTES = 64 << 20  # Of results.
+FRONT_SHARE = 0.5  # Of a round trip. The front end makes its part of each call in turn.
+
+Shape = tuple[int, int, int]
+
+
+class Measured(Protocol):
+    abilities: Abilities
+    latency_seconds: float
+    link_bytes_per_second: float
+
+
+class Rates(NamedTuple):
+    workers: Sequence[Abilities] = ()
+    latency_seconds: float = 1.0
+    link_bytes_per_second: float = 1.0
+
+    @classmethod
+    def of(cls, members: Sequence[Measured]) -> Self:
+        if not members:
+            return cls()
+        return cls(
+            [each.abilities for each in members],
+            median(each.latency_seconds for each in members),
+            median(each.link_bytes_per_second for each in members),
+        )
+
+
+def is_sharded(problem: Problem) -> bool:
+    """Whether B stays on the workers: a stored matrix or filter. Any other travels like A."""
+    if not (isinstance(problem, GemmProblem) and problem.constant_b):
+        return False
+    return len(problem.request.operands["b"].shape) == 2 or problem.patches is not None
+
+
+def schedule(problem: Problem, rates: Rates) -> tuple[Shape, Terms]:
+    """The shape of windows, and the job's terms in seconds."""
+    whole, workers = (problem.batch, problem.m, problem.n), rates.workers
+    if not workers:
+        return whole, Terms(0.0, launch=rates.latency_seconds)
+    count, dtype = len(workers), problem.a.dtype
+    speed = sum(each.operations_per_second.get(dtype, math.inf) for each in workers)
+    mac = problem.operations / speed
+    reading = (problem.a.nbytes + problem.b.nbytes) / sum(x.bytes_per_second for x in workers)
+    seconds = math.hypot(mac, reading)
+    parts = max(seconds / TASK_SECONDS, problem.out_bytes / MAX_TASK_BYTES / count, 1)
+
+    if is_sharded(problem):  # A window is a task for every worker.
+        rows = balance(problem.m, max(MAX_TASK_BYTES * problem.m // problem.a.nbytes, 1))
+        columns = ceil_div(problem.n, math.ceil(parts / ceil_div(problem.m, rows)))
+        window = problem.batch, rows, columns
+        passes = ceil_div(problem.n, columns) * count
+        tasks = passes * ceil_div(problem.m, rows)
+        fits = problem.b.nbytes <= sum(each.room_bytes for each in workers)
+        moved = passes * problem.a.nbytes + problem.b.nbytes / (AMORTISED_OVER if fits else 1)
+    else:  # A window is one task. Squares have the least edge for their area.
+        window = window_shape(problem, math.ceil(parts) * count * WINDOW_SECONDS, 8, 64)
+        _, down, across = cuts = tuple(map(ceil_div, whole, window))
+        passes, tasks = across, math.prod(cuts)
+        is_product = isinstance(problem, GemmProblem)
+        moved = problem.a.nbytes * across**is_product + problem.b.nbytes * down**is_product
+        seconds *= ceil_div(tasks, count) * count / tasks
+    top_k = getattr(problem, "top_k", 0)
+    moved += (
+        passes * problem.out_bytes if top_k else math.prod(whole) * DTYPES[problem.out_dtype].size
+    )
+    launch = rates.latency_seconds * (1 + FRONT_SHARE * (tasks - 1))
+    transfer = moved / rates.link_bytes_per_second
+    # Of many windows, all but the first travel while another is computed.
+    hidden = min(seconds, transfer + launch) * (1 - min(count / tasks, 1)) / (transfer + launch)
+    return window, Terms(mac, seconds - mac, 0.0, transfer * (1 - hidden), launch * (1 - hidden))

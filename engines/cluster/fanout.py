@@ -1,0 +1,139 @@
+"""One job's windows, as tasks for workers. Only the crew's event loop calls this."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import cast
+
+from engines.binding import columns_of
+from engines.cluster.crew import Crew
+from engines.cluster.member import Member, WorkerLostError
+from engines.cluster.messages import Columns, Task
+from engines.cluster.shards import Placed, deal
+from engines.errors import DeviceError
+from engines.excerpts import Excerpt
+from engines.kernel import Operand, Operands, Window
+from engines.ops.problem import GemmProblem, Problem
+from engines.ops.request import Arrays
+from engines.ranking import Ranking
+from engines.tensors import StoredOperand
+
+MAX_LOSSES = 3  # For one window. More would suggest that it is what kills the workers.
+
+Shards = Sequence[Placed[Member]]
+
+
+class Fanout:
+    def __init__(self, crew: Crew, problem: Problem, operands: Operands, out: Operand) -> None:
+        self._crew, self._problem, self._out = crew, problem, out
+        self._b = b.stored if isinstance(b := operands["b"], StoredOperand) else None
+        self._operands = {x: each for x, each in operands.items() if x != "b" or not self._b}
+        self._is_table = bool(self._b) and problem.request.config.gemm_info.transpose_b  # type: ignore[attr-defined]
+        self._shards: Shards = ()
+        self._dealt_to: tuple[Member, ...] = ()
+
+    async def compute(self, window: Window) -> None:
+        try:
+            if self._b:
+                self._shards = self._shards or self._crew.shards.of(self._b, self._is_table)
+                # A window takes the shards that begin in it, whole.
+                await self._on_shards(
+                    window, [x for x in self._shards if x.first in window.columns]
+                )
+            else:
+                await self._on_any_worker(window)
+        except DeviceError:
+            raise
+        except Exception as error:
+            raise self._crew.give_up(f"the cluster failed at a task: {error!r}") from error
+
+    async def _on_any_worker(self, window: Window, losses: int = 0) -> None:
+        box, task = self._task(window)
+        member = min(self._crew.workers(), key=lambda each: (each.tasks + 1) / _speed(each))
+        try:
+            results = await member.multiply(_ranking_at_most(task))
+        except WorkerLostError:
+            if losses == MAX_LOSSES:
+                raise
+            await self._on_any_worker(window, losses + 1)
+        else:
+            self._collect(window, box, results, [window.columns], window.columns.start)
+
+    async def _on_shards(self, window: Window, shards: Shards, losses: int = 0) -> None:
+        if (workers := self._crew.workers()) != self._dealt_to:
+            deal([each.shard for each in self._shards], {each: _speed(each) for each in workers})
+            self._dealt_to = workers
+        box, task = self._task(window._replace(columns=range(self._problem.n)))
+
+        async def run(member: Member, own: Shards) -> None:
+            try:
+                results = await member.multiply(self._with_shards(task, own), own)
+            except WorkerLostError:
+                if losses == MAX_LOSSES:
+                    raise
+                await self._on_shards(window, own, losses + 1)
+            else:
+                spans = [range(each.first, each.first + each.count) for each in own]
+                self._collect(window, box, results, spans, 0)
+
+        await asyncio.gather(*(run(*each) for each in _by_holder(shards)))
+
+    def _task(self, window: Window) -> tuple[Window, Task]:
+        batches, rows, columns = map(len, window)
+        excerpt = Excerpt(self._problem, window, (batches, rows, columns))
+        arrays = {name: each.host for name, each in excerpt.operands(self._operands).items()}
+        return excerpt.box, Task(excerpt.problem, arrays)
+
+    def _with_shards(self, task: Task, shards: Shards) -> Task:
+        assert self._b
+        parts = [
+            Columns(x.shard.id, x.first, x.count, columns_of(task.operands, x.first, x.count))
+            for x in shards
+        ]
+        shared = {name: x for name, x in task.operands.items() if name not in parts[0].operands}
+        problem = cast(GemmProblem, task.problem).piece(sum(x.count for x in parts), True)
+        return _ranking_at_most(Task(problem, shared, parts, self._b.quantize, self._is_table))
+
+    def _collect(
+        self, window: Window, box: Window, results: Arrays, spans: Sequence[range], offset: int
+    ) -> None:
+        """`box` has the rows that were computed. `offset` is what the indices lack."""
+        rows = slice(window.rows.start - box.rows.start, window.rows.stop - box.rows.start)
+        if isinstance(self._out, Ranking):
+            self._out.offer(
+                window, results["values"][:, rows], results["indices"][:, rows] + offset
+            )
+            return
+        target, place = self._out.host[_sliced(window.batches), _sliced(window.rows)], 0
+        for span in spans:
+            target[..., _sliced(span)] = results["out"][:, rows, place : place + len(span)]
+            place += len(span)
+
+
+def _speed(member: Member) -> float:
+    return member.abilities.operations_per_second["float32"]
+
+
+def _sliced(span: range) -> slice:
+    return slice(span.start, span.stop)
+
+
+def _ranking_at_most(task: Task) -> Task:
+    """As many as the task has columns."""
+    if isinstance(problem := task.problem, GemmProblem) and problem.top_k > problem.n:
+        return replace(task, problem=replace(problem, top_k=problem.n))
+    return task
+
+
+def _by_holder(shards: Shards) -> Iterator[tuple[Member, Shards]]:
+    """A worker's shards come in several groups if they do not fit it together."""
+    groups: dict[Member, tuple[list[Placed[Member]], int]] = {}
+    for each in shards:
+        holder = cast(Member, each.shard.holder)
+        group, size = groups.get(holder, ([], 0))
+        if group and size + each.shard.nbytes > holder.abilities.room_bytes:
+            yield holder, group
+            group, size = [], 0
+        group.append(each)
+        groups[holder] = group, size + each.shard.nbytes
+    yield from ((holder, group) for holder, (group, _) in groups.items())
