@@ -24,6 +24,14 @@ REST_SECONDS = 5  # After a failure that is not a worker's loss.
 log = logging.getLogger(__name__)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Dask logs its own attempt to reconnect as an error, when closing the client cancels it."""
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+
+
+logging.getLogger("distributed.client").addFilter(_is_news)
+
+
 class Crew:
     def __init__(
         self, address: str, changed: Callable[[Sequence[Member], str | None], None]
@@ -106,6 +114,7 @@ class Crew:
             member.reason = f"{member.name} could not open its engines: {error!r}"
         if member.reason:
             log.warning("Leaving out a worker: %s", member.reason)
+        self._publish()
 
     async def _tidy(self, member: Member) -> None:
         with suppress(WorkerLostError):
