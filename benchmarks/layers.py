@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
+import numpy as np
 import torch
 from rich.table import Table
 
@@ -52,7 +53,8 @@ class Bench:
 
     def copies(self, b: Array, m: int = 1, shrink: int = 1) -> list[Array]:
         wanted = L3_MULTIPLE * self.engine.caches.l3 * shrink
-        return [b, *(b.copy() for _ in range(wanted // b.nbytes if m <= 16 else 0))]
+        # They differ, or onnxruntime would multiply by just one.
+        return [np.roll(b, shift) for shift in range(1 + (wanted // b.nbytes if m <= 16 else 0))]
 
     def ours(
         self, config: Config, a: Array, weights: list[Array], quantize: FormatName | None = None,
@@ -77,7 +79,7 @@ class Bench:
             timers |= {name: peer(a, weights) for name, peer in rivals.items()}
             timers["memory"] = bandwidth_timer(self.engine, b.nbytes)
             timers["peak"] = peak_timer(self.engine, operations, dtype)
-            seconds = take_turns(timers, rounds=3, turn=0.04, settle=0.06)
+            seconds = take_turns(timers, rounds=5, turn=0.04, settle=0.06)
             ratios[group].append(min(seconds[name] for name in rivals) / seconds["ours"])
             floor = max(seconds["peak"], seconds["memory"] * (m <= 16))
             bandwidths += [seconds["memory"] / seconds["ours"]] * (m == 1)
@@ -94,16 +96,16 @@ class Bench:
         report("The worst shape", min(map(min, ratios.values())), 0.9)
 
     def weights(self) -> None:
-        a, b = operands(1, 4096, 4096).values()
-        formats: dict[str, FormatName | None] = {"float32": None, "int8": "int8", "int4": "int4"}
-        shrinks = {"float32": 1, "int8": 4, "int4": 7}
-        seconds = take_turns({
-            name: self.ours(Gemm(), a, self.copies(b, shrink=shrinks[name]), quantize)
-            for name, quantize in formats.items()
-        })  # fmt: skip
-        _show("1×4096×4096, weights well past L3", seconds)
-        for name, target in (("int8", 3), ("int4", 5)):
-            report(f"{name} over float32", seconds["float32"] / seconds[name], target)
+        formats: dict[FormatName | None, int] = {None: 1, "int8": 4, "int4": 7}  # How they shrink.
+        for side in (4096, 8192):
+            a, b = operands(1, side, side).values()
+            seconds = take_turns({
+                name or "float32": self.ours(Gemm(), a, self.copies(b, shrink=shrink), name)
+                for name, shrink in formats.items()
+            })  # fmt: skip
+            _show(f"1×{side}×{side}, weights well past L3", seconds)
+            for name, target in (("int8", 3), ("int4", 5)):
+                report(f"{name} over float32", seconds["float32"] / seconds[name], target)
 
     def fused(self) -> None:
         config, ratios = Gemm.model_validate({"gemm_info": {"activation": "gelu"}}), []

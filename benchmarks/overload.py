@@ -100,11 +100,12 @@ def overload(seconds: float) -> None:
 
 
 def fairness() -> None:
-    large = {name: whole_numbers(4096, 4096) for name in "ab"}
     with serve() as url, connected(url) as http:
+        large = put(http, whole_numbers(4096, 4096))
         small = Caller(url, SAFETENSORS, 64)
         small.call()
-        jobs = [submit(http, **encode(SAFETENSORS, large, {"engine": "cpu"})) for _ in range(12)]
+        document = {"a": large, "b": large, "engine": "cpu"}
+        jobs = [submit(http, json=document) for _ in range(12)]
         probes = {"64³": timed(small.call), "/healthz": timed(lambda: http.get("/healthz"))}
         waits: dict[str, list[float]] = {name: [] for name in probes}
         while http.get(jobs[-1]).json()["state"] == "queued":

@@ -57,7 +57,7 @@ class Read(Routine):
             for i, total in enumerate(totals):
                 code.prefetch(start + length * i, offset + 4096, level=2)
                 total.value += code.load(line, start + length * i, offset)
-        code.store(sum((total.value for total in totals), code.constant(line, 0)) * 0, start)
+        code.store(sum((total.value for total in totals), code.constant(line, 0)), start)
 
 
 def _native(host: Host, routine: Routine) -> Callable[[int, int], None]:
@@ -89,7 +89,7 @@ def peak_timer(host: Host, operations: float, dtype: str = "float32") -> Timer:
 @cache
 def _far_memory(threads: int, size: int) -> Array:
     parts = memory.lasting(threads * size).reshape(threads, size)
-    parts[...] = 0
+    parts[...] = 1  # Pages of zeros may be shared.
     return parts
 
 
@@ -107,5 +107,4 @@ def bandwidth_timer(host: Host, size: float) -> Timer:
 
         return _total_rate(host, rate)
 
-    best = max((1, 4, 8), key=total_rate)
-    return lambda: size / total_rate(best)
+    return lambda: size / max(map(total_rate, (1, 4, 8)))

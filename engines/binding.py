@@ -22,13 +22,9 @@ BY_COLUMN = ("c", "bias", "b_zero_point", "multiplier", "shift")
 def bind(verdict: Verdict, tensors: Tensors, shelf: Shelf) -> Iterable[Piece]:
     """`shelf` keeps what is made of stored tensors in the host's memory."""
     plan = verdict.plans[0]
-    if all(isinstance(each, np.ndarray) for each in tensors.values()):
-        bound = verdict.bind(tensors)  # type: ignore[arg-type]
-        return (Piece(plan, {name: Operand(array) for name, array in bound.items()}),)
-
     problem, b = plan.problem, tensors["b"]
     is_constant = isinstance(problem, GemmProblem) and problem.constant_b
-    read = {name: each for name, each in tensors.items() if name != "b" or not is_constant}
+    read = {name: each for name, each in tensors.items() if name != "b"} if is_constant else tensors
     operands = _operands(verdict, read, plan.kernel.engine, shelf)
     if not (is_constant and isinstance(b, Stored)):
         return (Piece(plan, operands),)
@@ -43,6 +39,9 @@ def _operands(
     verdict: Verdict, tensors: Tensors, engine: Engine, shelf: Shelf
 ) -> dict[str, Operand]:
     """An operand keeps its tensor's forms, unless it had to be copied."""
+    if all(isinstance(each, np.ndarray) for each in tensors.values()):
+        bound = verdict.bind(tensors)  # type: ignore[arg-type]
+        return {name: Operand(array) for name, array in bound.items()}
     given = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, Intermediate):

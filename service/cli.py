@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser(
         "tune",
-        help="find the quickest tiles for each OpenCL device",
+        help="find the quickest blocks for the CPU, and tiles for each OpenCL device",
         epilog="Give it the server's folders, and run it while the devices are idle.",
         argument_default=argparse.SUPPRESS,
     )
@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         type=partial(_count, 0, 10_000),
         default=TUNED_ALTERNATIVES,
         metavar="COUNT",
-        help="Tiles to try besides the shipped ones, the most similar first (%(default)s).",
+        help="Configs to try besides the shipped ones, the most similar first (%(default)s).",
     )
 
     command = commands.add_parser("cluster", help="start a Dask cluster on this machine, to try it")

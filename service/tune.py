@@ -1,4 +1,4 @@
-"""`gemm-service tune`: finds each device's quickest tiles, for the server to use from then on."""
+"""`gemm-service tune`: finds the quickest blocks and tiles, for the server to use from then on."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,13 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from engines.cpu.engine import CpuEngine
+from engines.cpu.tuning import BlockSearch
 from engines.errors import DeviceError
-from engines.opencl.engine import OpenClEngine, open_engines
+from engines.opencl.engine import OpenClEngine
 from engines.opencl.tuning import TileSearch
 from engines.planner.tuning import Search, tune
-from engines.runtime import default_cache_dir
+from engines.runtime import Runtime, default_cache_dir
 
 out = Console(markup=False, highlight=False)
 notes = Console(markup=False, highlight=False, stderr=True)
@@ -19,17 +21,17 @@ notes = Console(markup=False, highlight=False, stderr=True)
 
 def tune_engines(cache_dir: Path | None, alternatives: int) -> None:
     cache_dir = cache_dir or default_cache_dir()
-    with notes.status("Opening the devices"):
-        engines = open_engines(cache_dir)
-    for engine in engines:
-        if not isinstance(engine, OpenClEngine):
-            raise SystemExit(f"There is nothing to tune: {engine.reason}")
+    with notes.status("Opening the engines"):
+        runtime = Runtime.open(cache_dir)
+    for engine in runtime.engines:
         try:
-            _run(TileSearch(engine), alternatives)
+            if isinstance(engine, CpuEngine):
+                _run(BlockSearch(engine, engine.tuned_path), alternatives)
+            elif isinstance(engine, OpenClEngine):
+                _run(TileSearch(engine), alternatives)
         except (DeviceError, OSError) as error:
-            raise SystemExit(f"{engine.name} keeps the tiles it had: {error}") from error
-        finally:
-            engine.close()
+            raise SystemExit(f"{engine.name} stays as it was: {error}") from error
+    runtime.close()
     out.print(f"A server with the cache folder {cache_dir} uses these from its next start.")
 
 

@@ -40,6 +40,7 @@ class Blocking(Split):
     ring: bool
     staged_a: Stack | None
     form: Hashable  # The key of a prepared B.
+    form_bytes: int
 
 
 BlockedPlan = Plan[GemmProblem, Blocking]
@@ -84,6 +85,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             yield Blocking(
                 sharing.task, costs.counts(sharing) | staging, layout.worker_bytes,
                 layout.shared_bytes, layout=layout, ring=sharing.ring, staged_a=plain, form=form,
+                form_bytes=blocks.prepared_bytes,
             )  # fmt: skip
 
     def copied_bytes(self, problem: GemmProblem) -> int:
@@ -104,7 +106,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         # With few strips, one line at each step would not fetch a prepared panel in time.
         row_lines = ceil_div(PANEL_ROW_BYTES, CACHE_LINE)
         hurried = plan.prepares and ceil_div(blocking.task[1], TILE_ROWS) < row_lines
-        work.tile = compiler.routine(Tile(arithmetic, row_lines if hurried else 1))
+        a_step = arithmetic.word_bytes * (STRIP_PITCH if self.packs_a else 1)
+        work.tile = compiler.routine(Tile(arithmetic, a_step, row_lines if hurried else 1))
         self._choose_packers(work, problem, arithmetic)
         finish = finish_for(problem)
         work.finish = 0 if only_copies(finish) else compiler.routine(finish)
@@ -153,8 +156,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             yield ones
 
     def prepare(self, plan: BlockedPlan, b: Operand) -> None:
-        problem, engine = plan.problem, self.engine
-        size = Blocks(problem, engine.caches, self.packs_a).prepared_bytes
+        problem, engine, size = plan.problem, self.engine, plan.detail.form_bytes
 
         def pack() -> Operand:
             work, packed = Work.from_buffer_copy(plan.program.work), memory.lasting(size)

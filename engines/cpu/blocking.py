@@ -15,8 +15,6 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 from engines.planner.tiling import balance, ceil_div, round_up
 
-L1_SHARE = 0.625  # For a strip of A.
-L2_SHARE = 0.5  # For a block of B. Strips of A and of sums pass through the rest.
 FEWEST_PANELS = 3  # That a block has room for, so that a strip is fetched for several tiles.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 RING_ROWS = 256  # To a thread. With fewer, fetching a block from a distant core cannot be hidden.
@@ -80,8 +78,8 @@ class Blocks:
         """It depends on B alone, so that a prepared B serves any A."""
         arithmetic, k, sections = self.arithmetic, self.problem.k, self.problem.sections
         limit = min(
-            int(self.caches.l1 * L1_SHARE) // (STRIP_PITCH * arithmetic.word_bytes),
-            int(self.caches.l2 * L2_SHARE) // (FEWEST_PANELS * PANEL_ROW_BYTES),
+            self.caches.strip_bytes // (STRIP_PITCH * arithmetic.word_bytes),
+            self.caches.block_bytes // (FEWEST_PANELS * PANEL_ROW_BYTES),
         )
         steps = ceil_div(k, arithmetic.depth)
         if steps > limit:
@@ -110,7 +108,7 @@ class Blocks:
         panels, strips = ceil_div(columns, width), ceil_div(rows, TILE_ROWS)
         if batches * panels * strips < threads:
             return
-        widest = max(int(self.caches.l2 * L2_SHARE) // (self.depth.steps * PANEL_ROW_BYTES), 1)
+        widest = max(self.caches.block_bytes // (self.depth.steps * PANEL_ROW_BYTES), 1)
         tallest = rows if self.sums_in_out or self.depth.blocks == 1 else MAX_PARTIAL_ROWS
 
         def height(parts: int) -> int:
@@ -138,7 +136,7 @@ class Blocks:
         # Where A stays in L2 a block is one panel, and B is read straight through. Otherwise two
         # blocks share the room of one, since the next is fetched while this one is in use.
         a_bytes = rows * self.depth.total_steps * self.arithmetic.word_bytes
-        block = 1 if a_bytes <= self.caches.l2 * L2_SHARE / 2 else ceil_div(widest, 2)
+        block = 1 if a_bytes <= self.caches.block_bytes / 2 else ceil_div(widest, 2)
         parts = 1 if threads == 1 else ceil_div(TASKS_PER_THREAD * threads, batches)
         task_batches = ceil_div(batches, 16 * threads)
         for row_parts in {1, ceil_div(parts, ceil_div(panels, block)), ceil_div(parts, panels)}:

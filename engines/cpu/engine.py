@@ -14,7 +14,8 @@ from engines.cpu.direct import Direct
 from engines.cpu.elementwise import Elementwise
 from engines.cpu.gemv import Gemv
 from engines.cpu.host import Host
-from engines.planner.calibration import calibrated, fingerprint
+from engines.cpu.tuning import tuned
+from engines.planner.calibration import calibrated, digest, fingerprint
 
 KERNELS = (Interleaved, Hybrid, Gemv, Direct, Elementwise)
 
@@ -27,6 +28,10 @@ class CpuEngine(Host):
         folder = cache_dir / "cpu" / version
         super().__init__(folder, threads)
         self.kernels = [kernel(self) for kernel in KERNELS]
+        # Tuning outlasts a version of the code.
+        hardware = digest(machine.describe_cpu(), self.caches)
+        self.tuned_path = cache_dir / "cpu" / f"shares-{hardware}.json"
+        self.caches = tuned(self.caches, self.tuned_path)
         self.rates = calibrated(
             folder / f"rates-{threads}.json", Rates, lambda: measure_rates(self)
         )

@@ -54,10 +54,20 @@ class Caches:
     l1: int = 32 << 10
     l2: int = 512 << 10  # A thread's share.
     l3: int = 8 << 20
+    strip_share: float = 0.625  # Of L1, for a strip of A.
+    block_share: float = 0.5  # Of L2, for a block of B. Strips of A and sums pass through the rest.
+
+    @property
+    def strip_bytes(self) -> int:
+        return int(self.l1 * self.strip_share)
+
+    @property
+    def block_bytes(self) -> int:
+        return int(self.l2 * self.block_share)
 
 
 def read_caches(cpu: Path = CPUS / "cpu0") -> Caches:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for folder in cpu.glob("cache/index*"):
         level, size = _read(folder / "level"), _read(folder / "size")
         if level in ("1", "2", "3") and size and _read(folder / "type") != "Instruction":

@@ -13,6 +13,9 @@ from numpy.polynomial import Chebyshev
 from engines.cpu.code import F32, F64, I32, Code, Value
 
 LN2_HIGH = 355 / 512  # So few bits that its multiples are exact.
+# Below this, e^x counts as 0. Subnormal numbers, here or in what follows, take Intel's cores
+# a hundred times as long.
+LEAST_EXPONENT = -80
 ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 
 
@@ -82,9 +85,9 @@ class SingleMath(DoubleMath):
         return (n + 127 << 23).view(F32)
 
     def exp(self, x: Value) -> Value:
-        n, q = self._reduce(self.code.clip(x, -104, 89))
-        # Two factors, so that the ends of the range reach zero and infinity.
-        return (q + 1) * self._power_of_two(n >> 1) * self._power_of_two(n - (n >> 1))
+        n, q = self._reduce(self.code.clip(x, LEAST_EXPONENT, 89))
+        # Half of the power first, so that the top of the range reaches infinity.
+        return self.where(x < LEAST_EXPONENT, 0, (q + 1) * self._power_of_two(n - 1) * 2)
 
     def expm1(self, x: Value) -> Value:
         n, q = self._reduce(self.code.clip(x, -30, 0))

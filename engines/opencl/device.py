@@ -1,6 +1,5 @@
 """Finds the devices, and holds what all kernels of one device share."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 from engines.errors import DeviceError
 from engines.opencl.pinned import PinnedMemory
 from engines.opencl.programs import Programs
-from engines.planner.calibration import fingerprint
+from engines.planner.calibration import digest, fingerprint
 
 VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel", 0x13B5: "arm"}
 RESULT_BYTES = 1 << 30  # More than any bus carries in one window.
@@ -24,10 +23,6 @@ def device_errors() -> Iterator[None]:
         yield
     except cl.Error as error:
         raise DeviceError(f"OpenCL failed: {error}") from error
-
-
-def digest(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def find_devices() -> list[cl.Device]:

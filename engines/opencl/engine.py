@@ -15,16 +15,16 @@ from engines.opencl import pocl
 from engines.opencl.acl import Native, Reshaped, ReshapedOnlyRhs
 from engines.opencl.calibration import measure_rates
 from engines.opencl.cost import Rates
-from engines.opencl.device import Device, device_errors, digest, find_devices
+from engines.opencl.device import Device, device_errors, find_devices
 from engines.opencl.elementwise import Elementwise
 from engines.opencl.gemv import THREADS, Gemv
 from engines.opencl.selection import Selector
 from engines.opencl.tensor_core.kernel import TensorCore
 from engines.opencl.tensor_core.shapes import instructions_for
 from engines.opencl.tiled import Tiled
-from engines.opencl.trial import Trial
 from engines.ops.configs import GemmInfo
-from engines.planner.calibration import calibrated
+from engines.planner.calibration import calibrated, digest
+from engines.planner.trial import Trial
 
 FIRST = "opencl"  # Later devices are "opencl:1" and so on.
 PINNED_IDLE_BYTES = 2 << 30  # Pinning takes longer than multiplying, so more blocks are kept.

@@ -14,13 +14,15 @@ RatesT = TypeVar("RatesT")
 log = logging.getLogger(__name__)
 
 
+def digest(*facts: object) -> str:
+    """A short name that changes with any of `facts`."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
 def fingerprint(package: Path, *facts: object) -> str:
-    """A short name that changes with any of `facts`, and with any source file of `package`."""
-    digest = hashlib.sha256(repr(facts).encode())
-    for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".cl"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    """A digest that also changes with any source file of `package`."""
+    sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".cl"))
+    return digest(*facts, *map(Path.read_bytes, sources))
 
 
 def calibrated(path: Path, kind: type[RatesT], measure: Callable[[], RatesT]) -> RatesT:

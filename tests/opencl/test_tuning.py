@@ -14,6 +14,7 @@ from engines.opencl.engine import OpenClEngine
 from engines.opencl.tiles import SMALLEST, Tile, shipped_tiles, tiles_for
 from engines.opencl.tuning import TileSearch
 from engines.planner.tuning import tune
+from engines.runtime import default_cache_dir
 from tests.engines.harness import tensors
 from tests.opencl.support import forced
 
@@ -90,13 +91,13 @@ def command(*arguments, **variables):
 
 
 def test_the_command_keeps_tiles_in_the_servers_cache(engine, tmp_path):
-    built, cache = engine.hardware.cache_dir, tmp_path / "cache"
-    shutil.copytree(built, cache / "opencl" / built.name)
+    shutil.copytree(default_cache_dir(), cache := tmp_path / "cache")
     run = command("--data-dir", tmp_path, "--alternatives", 1, GEMM_CACHE_DIR="")
     assert run.returncode == 0, run.stderr
     assert "100%" in run.stderr
     device = Device(find_devices()[0], cache)
     assert device.tuned_path.exists()
+    assert list(cache.glob("cpu/shares-*.json"))
     assert str(tiles_for(device)[0]) in run.stdout
 
 

@@ -15,12 +15,12 @@ from engines.opencl.programs import Program
 from engines.opencl.tensor_core.lines import Layout, Lines, Packers, layouts
 from engines.opencl.tensor_core.ptx import retarget, source_for, stores_directly
 from engines.opencl.tensor_core.shapes import STEP_BYTES, TILES, Format, Tile, format_of
-from engines.opencl.trial import Trial
 from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
 from engines.planner.tiling import ceil_div
+from engines.planner.trial import Trial
 
 if TYPE_CHECKING:
     from engines.opencl.engine import OpenClEngine

@@ -6,7 +6,6 @@ import numpy as np
 
 from engines.job import Job
 from engines.kernel import Operand, Plan
-from engines.opencl.cost import Shape
 from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, OutInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
@@ -19,7 +18,9 @@ RAGGED = 133, 264, 301  # M, N and K: over a tile each way, and no multiple of a
 class Trial:
     """Its operands are small integers, whose sums are exact in every format."""
 
-    def __init__(self, dtypes: tuple[str, str], info: GemmInfo, size: Shape = RAGGED) -> None:
+    def __init__(
+        self, dtypes: tuple[str, str], info: GemmInfo, size: tuple[int, int, int] = RAGGED
+    ) -> None:
         rng = np.random.default_rng()  # Fresh, since a recycled buffer may hold an earlier answer.
         m, n, k = size
         a, b = rng.integers(0, 8, (m, k)), rng.integers(0, 8, (k, n))
