@@ -6,6 +6,7 @@ that all candidates meet the same moods of the machine.
 
 import argparse
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean, median
@@ -15,6 +16,7 @@ import numpy as np
 from rich.table import Table
 
 from benchmarks.turns import console, report, take_turns
+from engines.job import compile_plan
 from engines.kernel import Plan
 from engines.ops.configs import Gemm
 from engines.ops.request import Arrays, Request, TensorSpec
@@ -40,6 +42,10 @@ def name_of(plan: Plan[Any, Any]) -> str:
     return f"{engine} {plan.kernel.name} {f'×{plan.threads}' if engine == 'cpu' else tile}"
 
 
+def hopeful(verdict: Verdict) -> list[Plan[Any, Any]]:
+    return [plan for plan in verdict.plans if plan.seconds < HOPELESS * verdict.plans[0].seconds]
+
+
 def run(runtime: Runtime, verdict: Verdict, arrays: Arrays) -> float:
     job = runtime.start(verdict, arrays)
     job.finish()
@@ -54,16 +60,21 @@ def main() -> None:
     runtime, rng = Runtime.open(), np.random.default_rng(arguments.seed)
     table = Table("M×N×K", "chosen", "estimate µs", "took µs", "best", "over best")
     regrets, errors = [], []
-    for _ in range(arguments.shapes):
-        request = random_request(rng)
+    requests = [random_request(rng) for _ in range(arguments.shapes)]
+    with ThreadPoolExecutor() as threads:  # A GPU's compiler takes longer than all the timing.
+        list(
+            threads.map(
+                compile_plan, (x for each in requests for x in hopeful(runtime.judge(each)))
+            )
+        )
+    for request in requests:
         verdict, arrays = runtime.judge(request), random_operands(request)
         chosen = verdict.plans[0]
         timers = {
             f"{place} {name_of(plan)}": partial(
                 run, runtime, replace(verdict, plans=(plan,)), arrays
             )
-            for place, plan in enumerate(verdict.plans)
-            if plan.seconds < HOPELESS * chosen.seconds
+            for place, plan in enumerate(hopeful(verdict))
         }
         rounds = min(max(int(SECONDS_PER_PLAN / chosen.seconds), 7), 200)
         seconds = take_turns(timers, rounds, turn=0, settle=0)
