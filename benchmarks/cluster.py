@@ -46,7 +46,8 @@ def main() -> None:
     many, one = (
         {"a": rng.standard_normal((m, WIDTH), np.float32), "b": table} for m in (QUERIES, 1)
     )
-    local = Runtime([CpuEngine(default_cache_dir(), 1)])  # It calibrates for the workers too.
+    CpuEngine(default_cache_dir(), 1).close()  # So that the workers need not calibrate all at once.
+    local = Runtime([CpuEngine(default_cache_dir(), most)])
 
     with ExitStack() as stack:
         runtimes = {count: cluster_of(stack, count) for count in (1, most)}
@@ -54,8 +55,7 @@ def main() -> None:
             np.testing.assert_allclose(runtime.run(SEARCH, **one), local.run(SEARCH, **one), 1e-5)
         timers = {str(count): ours(each, SEARCH, many) for count, each in runtimes.items()}
         seconds = take_turns(timers, options.rounds, turn=0, settle=0)
-        # On one worker, so that the arithmetic is the same.
-        timers = {"local": ours(local, SEARCH, one), "cluster": ours(runtimes[1], SEARCH, one)}
+        timers = {"local": ours(local, SEARCH, one), "cluster": ours(runtimes[most], SEARCH, one)}
         single = take_turns(timers, 6 * options.rounds, turn=0, settle=0)
         rates = runtimes[most].engines[0].rates
         problem = runtimes[most].judge(Request.of(SEARCH, many)).chosen[0].problem
@@ -72,7 +72,12 @@ def main() -> None:
     speedup = seconds["1"] / seconds[str(most)]
     report(f"{most} workers over one", speedup, TARGETS.get(most, 0.75 * most))
     added = (single["cluster"] - single["local"]) * 1000
-    report(f"ms added to one query of {single['local'] * 1000:.0f} ms", added, 10, at_most=True)
+    report(
+        f"ms added to a query of {single['local'] * 1000:.0f} ms on as many threads",
+        added,
+        10,
+        at_most=True,
+    )
 
 
 if __name__ == "__main__":

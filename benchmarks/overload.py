@@ -38,22 +38,22 @@ class Crowd:
 
     def __init__(self, url: str, request: bytes, answer: bytes) -> None:
         self.outcomes: Counter[str] = Counter()
+        self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
         self._url, self._answer = httpx.URL(url), answer
         head = f"Host: benchmark\r\nContent-Type: {SAFETENSORS}\r\nContent-Length: {len(request)}"
         self._request = f"POST /v1/gemm HTTP/1.1\r\n{head}\r\n\r\n".encode() + request
 
     async def call(self) -> None:
-        reader, writer = await asyncio.open_connection(self._url.host, self._url.port)
-        try:
-            writer.write(self._request)
-            head = await reader.readuntil(b"\r\n\r\n")
-            body = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
-            status = head[9:12].decode()
-            self.outcomes[
-                "wrong" if status == "200" and not body.endswith(self._answer) else status
-            ] += 1
-        finally:
-            writer.close()
+        address = self._url.host, self._url.port
+        reader, writer = self._idle.pop() if self._idle else await asyncio.open_connection(*address)
+        writer.write(self._request)
+        head = await reader.readuntil(b"\r\n\r\n")
+        body = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
+        status = head[9:12].decode()
+        self.outcomes[
+            "wrong" if status == "200" and not body.endswith(self._answer) else status
+        ] += 1
+        self._idle.insert(0, (reader, writer))
 
     async def closed_loop(self, callers: int, seconds: float) -> float:
         async def loop() -> None:
@@ -84,13 +84,13 @@ def overload(seconds: float) -> None:
     budgets = "--max-memory-bytes", spare // 2, "--max-prepared-bytes", spare // 3
     scores = a @ b
     request = encode(SAFETENSORS, {"a": a}, {"b": {"tensor": "w"}})["content"]
-    with launch(*budgets) as (url, server), connected(url) as http:
+    with launch(*budgets) as (url, server), connected(url) as http, asyncio.Runner() as loop:
         put(http, b, "w")
         crowd = Crowd(url, request, scores.tobytes())
-        asyncio.run(crowd.closed_loop(2, 2))
-        before = asyncio.run(crowd.closed_loop(2, 10))
-        useful = asyncio.run(crowd.open_loop(OVERLOAD * before, seconds))
-        peak, held = (before + asyncio.run(crowd.closed_loop(2, 10))) / 2, peak_bytes(server.pid)
+        loop.run(crowd.closed_loop(2, 2))
+        before = loop.run(crowd.closed_loop(2, 10))
+        useful = loop.run(crowd.open_loop(OVERLOAD * before, seconds))
+        peak, held = (before + loop.run(crowd.closed_loop(2, 10))) / 2, peak_bytes(server.pid)
     console.print(f"256×16384×1024 at {OVERLOAD} times {before:.1f}/s: {dict(crowd.outcomes)}")
     report(
         "Wrong answers and 500s", crowd.outcomes["wrong"] + crowd.outcomes["500"], 0, at_most=True

@@ -1,8 +1,10 @@
 """One job's windows, as tasks for workers. Only the crew's event loop calls this."""
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import cast
 
 from engines.binding import columns_of
@@ -16,7 +18,7 @@ from engines.kernel import Operand, Operands, Window
 from engines.ops.problem import GemmProblem, Problem
 from engines.ops.request import Arrays
 from engines.ranking import Ranking
-from engines.tensors import StoredOperand
+from engines.tensors import Stored, StoredOperand
 
 MAX_LOSSES = 3  # For one window. More would suggest that it is what kills the workers.
 
@@ -30,22 +32,31 @@ class Fanout:
         self._operands = {x: each for x, each in operands.items() if x != "b" or not self._b}
         self._is_table = bool(self._b) and problem.request.config.gemm_info.transpose_b  # type: ignore[attr-defined]
         self._shards: Shards = ()
+        self._round = 1
         self._dealt_to: tuple[Member, ...] = ()
 
     async def compute(self, window: Window) -> None:
         try:
             if self._b:
-                self._shards = self._shards or self._crew.shards.of(self._b, self._is_table)
-                # A window takes the shards that begin in it, whole.
-                await self._on_shards(
-                    window, [x for x in self._shards if x.first in window.columns]
-                )
+                await self._on_shards(window, self._shards_for(self._b, window.columns))
             else:
                 await self._on_any_worker(window)
         except DeviceError:
             raise
         except Exception as error:
             raise self._crew.give_up(f"the cluster failed at a task: {error!r}") from error
+
+    def _shards_for(self, b: Stored, columns: range) -> Shards:
+        """Those that begin there, moved to whole rounds of the workers so that none stands idle."""
+        if not self._shards:
+            self._shards = self._crew.shards.of(b, self._is_table)
+            self._round = max(len(self._crew.ready), 1)
+        shards, size = self._shards, self._round
+        start, stop = (
+            bisect_left(shards, x, key=attrgetter("first")) for x in (columns.start, columns.stop)
+        )
+        start, stop = (x if x == len(shards) else round(x / size) * size for x in (start, stop))
+        return shards[start:stop]
 
     async def _on_any_worker(self, window: Window, losses: int = 0) -> None:
         box, task = self._task(window)

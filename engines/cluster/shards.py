@@ -18,7 +18,7 @@ from engines.tensors import Stored
 HolderT = TypeVar("HolderT")
 
 # A segment has this many shards, within these sizes. The least is the most that an append writes.
-SHARDS_PER_SEGMENT, LEAST_BYTES, MOST_BYTES = 64, 8 << 20, 32 << 20
+SHARDS_PER_SEGMENT, LEAST_BYTES, MOST_BYTES = 32, 8 << 20, 64 << 20
 COLUMN_UNIT = 64  # A panel.
 
 

@@ -104,7 +104,7 @@ INLINE void take_step(float4 sums[ROWS], const Reader *r, const uint k, const ui
   float4 into[ROWS];
   UNROLL for (int row = 0; row < ROWS; row++) into[row] = 0;
 #else
-  float4 *into = sums;
+  __private float4 *into = sums;
 #endif
   if (whole) {
     Block blocks[BLOCKS];
