@@ -7,7 +7,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY engines engines
 COPY service service
-RUN /opt/gemm/bin/pip install --no-cache-dir --constraint constraints.txt ".[pocl]"
+RUN /opt/gemm/bin/pip install --no-cache-dir --constraint constraints.txt ".[cluster,pocl]"
 
 FROM ${BASE}
 # PoCL, which runs OpenCL where there is no GPU, links each kernel with ld against libc and libgcc.

@@ -11,7 +11,7 @@ export COMPILER_PATH := $(abspath tools)
 export LINKER_PYTHON := $(abspath $(BIN))/python
 endif
 
-.PHONY: help run test lint format example test-isa test-install test-oclgrind test-ptx test-console test-monitoring fuzz bench image docs constraints
+.PHONY: help run test lint format example test-isa test-install test-oclgrind test-ptx test-cluster test-console test-monitoring fuzz bench image docs constraints
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
@@ -47,7 +47,10 @@ test-oclgrind: $(VENV)/.dev  ## Check the OpenCL kernels for stray accesses and 
 
 test-ptx: $(VENV)/.dev  ## Assemble the tensor-core kernels, with no GPU (needs clang-19 and libclc-19)
 	$(INSTALL) --no-deps nvidia-cuda-nvcc==13.5.37
-	$(BIN)/python -m pytest tests/opencl/ptx_check.py
+	$(BIN)/python -m pytest tests/opencl/ptx_check.py tests/opencl/dialect_check.py
+
+test-cluster: $(VENV)/.dev  ## Run the conformance suite on a scheduler and two workers
+	$(BIN)/python -m pytest --engine cluster tests/engines/*conformance.py
 
 test-console: $(VENV)/.dev  ## Drive the console in a browser (needs chromium)
 	$(BIN)/python -m pytest tests/console/browser_check.py
@@ -59,13 +62,14 @@ fuzz: $(VENV)/.dev  ## Fuzz the parsers for ten minutes
 	$(INSTALL) atheris==3.0.0
 	$(BIN)/python -m tests.parsers -max_total_time=600 -timeout=10 -artifact_prefix=build/
 
-bench: $(VENV)/.dev  ## Time the CPU engine, the planner and the wire beside their peers
+bench: $(VENV)/.dev  ## Time the engines, the planner and the wire beside their peers
 	$(INSTALL) -e ".[peers]"
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/python -m benchmarks.wire
+	$(BIN)/python -m benchmarks.cluster
 
 image: $(VENV)/.dev  ## Build the image with buildah, run it and check its answers (as root)
 	$(BIN)/python -m deploy.check_image

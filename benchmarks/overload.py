@@ -15,8 +15,9 @@ from statistics import median
 import httpx
 import numpy as np
 import psutil
+from gemm_client import Client
 
-from benchmarks.turns import console, report, timed
+from benchmarks.turns import console, report, take_turns, timed
 from benchmarks.wire import Caller
 from service.settings import RESIDENT_BYTES
 from tests.jobs.support import submit
@@ -173,17 +174,13 @@ def memory() -> None:
 
 
 def growth() -> None:
-    with launch() as (url, server), connected(url) as http:
+    with launch() as (url, server), Client(url) as client:
         costs, b = [], whole_numbers(1024, 1024)
-        http.post("/v1/gemm", **encode(SAFETENSORS, {"a": b, "b": b}))
+        client.gemm(b[:9], b)
         idle = psutil.Process(server.pid).memory_info().rss
         for rows in (5000, 50_000):
-            request = encode(SAFETENSORS, {"a": whole_numbers(rows, 1024), "b": b})
-            replies = [http.post("/v1/gemm", **request) for _ in range(3)]
-            timing = (re.findall(r"dur=([\d.]+)", x.headers["Server-Timing"]) for x in replies)
-            costs.append(
-                (median(sum(map(float, x[:3])) for x in timing), peak_bytes(server.pid) - idle)
-            )
+            seconds = take_turns({"": timed(partial(client.gemm, whole_numbers(rows, 1024), b))})
+            costs.append((seconds[""], peak_bytes(server.pid) - idle))
     for name, small, large in zip(("time", "memory"), *costs, strict=True):
         console.print(f"Ten times the rows take {large / small:.1f} times the {name}")
 

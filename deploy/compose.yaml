@@ -1,6 +1,7 @@
 # docker compose --file deploy/compose.yaml up             on the CPU
 # docker compose --file deploy/compose.yaml up gemm-gpu    with NVIDIA GPUs
 # docker compose --file deploy/compose.yaml up gemm grafana    with Prometheus and Grafana
+# docker compose --file deploy/compose.yaml up gemm-cluster    with a Dask scheduler and two workers
 name: gemm
 
 x-server: &server
@@ -19,6 +20,19 @@ x-server: &server
   stop_grace_period: 60s
   restart: unless-stopped
 
+x-dask: &dask
+  image: gemm-service
+  build: ..
+  pull_policy: build
+  profiles: [cluster]
+  networks: [dask]
+  volumes: [/data]
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  healthcheck: { disable: true }
+  restart: unless-stopped
+
 services:
   gemm: *server
 
@@ -35,6 +49,27 @@ services:
             - driver: nvidia
               count: all
               capabilities: [gpu]
+
+  gemm-cluster:
+    <<: *server
+    profiles: [cluster]
+    depends_on: [scheduler, worker]
+    environment:
+      GEMM_API_KEY: "${GEMM_API_KEY:-}"
+      GEMM_CLUSTER: tcp://scheduler:8786
+    networks:
+      dask:
+      default:
+        aliases: [gemm]
+
+  scheduler:
+    <<: *dask
+    entrypoint: [dask, scheduler, --no-dashboard]
+
+  worker:
+    <<: *dask
+    entrypoint: [dask, worker, "tcp://scheduler:8786", --no-dashboard, --no-nanny]
+    scale: 2
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -57,6 +92,10 @@ services:
       - ./monitoring/grafana-provider.yaml:/etc/grafana/provisioning/dashboards/gemm.yaml:ro
       - ./monitoring/dashboard.json:/dashboards/gemm.json:ro
     restart: unless-stopped
+
+networks:
+  dask:
+    internal: true # Its ports run whatever code they are sent.
 
 secrets:
   api-key:

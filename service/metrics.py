@@ -1,84 +1,64 @@
 """What /metrics reports. Every label takes its values from a short, fixed list."""
 
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
 
 import prometheus_client
-from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from service.scheduling.merging import Share
 from service.scheduling.scheduler import Scheduler
+from service.series import Counter, Histogram
 
 MEDIA_TYPE = prometheus_client.CONTENT_TYPE_PLAIN_0_0_4
 SECONDS = [round(first * 10.0**power, 6) for power in range(-4, 2) for first in (1, 2.5, 5)]
 RATIOS = 0.25, 0.5, 0.8, 0.9, 1, 1.1, 1.25, 2, 4
 PHASES = "decode", "queue", "compute"
 
-prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
+class Metrics(Collector):
+    """Only the event loop calls this."""
 
-class Metrics:
     def __init__(self, scheduler: Scheduler) -> None:
-        self._registry = own = prometheus_client.CollectorRegistry()
-        own.register(_State(scheduler))
-        prometheus_client.ProcessCollector(registry=own)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, "gemm", registry=own)
-
-        def histogram(name: str, meaning: str, label: str, *buckets: float) -> Histogram:
-            return Histogram(name, meaning, [label], "gemm", registry=own, buckets=buckets)
-
-        # Finding a series by its labels takes longer than updating it.
-        self._requests = cache(counter("requests", "Requests.", "route", "status").labels)
-        self._latency = cache(
-            histogram("request_seconds", "From head to reply.", "route", *SECONDS).labels
-        )
-        phases = histogram("phase_seconds", "Phases of operations.", "phase", *SECONDS)
-        self._phases = [(name, phases.labels(name)) for name in PHASES]
-        self._runs = cache(counter("runs", "Operations that ran.", "engine", "kernel").labels)
-        self._operations = cache(
-            counter("arithmetic_operations", "2MNK for a product.", "engine", "kernel").labels
-        )
-        self._accuracy = cache(
-            histogram("estimate_ratio", "Actual over estimated time.", "engine", *RATIOS).labels
-        )
-        self._merged = counter("merged_requests", "Requests that shared a product.")
-        self.ended_jobs = counter("ended_jobs", "Jobs that this server ended.", "state")
-        self.open_jobs = Gauge("gemm_open_jobs", "Jobs that are queued or running.", registry=own)
+        self._scheduler = scheduler
+        self._requests = Counter("requests", "Requests.", "route", "status")
+        self._latency = Histogram("request_seconds", "From head to reply.", "route", SECONDS)
+        self._phases = Histogram("phase_seconds", "Phases of operations.", "phase", SECONDS)
+        self._runs = Counter("runs", "Operations that ran.", "engine", "kernel")
+        self._operations = Counter("arithmetic_operations", "2MNK a product.", "engine", "kernel")
+        self._accuracy = Histogram("estimate_ratio", "Actual over estimated.", "engine", RATIOS)
+        self._merged = Counter("merged_requests", "Requests that shared a product.")
+        self.ended_jobs = Counter("ended_jobs", "Jobs that this server ended.", "state")
+        self.count_open_jobs: Callable[[], int] = int
+        self._registry = prometheus_client.CollectorRegistry()
+        self._registry.register(self)
+        prometheus_client.ProcessCollector(registry=self._registry)
 
     def count_request(
         self, route: str, status: int, seconds: float, phases: Mapping[str, float] | None
     ) -> None:
-        self._requests(route, status).inc()
-        self._latency(route).observe(seconds)
-        for name, series in self._phases if phases else ():
-            series.observe(phases[name])  # type: ignore[index]
+        self._requests[route, status] += 1
+        self._latency.observe(route, seconds)
+        if phases:
+            for name in PHASES:
+                self._phases.observe(name, phases[name])
 
     def count_work(self, share: Share) -> None:
         estimate = 0.0
         for plan in share.verdict.chosen:
-            engine, kernel = plan.kernel.engine.name, plan.kernel.name
-            self._runs(engine, kernel).inc()
-            self._operations(engine, kernel).inc(plan.problem.operations / share.merged)
+            labels = plan.kernel.engine.name, plan.kernel.name
+            self._runs[labels] += 1
+            self._operations[labels] += plan.problem.operations / share.merged
             estimate += plan.seconds
-        self._accuracy(engine).observe(share.seconds / estimate)
-        if share.merged > 1:
-            self._merged.inc()
+        self._accuracy.observe(labels[0], share.seconds / estimate)
+        self._merged[()] += share.merged > 1
 
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)
 
-
-class _State(Collector):
-    """What is read when it is asked for."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-
     def collect(self) -> Iterator[Metric]:
+        yield from (x.family() for x in vars(self).values() if isinstance(x, Counter | Histogram))
+        yield GaugeMetricFamily("gemm_open_jobs", "Queued or running.", self.count_open_jobs())
         scheduler, gauge, counter = self._scheduler, GaugeMetricFamily, CounterMetricFamily
         yield gauge("gemm_memory_held_bytes", "Reserved by requests.", scheduler.budget.held)
         yield gauge("gemm_memory_limit_bytes", "The requests' budget.", scheduler.budget.limit)

@@ -17,7 +17,7 @@ from engines.errors import DeviceError
 
 T = TypeVar("T")
 
-SURVEY_SECONDS = 0.25
+SURVEY_SECONDS = 1
 SCHEDULER_SECONDS = 15  # For it to answer.
 REST_SECONDS = 5  # After a failure that is not a worker's loss.
 

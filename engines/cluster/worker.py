@@ -14,7 +14,7 @@ import psutil
 
 from engines import memory
 from engines.binding import shaped
-from engines.cluster.messages import Abilities, Columns, Parcel, Task
+from engines.cluster.messages import Abilities, Parcel, Task
 from engines.errors import DeviceError, InvalidRequestError
 from engines.job import Job, Piece
 from engines.kernel import Operand, Plan
@@ -104,19 +104,19 @@ class Hand:
     def _pieces(self, task: Task, operands: dict[str, Operand]) -> Iterator[Piece]:
         problem, shelf, place = cast(GemmProblem, task.problem), self._runtime.shelf, 0
         room = shelf.limit - shelf.held if task.shards else 0
+        plan_for = cache(lambda count, packs: self._plan(problem.piece(count, packs)))
         for columns in task.shards:
             # Without room for a packed form it is read as it is, or each would evict the next.
             segment = self._shards[columns.shard]
             room -= 0 if segment.forms else segment.rows.nbytes
-            plan = self._plan(problem.piece(columns.count, bool(segment.forms) or room >= 0))
+            plan = plan_for(columns.count, bool(segment.forms) or room >= 0)
             own = {name: _operand(array) for name, array in columns.operands.items()}
-            own["b"] = shaped(self._b(task, columns), plan.problem)
+            own["b"] = shaped(self._b(task, segment), plan.problem)
             yield Piece(plan, operands | own, columns.first if problem.top_k else place)
             place += columns.count
 
-    def _b(self, task: Task, columns: Columns) -> Operand:
-        segment, shelf = self._shards[columns.shard], self._runtime.shelf
-        stored = Stored(segment.rows.shape, (segment,), task.quantize)
+    def _b(self, task: Task, segment: Segment) -> Operand:
+        stored, shelf = Stored(segment.rows.shape, (segment,), task.quantize), self._runtime.shelf
         return next(stored.pieces(shelf))[1] if task.is_table else stored.whole(shelf)
 
     def _cheapest_plan(self, problem: Problem) -> Plan[Any, Any]:

@@ -61,12 +61,23 @@ class OpenClEngine(Engine):
     def calibrate(self) -> None:
         # A device that pins the pool has other transfer rates than its twin that does not.
         path = self.hardware.cache_dir / f"rates-{digest(self.name, self.tiled.tiles)}.json"
-        self.rates = calibrated(path, Rates, self._measure)
-
-    def _measure(self) -> Rates:
-        if self.hardware.platform == pocl.PLATFORM:
+        if self.hardware.platform == pocl.PLATFORM and not path.exists():
             pocl.check_linker()
-        return measure_rates(self)
+        self._check_gemv()
+        self.rates = calibrated(path, Rates, lambda: measure_rates(self))
+
+    def _check_gemv(self) -> None:
+        """If it does not build, or is wrong, `tiled` serves."""
+        if not (gemv := self.gemv):
+            return
+        trial = Trial(("float32", "float32"), GemmInfo(), (7, 264, 301))
+        try:
+            flaw = trial.run(gemv.estimate(trial.problem)[0])
+        except DeviceError as error:
+            flaw = str(error)
+        if flaw:
+            self.gemv, self.dropped[gemv.name] = None, flaw
+            self.kernels = tuple(kernel for kernel in self.kernels if kernel is not gemv)
 
     def fallback(self, problem: Any) -> Plan[Any, Any]:
         """The compiled plan of `tiled`, for a product that another kernel has failed at."""
@@ -90,6 +101,7 @@ class OpenClEngine(Engine):
         trial = Trial(("float32", "float32"), GemmInfo())
         if flaw := trial.run(engine.fallback(trial.problem)):
             raise DeviceError(flaw)
+        engine._check_gemv()
         if self.name == FIRST:
             engine.pin_host_memory()
         return engine

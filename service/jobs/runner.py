@@ -50,7 +50,7 @@ class Jobs:
         self._executor, self._metrics = executor, metrics
         self._added = asyncio.Event()
         self._saving = 0
-        metrics.open_jobs.set_function(lambda: len(self.folder.open_ids()))
+        metrics.count_open_jobs = lambda: len(self.folder.open_ids())
 
     async def add(
         self, op: str, request_type: str, message: Message, tensors: Iterable[Tensor]
@@ -93,7 +93,7 @@ class Jobs:
             except Exception as error:
                 ended = record.now("failed", error=problem(error).content)
                 await asyncio.to_thread(self.folder.end, ended)
-        self._metrics.ended_jobs.labels(ended.job.state).inc()
+        self._metrics.ended_jobs[ended.job.state,] += 1
         log.debug("The job is %s", ended.job.state)
 
     async def _supervise(self, record: Record, attempt: _Attempt) -> tuple[Record, Arrays | None]:

@@ -31,7 +31,7 @@ class JobList(Frozen):
 
 
 def prefers_async(scope: Scope) -> bool:
-    return any(name == b"prefer" and _ASYNC.search(value) for name, value in scope["headers"])
+    return any(_ASYNC.search(value) for name, value in scope["headers"] if name == b"prefer")
 
 
 async def submit(jobs: Jobs, op: str, exchange: Exchange) -> ASGIApp:

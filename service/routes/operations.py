@@ -29,7 +29,7 @@ from service.wire.reply import result_reply, stored_reply
 
 
 async def run(jobs: Jobs, op: str, exchange: Exchange) -> ASGIApp:
-    if prefers_async(exchange.scope):
+    if b"prefer" in exchange.headers and prefers_async(exchange.scope):
         return await submit(jobs, op, exchange)
     call = await exchange.read(op)
     decoded = time.perf_counter()

@@ -77,6 +77,36 @@ def test_manifests_are_valid_and_fit_together(name, gpus):
     assert template["spec"]["enableServiceLinks"] is False
 
 
+def test_the_cluster_profile_publishes_none_of_dasks_ports():
+    file = compose("--profile=cluster")
+    assert file["networks"]["dask"]["internal"]
+    assert set(file["services"]["gemm-cluster"]["environment"]) <= SETTINGS
+    for name in ("scheduler", "worker"):
+        assert "ports" not in file["services"][name]
+        assert list(file["services"][name]["networks"]) == ["dask"]
+
+
+def test_the_cluster_overlay_is_valid_and_keeps_dask_private():
+    text = output_of("kustomize", "build", "deploy/kubernetes/cluster")
+    found = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
+    for each in found.values():
+        kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
+    pods = {
+        name: x["spec"]["template"] for (kind, name), x in found.items() if kind == "Deployment"
+    }
+
+    def selected(labels):
+        return {
+            name for name, x in pods.items() if labels.items() <= x["metadata"]["labels"].items()
+        }
+
+    [rule] = found["NetworkPolicy", "gemm-dask"]["spec"]["ingress"][0]["from"]
+    assert selected(rule["podSelector"]["matchLabels"]) == {"gemm", "gemm-scheduler", "gemm-worker"}
+    for name in ("gemm", "gemm-scheduler"):
+        assert selected(found["Service", name]["spec"]["selector"]) == {name}
+    assert len({each["spec"]["containers"][0]["image"] for each in pods.values()}) == 1
+
+
 def test_the_dockerfile_names_real_settings_and_files():
     dockerfile = (ROOT / "Dockerfile").read_text()
     assert set(re.findall(r"GEMM_\w+", dockerfile)) <= SETTINGS

@@ -9,7 +9,7 @@ import pytest
 
 from engines.errors import DeviceError
 from engines.opencl import engine as engine_module
-from engines.opencl import pocl
+from engines.opencl import gemv, pocl
 from engines.opencl.device import device_errors, find_devices
 from engines.opencl.engine import open_engines
 from engines.opencl.programs import Programs
@@ -109,3 +109,10 @@ print([each.reason for each in open_engines(pathlib.Path(sys.argv[1]))])
 def test_without_a_runtime_the_engine_says_why(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_DRIVERS, tmp_path], text=True)
     assert "no OpenCL runtime was found" in output
+
+
+def test_a_gemv_that_does_not_build_is_dropped_and_the_engine_stays(engine, monkeypatch):
+    monkeypatch.setattr(gemv, "source_of", lambda *_: "no OpenCL")
+    engine.calibrate()
+    assert "BUILD_PROGRAM_FAILURE" in engine.dropped["gemv"]
+    assert [kernel.name for kernel in engine.kernels][:2] == ["tiled", "native"]

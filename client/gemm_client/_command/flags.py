@@ -22,7 +22,9 @@ Url = Annotated[
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="Save as .npy or .safetensors.")]
 StoreAs = Annotated[str | None, Option(help="Keep the result on the server, under this name.")]
-EngineName = Annotated[str | None, Option(help="auto, cpu, opencl, or opencl:1 and so on.")]
+EngineName = Annotated[
+    str | None, Option(help="auto, cpu, opencl, opencl:1 and so on, or cluster.")
+]
 
 
 class OpName(StrEnum):
