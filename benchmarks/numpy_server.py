@@ -20,7 +20,7 @@ class Matmul(Kernel[GemmProblem, None]):
 
     def estimate(self, problem: GemmProblem) -> Sequence[Plan[GemmProblem, None]]:
         whole = problem.batch, problem.m, problem.n
-        return [Plan(self, problem, KernelInfo(name=self.name), 1, 0, Terms(0), whole, None)]
+        return [Plan(self, problem, KernelInfo(name=self.name), 1, 0, Terms(1), whole, None)]
 
     def compile(self, plan: Plan[Any, Any]) -> object:
         return np.matmul

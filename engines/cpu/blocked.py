@@ -106,8 +106,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         # With few strips, one line at each step would not fetch a prepared panel in time.
         row_lines = ceil_div(PANEL_ROW_BYTES, CACHE_LINE)
         hurried = plan.prepares and ceil_div(blocking.task[1], TILE_ROWS) < row_lines
-        a_step = arithmetic.word_bytes * (STRIP_PITCH if self.packs_a else 1)
-        work.tile = compiler.routine(Tile(arithmetic, a_step, row_lines if hurried else 1))
+        work.tile = compiler.routine(Tile(arithmetic, row_lines if hurried else 1))
         self._choose_packers(work, problem, arithmetic)
         finish = finish_for(problem)
         work.finish = 0 if only_copies(finish) else compiler.routine(finish)

@@ -65,7 +65,7 @@ def pack_block(
             panel = target + index * panel_stride
             count = min(work.panel_columns, columns - index * work.panel_columns)
             sums = panel + work.panel_bytes - PANEL_ROW_BYTES
-            call(work.tile, 1, count, table, 1, sections * steps, panel, sums, 0, 0, 0, panel, 0)
+            call(work.tile, 1, count, table, 1, sections * steps, 0, panel, sums, 0, 0, 0, panel, 0)
 
 
 @compiled
@@ -144,9 +144,9 @@ def multiply_block(
     """
     section, sections, first, k = k_range(work, k_index)
     table, a = own + TABLE_AT, work.a + batch_offset(work.a_runs, batch)
-    runs, steps = sections, ceil_div(k, work.depth)
+    runs, steps, a_step = sections, ceil_div(k, work.depth), work.sum_size
     if work.pack_a:
-        runs, steps = 1, sections * steps
+        runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
     stride = work.out_row_stride if work.sums_in_out else work.block_columns * work.sum_size
     strips, panels = ceil_div(row_count, TILE_ROWS), ceil_div(columns, work.panel_columns)
     a_ahead = 0 if work.pack_a else TILE_ROWS * work.a_row_stride
@@ -165,7 +165,7 @@ def multiply_block(
             sums = partial_sums + strip * TILE_ROWS * stride
         if work.needs_row_sums:
             ones = work.ones
-            call(work.tile, rows, 1, table, runs, steps, ones, own, 4, 0, 0, ones, 0)
+            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0)
 
         for index in range(panels):
             panel, within = block + index * panel_stride, index * work.panel_columns
@@ -181,7 +181,7 @@ def multiply_block(
                 ahead = b_next + within_word * work.b_row_stride + line * CACHE_LINE
                 step = work.depth * work.b_row_stride
             call(
-                work.tile, rows, count, table, runs, steps, panel, tile, stride, k_index,
+                work.tile, rows, count, table, runs, steps, a_step, panel, tile, stride, k_index,
                 a_ahead, ahead, step,
             )  # fmt: skip
             if work.subtract_zero_points:

@@ -1,7 +1,6 @@
 """The micro-kernel: a tile of sums that stays in vector registers over a block of K."""
 
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 
 from engines.cpu.arithmetic import Arithmetic
@@ -10,8 +9,6 @@ from engines.cpu.elements import times_i
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA, TILE_ROWS
 
-ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes  # Of a panel.
-UNROLL = 4  # Of the full tile. Where two threads share a core, every instruction counts.
 NEAR_BYTES = 1024  # How far ahead a panel is brought from L2 into L1.
 
 
@@ -29,12 +26,11 @@ class Tile(Routine):
     """
 
     arithmetic: Arithmetic
-    a_step: int
     b_lines: int = 1
 
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
-        panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
+        a_step: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
         a_ahead: Value, b_ahead: Value, b_ahead_step: Value,
     ) -> None:  # fmt: skip
         words = self.arithmetic.words_per_vector
@@ -48,41 +44,25 @@ class Tile(Routine):
                 code.prefetch(sums + sums_stride * i, line)
 
             b, wanted = Variable(panel), Variable(b_ahead)
-            is_full = (height, width) == (TILE_ROWS, ISA.tile_vectors)
             with code.loop(0, sections) as section:
                 entry = table + section * (TILE_ROWS * 8)
                 starts = [code.load(I64, entry, 8 * i) for i in range(height)]
                 offset = Variable(code.constant(I64, 0))
-                advance = partial(self._advance, totals, starts, offset, b, wanted, b_ahead_step)
-                whole = steps // line_steps * line_steps
-                with code.loop(0, whole, line_steps):
+                with code.loop(0, steps, line_steps) as first:
                     for start in starts:
                         code.prefetch(start, offset.value + a_ahead, level=2)
-                    with code.loop(0, line_steps, unroll := UNROLL if is_full else 1):
-                        advance(unroll)
-                for start in starts:
-                    code.prefetch(start, offset.value + a_ahead, level=2)
-                with code.loop(whole, steps):
-                    advance(1)
+                    with code.loop(0, code.least(steps - first, line_steps)):
+                        for line in range(self.b_lines):
+                            code.prefetch(wanted.value, line * CACHE_LINE, level=2)
+                        for line in range(0, width * ISA.vector_bytes, 2 * CACHE_LINE):
+                            code.prefetch(b.value, NEAR_BYTES + line)
+                        self._step(code, totals, starts, offset.value, b.value)
+                        offset.value += a_step
+                        b.value += ISA.tile_vectors * ISA.vector_bytes
+                        wanted.value += b_ahead_step
 
             last = (columns - (width - 1) * words) * (zero.lanes // words)
             self._store(code, totals, sums, sums_stride, accumulate, last)
-
-    def _advance(
-        self, totals: list[list[Variable]], starts: list[Value], offset: Variable, b: Variable,
-        wanted: Variable, wanted_step: Value, count: int,
-    ) -> None:  # fmt: skip
-        code = wanted_step.code
-        for step in range(count):
-            row = b.value + step * ROW_BYTES
-            for line in range(self.b_lines):
-                code.prefetch(wanted.value, line * CACHE_LINE, level=2)
-            for line in range(0, len(totals[0]) * ISA.vector_bytes, 2 * CACHE_LINE):
-                code.prefetch(row, NEAR_BYTES + line)
-            self._step(code, totals, starts, offset.value + step * self.a_step, row)
-            wanted.value += wanted_step
-        offset.value += count * self.a_step
-        b.value += count * ROW_BYTES
 
     def _step(
         self, code: Code, totals: list[list[Variable]], starts: list[Value], offset: Value, b: Value
