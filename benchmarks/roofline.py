@@ -25,7 +25,7 @@ def draw(axes: plt.Axes, dtype: str, points: list[dict]) -> None:
     for place, (name, (color, marker)) in enumerate(STYLES.items()):
         if name in points[0]:  # Side by side, or the contenders would hide each other.
             rates, shifted = [each[name] for each in points], intensity * 1.13 ** (place - 1.5)
-            axes.scatter(shifted, rates, 14, color, marker, label=name, alpha=0.8, linewidths=0)
+            axes.scatter(shifted, rates, 14, color, marker=marker, label=name, alpha=0.8, lw=0)
     axes.set(xscale="log", yscale="log", xlabel="operations per byte of B")
     axes.set_title(f"{dtype}: {bandwidth:.0f} GB/s, {peak:.0f} G op/s", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)

@@ -14,7 +14,7 @@ from tritonclient.http import aio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
 from tests.server import serve
-from tests.service.bodies import refusal
+from tests.service.bodies import begun, refusal, reply_on
 from tests.service.stored import best, put, whole_numbers
 from tests.store.support import same
 
@@ -196,3 +196,12 @@ def test_a_bad_body(http, body, headers, status, words):
     reply = http.post(INFER, content=body, headers=headers)
     assert words in refusal(reply, status)["message"]
     assert words in reply.json()["error"]
+
+
+def test_a_caller_that_expects_100_continue_gets_it(http):
+    body, _ = triton.InferenceServerClient.generate_request_body(inputs(False, a=A, b=B))
+    headers = KEY | {"Content-Length": len(body), "Expect": "100-continue"}
+    with begun(str(http.base_url), INFER, headers) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+        connection.sendall(body)
+        assert reply_on(connection).content.endswith((A @ B).tobytes())

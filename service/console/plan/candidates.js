@@ -45,7 +45,7 @@ export function candidatesPanel(onSelect) {
     for (const { plan, say, measured } of rows) {
       const forced = { engine: plan.engine, kernel: plan.tiles };
       // A request cannot force a thread count: with these tiles, the best one always runs.
-      if (seen.has(JSON.stringify(forced))) say("not run: its better thread count is");
+      if (seen.has(JSON.stringify(forced))) say("not run: only the best thread count can be forced");
       else if (plan.seconds > MAX_BENCHMARK_SECONDS) say(`not run: over ${MAX_BENCHMARK_SECONDS} s`);
       else {
         seen.add(JSON.stringify(forced));

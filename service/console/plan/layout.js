@@ -32,7 +32,8 @@ function cellsOf(packing) {
 function figure(name, packing) {
   const { cells, rows, columns } = cellsOf(packing);
   const [width, height] = [WIDTH / columns, columns > MAX_NUMBERED_LINES ? 16 : 20];
-  const grid = cells.map(({ k, line, row, offset, paint }) => {
+  // Backwards, so that a number that is wider than its cell is drawn over its neighbour.
+  const grid = cells.toReversed().map(({ k, line, row, offset, paint }) => {
     const [x, y] = [line * width, k * height];
     const element = name === "B" ? `B[${k}, ${line}]` : `A[${line}, ${k}]`;
     const isNumbered = columns <= MAX_NUMBERED_LINES || line % 8 === 0;

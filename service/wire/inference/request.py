@@ -77,7 +77,10 @@ async def read(
     length = _head_length(headers.get(LENGTH_HEADER))
     if (encoding := headers.get(b"content-encoding", b"identity").lower()) == b"identity":
         shift = -(length or 0) % memory.ALIGNMENT  # Puts the first tensor on a cache line.
-        await body.read_into(whole := memory.empty((shift + body.size,)).data[shift:])
+        whole = memory.empty((shift + body.size,)).data[shift:]
+        start = await body.read()  # Which answers a caller that expects 100 Continue.
+        whole[: len(start)] = start
+        await body.read_into(whole[len(start) :])
     else:
         whole = await coding.inflate(body, encoding, limit, reservation)
     if (length := length or len(whole)) > len(whole):
