@@ -110,4 +110,5 @@ def test_engines(http):
     engines = {each["name"]: each for each in http.get("/v1/engines").json()["engines"]}
     assert {"interleaved", "hybrid", "gemv"} <= set(engines["cpu"]["kernels"])
     assert {"tiled", "native", "reshaped"} <= set(engines["opencl"]["kernels"])
+    assert "GEMM_CLUSTER" in engines.pop("cluster")["reason"]
     assert all(each["available"] and each["device"] and each["rates"] for each in engines.values())

@@ -16,6 +16,7 @@ from engines.runtime import Runtime
 from engines.shelf import Segment
 from engines.tensors import Stored
 from service.execution import Executor
+from service.metrics import Metrics
 from service.scheduling.budget import Reservation
 from service.scheduling.scheduler import Scheduler
 from service.settings import Settings
@@ -37,7 +38,7 @@ def row(seed, *shape, dtype=np.float32):
 
 
 class Caller:
-    deadline = math.inf
+    deadline, watcher = math.inf, None
 
     def __init__(self, scheduler):
         self.reservation = Reservation(scheduler.budget)
@@ -64,8 +65,8 @@ def together(monkeypatch):
     async def scenario(calls, leaving, settings):
         scheduler, gate = Scheduler(Settings(**settings)), threading.Event()
         await scheduler.open()
-        executor = Executor(scheduler, store=None)
-        scheduler._lanes["cpu"].submit(blocked(gate), 0)
+        executor = Executor(scheduler, None, Metrics(scheduler))
+        scheduler.lanes["cpu"].submit(blocked(gate), 0)
 
         async def run(config, tensors):
             call, caller = (
