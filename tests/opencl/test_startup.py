@@ -60,13 +60,13 @@ def test_a_failed_build_brings_its_log(engine, tmp_path):
         Programs(engine.hardware.context, tmp_path).get("fill", SOURCE.replace("7", "seven"))
 
 
-def test_a_later_start_builds_nothing(engine, builds):
+def test_a_later_start_compiles_nothing(engine, builds):
     engines = open_engines(default_cache_dir())
     for each in engines:
         each.close()
     assert engines[0].rates == engine.rates
     assert min(engines[0].describe_rates().values()) >= 0
-    assert not builds
+    assert builds == ["binary"] * 2 * len(engines)  # The programs with which gemv checks itself.
 
 
 def test_a_platform_that_is_listed_twice_counts_once(engine, monkeypatch):
