@@ -78,6 +78,7 @@ class Runtime:
         self.forget_verdicts()
 
     def replace(self, old: Engine, new: Engine) -> None:
+        new.stored_room = old.stored_room
         self.engines = tuple(new if engine is old else engine for engine in self.engines)
         self.forget_verdicts()
 
