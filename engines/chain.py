@@ -147,11 +147,8 @@ class ChainJob:
 
     @property
     def progress(self) -> float:
-        seconds, place, job = (
-            [plan.seconds for plan in self._verdict.chosen],
-            self._place,
-            self._job,
-        )
+        seconds = [plan.seconds for plan in self._verdict.chosen]
+        place, job = self._place, self._job
         current = sum(seconds[place : place + 1]) * (job.progress if job else 0)
         return (sum(seconds[:place]) + current) / (sum(seconds) or 1)
 

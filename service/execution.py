@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 
     def phases(self, decode: float, elapsed: float) -> dict[str, float]:
         """`elapsed` is the seconds since the call was decoded."""
-        queue, estimate = elapsed - self.seconds, sum([plan.seconds for plan in self.plans])
+        queue, estimate = elapsed - self.seconds, summary(self.plans)[2]
         return {"decode": decode, "queue": queue, "compute": self.seconds, "estimate": estimate}
 
 

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+from urllib.parse import quote
 
 import httpx
 
@@ -75,6 +76,11 @@ def benchmark(op: str, a: Any, b: Any, options: Mapping[str, Any]) -> Call[Bench
 
 def engines() -> Call[list[Engine]]:
     return Call("GET", "/v1/engines", lambda _, body: read_json(body, "engines")["engines"])
+
+
+def escaped(text: str) -> str:
+    """For a URL. Dots too, or the name `..` would be taken for a step up the path."""
+    return quote(text, safe="", errors="replace").replace(".", "%2E")
 
 
 def read_json(body: memoryview, expected: str) -> Any:

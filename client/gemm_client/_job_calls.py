@@ -3,9 +3,8 @@
 import time
 from dataclasses import replace
 from typing import Any, Self
-from urllib.parse import quote
 
-from gemm_client._calls import SAFETENSORS, Call, read_json, read_result
+from gemm_client._calls import SAFETENSORS, Call, escaped, read_json, read_result
 from gemm_client._errors import UnreachableError, error_of
 from gemm_client._replies import Job, Result
 
@@ -37,7 +36,7 @@ def delete(id: str) -> Call[None]:
 
 
 def _named(id: str) -> str:
-    return "/" + (quote(id.strip(), safe="", errors="replace").replace(".", "%2E") or "-")
+    return "/" + (escaped(id.strip()) or "-")
 
 
 class Vigil:

@@ -4,14 +4,13 @@ import os
 import warnings
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import httpx
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gemm_client import _safetensors
-from gemm_client._calls import JSON, SAFETENSORS, Call, read_json
+from gemm_client._calls import JSON, SAFETENSORS, Call, escaped, read_json
 from gemm_client._documents import describe, is_untyped, to_json
 from gemm_client._errors import GemmError
 from gemm_client._replies import Appended, TensorInfo
@@ -55,23 +54,18 @@ def delete_all(prefix: str) -> Call[None]:
     return Call("DELETE", PATH, _read_nothing, suffix=_within(prefix))
 
 
-def _escaped(text: str) -> str:
-    """Dots too, or the name `..` would be taken for a step up the path."""
-    return quote(text, safe="", errors="replace").replace(".", "%2E")
-
-
 def _named(name: str) -> str:
-    return f"/{_escaped(name)}"
+    return f"/{escaped(name)}"
 
 
 def _within(prefix: str) -> str:
-    return f"?prefix={_escaped(prefix)}"
+    return f"?prefix={escaped(prefix)}"
 
 
 def _conditions(etag: str | None, overwrite: bool = True) -> list[tuple[bytes, bytes]]:
     headers = [] if overwrite else [(b"if-none-match", b"*")]
     if etag is not None:
-        headers.append((b"if-match", b'"%s"' % _escaped(etag.strip().strip('"')).encode()))
+        headers.append((b"if-match", b'"%s"' % escaped(etag.strip().strip('"')).encode()))
     return headers
 
 

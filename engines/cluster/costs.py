@@ -7,13 +7,12 @@ from typing import NamedTuple, Protocol, Self
 
 from engines.cluster.messages import Abilities
 from engines.kernel import WINDOW_SECONDS, Terms
-from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, Problem
 from engines.planner.tiling import balance, ceil_div, window_shape
 from engines.shelf import AMORTISED_OVER
 
 TASK_SECONDS = 0.2  # Long beside a round trip, and short enough for a deadline to take hold.
-MAX_TASK_BYTES = 64 << 20  # Of results.
+MAX_TASK_BYTES = 64 << 20  # Of results, and of A.
 FRONT_SHARE = 0.5  # Of a round trip. The front end makes its part of each call in turn.
 
 Shape = tuple[int, int, int]
@@ -75,10 +74,7 @@ def schedule(problem: Problem, rates: Rates) -> tuple[Shape, Terms]:
         is_product = isinstance(problem, GemmProblem)
         moved = problem.a.nbytes * across**is_product + problem.b.nbytes * down**is_product
         seconds *= ceil_div(tasks, count) * count / tasks
-    top_k = getattr(problem, "top_k", 0)
-    moved += (
-        passes * problem.out_bytes if top_k else math.prod(whole) * DTYPES[problem.out_dtype].size
-    )
+    moved += problem.out_bytes * (passes if getattr(problem, "top_k", 0) else 1)
     launch = rates.latency_seconds * (1 + FRONT_SHARE * (tasks - 1))
     transfer = moved / rates.link_bytes_per_second
     # Of many windows, all but the first travel while another is computed.

@@ -36,18 +36,15 @@ class Faults:
 
     @contextmanager
     def watching(self, plans: Sequence[Plan[Any, Any]]) -> Iterator[None]:
+        """Of a chain's engines any may be at fault, since a step fetches from the one before."""
         try:
             yield
         except DeviceError as error:
-            self.blame(plans, error)
+            suspects = {plan.kernel.engine for plan in plans if plan.kernel.engine.can_fail}
+            if not any(engine.fault for engine in suspects):
+                for engine in suspects:
+                    self._set_aside(engine, str(error))
             raise
-
-    def blame(self, plans: Sequence[Plan[Any, Any]], error: DeviceError) -> None:
-        """Of a chain's engines any may be at fault, since a step fetches from the one before."""
-        suspects = {plan.kernel.engine for plan in plans if plan.kernel.engine.can_fail}
-        if not any(engine.fault for engine in suspects):
-            for engine in suspects:
-                self._set_aside(engine, str(error))
 
     def close(self) -> None:
         for recovery in self._recoveries.values():

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from engines import memory
 from engines.chain import ChainJob, ChainVerdict
-from engines.errors import DeviceError
 from engines.job import Job, compile_plan
 from engines.kernel import Engine, Phases, Plan
 from engines.planner.choice import Verdict
@@ -126,12 +125,9 @@ class Scheduler:
             seconds += plan.seconds
             if seconds > HOP_SECONDS or not _is_ready(plan) or not self._lane(plan).idle:
                 return None
-        try:
+        with self.faults.watching(verdict.chosen):
             job = self._start(verdict, tensors, deadline)
             job.finish()
-        except DeviceError as error:
-            self.faults.blame(verdict.chosen, error)
-            raise
         return job
 
     async def run(

@@ -38,8 +38,8 @@ def result_reply(
         if json.is_one_piece(*results.values()):
             return Reply(headers, b"".join(pieces))
         return StreamingResponse(pieces, headers=headers)  # Which writes them on another thread.
-    if len(results) > 1:  # With the widest elements first, every tensor is aligned.
-        results = dict(sorted(results.items(), key=lambda item: -item[1].itemsize))
+    if len(results) > 1:
+        results = safetensors.widest_first(results)
     arrays = list(results.values())
     if media_type == npy.MEDIA_TYPE:
         header = npy.header(arrays[0].dtype, arrays[0].shape)

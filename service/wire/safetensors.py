@@ -80,13 +80,17 @@ def read_file(path: Path) -> Message:
     return _message(_layout(bytes(file[PREFIX_BYTES:data_start])), file[data_start:])
 
 
+def widest_first(tensors: Arrays) -> Arrays:
+    """In this order, every tensor is aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+
+
 def write_file(path: Path, tensors: Arrays) -> None:
-    """The widest elements go first, so that every tensor is aligned."""
-    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+    tensors = widest_first(tensors)
     with path.open("wb") as file:
-        file.write(header(*[(name, tensors[name].dtype, tensors[name].shape) for name in names]))
-        for name in names:
-            file.writelines(x.reshape(-1).view(np.uint8).data for x in in_order(tensors[name]))
+        file.write(header(*[(name, x.dtype, x.shape) for name, x in tensors.items()]))
+        for array in tensors.values():
+            file.writelines(x.reshape(-1).view(np.uint8).data for x in in_order(array))
 
 
 def _message(layout: _Layout, data: memoryview) -> Message:
