@@ -5,6 +5,8 @@ packing A needs is counted. The tile is the one that the planner expects to be q
 """
 
 import argparse
+import json
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -145,7 +147,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dtypes", nargs="*", default=list(TARGETS))
     parser.add_argument("--every-tile", action="store_true", help="also show each tile's µs")
-    options = parser.parse_args()
+    parser.add_argument("--json", type=Path, help="write the points that benchmarks.bars draws")
+    options, points = parser.parse_args(), {}
     torch.backends.cuda.matmul.allow_tf32 = False
     runtime = Runtime(open_engines(default_cache_dir())[:1])
     console.print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
@@ -154,10 +157,13 @@ def main() -> None:
         shapes = [x for x in SHAPES if dtype != "int8" or not (x[1] % 8 or x[2] % 8)]
         rows = show(runtime, dtype, shapes, options.every_tile)
         ratios = [row["peer"] / row["ours"] for row in rows]
+        points[dtype] = [(x, row["ours"], row["peer"]) for x, row in zip(shapes, rows, strict=True)]
         report(f"{dtype} over torch, geometric mean", geometric_mean(ratios), TARGETS[dtype])
         if dtype == "float32":
             worst = max(row["errors"][0] / row["errors"][1] for row in rows)
             report("float32 error over cuBLAS's, at worst", worst, 2, at_most=True)
+    if options.json:
+        options.json.write_text(json.dumps(points))
 
     rows = show(runtime, "float16", SKINNY, options.every_tile)
     bandwidth = runtime.engines[0].describe_rates()["memory_bytes_per_second"]
