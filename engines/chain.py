@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from engines.errors import InvalidRequestError
-from engines.job import NO_PHASES, Job
+from engines.job import Job
 from engines.kernel import Phases, Plan
 from engines.ops.dtypes import Array
 from engines.ops.request import Request, TensorSpec
@@ -129,7 +129,7 @@ class ChainJob:
         """`tensors` has each step's own operands."""
         self.results: dict[str, Array] = {}
         self.seconds = 0.0
-        self.phases = NO_PHASES
+        self.phases = Phases()
         self._verdict, self._tensors, self._start = verdict, tensors, start
         self._deadline = deadline
         self._place = 0

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Self
 
 from engines import memory
 from engines.errors import DeadlineError, DeviceError
-from engines.kernel import Operand, Operands, Phases, Plan, Window
+from engines.kernel import Operand, Operands, Phases, Plan, Seconds, Window
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.request import TensorSpec
 from engines.ranking import Ranking
 from engines.tensors import Intermediate
 
-NO_PHASES = Phases()
+NO_PHASES: Seconds = Phases()
+TOO_LATE = "timeout_ms passed before the result was complete"
 
 
 class Piece(NamedTuple):
@@ -32,6 +33,8 @@ def compile_plan(plan: Plan[Any, Any]) -> None:
 class Job:
     """A plan at work on its operands. Whoever calls `step` decides what runs between windows."""
 
+    _computed: int = 0  # Outputs.
+
     def __init__(
         self, plan: Plan[Any, Any], pieces: Iterable[Piece], out: TensorSpec,
         deadline: float = math.inf, may_stay: bool = False,
@@ -45,8 +48,8 @@ class Job:
         self.deadline = deadline
         self.result: Array = memory.empty(out.shape, DTYPES[out.dtype].numpy)
         self.results = {"out": self.result}
-        self.phases = NO_PHASES
-        self._spec, self._computed = out, 0
+        self._phases = NO_PHASES
+        self._spec = out
         self._windows: Iterator[_Turn]
         problem = plan.problem
         if top_k := getattr(problem, "top_k", 0):
@@ -61,6 +64,7 @@ class Job:
             self._out.may_stay = may_stay
             self._windows = _written_windows(pieces, self._out)
         self._next: _Turn | None = next(self._windows, None)
+        self.done = self._next is None
         self.seconds = time.perf_counter() - started  # Spent computing, not waiting or compiling.
 
     @classmethod
@@ -69,13 +73,13 @@ class Job:
         return cls(plan, [Piece(plan, operands)], out)
 
     @property
-    def done(self) -> bool:
-        return self._next is None
+    def phases(self) -> Phases:
+        return Phases(*self._phases)
 
     @property
     def progress(self) -> float:
         problem = self.plan.problem
-        return 1.0 if self.done else float(self._computed / (problem.batch * problem.m * problem.n))
+        return 1.0 if self.done else self._computed / (problem.batch * problem.m * problem.n)
 
     def intermediate(self, name: str = "out") -> Intermediate:
         """A result of a finished job, as an operand for another."""
@@ -94,19 +98,20 @@ class Job:
         with plan.kernel.engine.lock:
             started = time.perf_counter()
             if started > self.deadline:
-                raise DeadlineError("timeout_ms passed before the result was complete")
-            before, preparing = self.phases, 0.0
+                raise DeadlineError(TOO_LATE)
+            before, preparing = self._phases, 0.0
             if plan.prepares and not any(axis.start for axis in window):
                 plan.kernel.prepare(plan, operands["b"])
                 preparing = time.perf_counter() - started
             pack, transfer, kernel = plan.kernel.run(plan, operands, window, out)
-        self.phases = Phases(before[0] + preparing + pack, before[1] + transfer, before[2] + kernel)
+        self._phases = before[0] + preparing + pack, before[1] + transfer, before[2] + kernel
         self._computed += math.prod(map(len, window))
         self._next = next(self._windows, None)
+        self.done = self._next is None
         self.seconds += time.perf_counter() - started
 
     def finish(self) -> Array:
-        while self._next is not None:
+        while not self.done:
             self.step()
         return self.result
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from operator import ge
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 from engines.ops.configs import KernelInfo
@@ -98,6 +98,10 @@ class Phases(NamedTuple):
     kernel: float = 0.0
 
 
+Seconds = tuple[float, float, float]  # The fields of `Phases`, which takes a microsecond to make.
+Launch = Callable[[tuple[Array, ...]], Seconds]
+
+
 @dataclass(eq=False)
 class Plan(Generic[ProblemT, DetailT]):
     """One way for one kernel to solve one problem."""
@@ -112,6 +116,7 @@ class Plan(Generic[ProblemT, DetailT]):
     detail: DetailT  # The kernel's own choices.
     prepares: bool = False  # `Kernel.prepare` runs first, and its form of B is kept.
     program: Any = field(default=None, repr=False)  # What `Kernel.compile` returned, once it has.
+    shortcut: Any = field(default=None, init=False, repr=False)  # False if there can be none.
 
     @property
     def cycles(self) -> float:
@@ -121,16 +126,14 @@ class Plan(Generic[ProblemT, DetailT]):
     def seconds(self) -> float:
         return self.cycles / self.kernel.engine.hertz
 
+    @property
+    def is_one_launch(self) -> bool:
+        """Whether `Kernel.launch_for` can run all of it."""
+        problem = self.problem
+        is_whole = all(map(ge, self.window_shape, (problem.batch, problem.m, problem.n)))
+        return is_whole and self.kernel.launches and not getattr(problem, "top_k", 0)
+
     def windows(self) -> Iterator[Window]:
-        return iter(self._only_window) if self._only_window else self._cut_windows()
-
-    @cached_property
-    def _only_window(self) -> tuple[Window, ...]:
-        """Most plans have one, and making it takes as long as a small product does."""
-        first_two = tuple(islice(self._cut_windows(), 2))
-        return first_two if len(first_two) == 1 else ()
-
-    def _cut_windows(self) -> Iterator[Window]:
         problem, (batches, rows, columns) = self.problem, self.window_shape
         for batch in range(0, problem.batch, batches):
             for row in range(0, problem.m, rows):
@@ -145,6 +148,7 @@ class Plan(Generic[ProblemT, DetailT]):
 class Kernel(ABC, Generic[ProblemT, DetailT]):
     name: ClassVar[str]
     operations: ClassVar[tuple[str, ...]]  # The `op` of each config that it serves.
+    launches: ClassVar[bool] = False  # Whether it has `launch_for` and `prepared_form`.
     engine: "Engine"
 
     def validate(self, problem: ProblemT) -> Iterator[Violation]:
@@ -172,11 +176,22 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
     @abstractmethod
     def run(
         self, plan: Plan[ProblemT, DetailT], operands: Operands, window: Window, out: Operand
-    ) -> Phases:
+    ) -> Seconds:
         """Fill that window of `out.host`, and nothing else of it. The engine's lock is held.
 
         With `top_k`, `out` is a `Ranking`, which is offered the window's best instead.
         """
+
+    def launch_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Launch:
+        """Like `run` on the whole of a compiled plan, for bare arrays: those named, then `out`.
+
+        If the plan `prepares`, its `prepared_form` stands in for `b`.
+        """
+        raise NotImplementedError
+
+    def prepared_form(self, plan: Plan[ProblemT, DetailT]) -> Hashable:
+        """The key under which `prepare` keeps an array."""
+        raise NotImplementedError
 
 
 class Worker(NamedTuple):

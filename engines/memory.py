@@ -10,6 +10,7 @@ import mmap
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,15 @@ HUGE_PAGE_BYTES = 2 << 20
 MAX_IDLE_BLOCKS = 64
 
 Block = memoryview
+BYTE = np.dtype(np.uint8)
 
+DATA_AT = object.__basicsize__  # NumPy's ABI has an array's address right after its header.
 _POINTER_AT = ctypes.c_size_t.from_address
 
 
 def address(array: Array) -> int:
-    """`array.ctypes.data`, without its microsecond: NumPy's ABI has it right after the header."""
-    return _POINTER_AT(id(array) + object.__basicsize__).value
+    """`array.ctypes.data`, without its microsecond."""
+    return _POINTER_AT(id(array) + DATA_AT).value
 
 
 def map_pages(size: int) -> Block:
@@ -66,21 +69,26 @@ class Pool:
             self._idle.clear()
 
     def take(self, size: int) -> Array:
-        wanted = size_class(size)
-        owner = np.frombuffer(block := self._reuse(wanted) or self.source(wanted), np.uint8, size)
+        return self.take_array(size_class(size), (size,), BYTE)
+
+    def take_array(self, wanted: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """In a block of `wanted` bytes, which is a size class."""
+        with self._lock:
+            is_latest = self._idle and len(self._idle[-1]) == wanted
+            block = self._idle.pop() if is_latest else self._reuse(wanted)
+        owner = np.ndarray(shape, dtype, block := block or self.source(wanted))
         watcher = weakref.ref(owner, self._give_back)
         self._lent[id(watcher)] = watcher, block
         return owner
 
     def _reuse(self, size: int) -> Block | None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-            found = None
-            for place in range(len(idle) - 1, -1, -1):
-                if len(idle[place]) == size:
-                    found = idle.pop(place)
-                    break
-            self._idle[:0] = idle
+        idle, self._idle = self._idle, []
+        found = None
+        for place in range(len(idle) - 1, -1, -1):
+            if len(idle[place]) == size:
+                found = idle.pop(place)
+                break
+        self._idle[:0] = idle
         return found
 
     def _give_back(self, watcher: weakref.ref[Array]) -> None:
@@ -104,6 +112,14 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint8) -> Array:
     element: np.dtype[Any] = np.dtype(dtype)
     size = math.prod(shape) * element.itemsize
     if size >= POOLED_FROM_BYTES:
-        return np.ndarray(shape, element, POOL.take(size))
+        return POOL.take_array(size_class(size), shape, element)
     raw = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, element, raw, -address(raw) % ALIGNMENT)
+
+
+def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
+    """For results that come often. Aligning a small one would cost more than it saves."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= POOLED_FROM_BYTES:
+        return partial(POOL.take_array, size_class(size), shape, dtype)
+    return partial(np.empty, shape, dtype)

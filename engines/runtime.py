@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import platformdirs
 
@@ -21,6 +21,7 @@ from engines.ops.dtypes import Array
 from engines.ops.request import Request
 from engines.planner.choice import Verdict, judge
 from engines.shelf import Shelf
+from engines.shortcut import shortcut_for
 from engines.tensors import Tensor, Tensors
 
 DEFAULT_MAX_RESULT_BYTES = 2 << 30
@@ -98,9 +99,14 @@ class Runtime:
     ) -> Job:
         """Set the chosen plan to work on the tensors that the verdict's request describes."""
         plan, out = verdict.accepted()
+        if plan.shortcut and (job := plan.shortcut.start(tensors, deadline)):
+            return cast(Job, job)
         started = time.perf_counter()
         plan.kernel.engine.expect(plan)
         pieces = bind(verdict, tensors, self.shelf) if 0 not in out.shape else ()
+        if plan.shortcut is None and plan.program and plan.is_one_launch:
+            pieces = [*pieces]
+            plan.shortcut = shortcut_for(plan, tensors, pieces, out, self.shelf) or False
         job = Job(plan, pieces, out, deadline, may_stay)
         job.seconds = time.perf_counter() - started
         return job

@@ -55,20 +55,26 @@ class Shelf:
     def fetch(self, origin: Origin, key: Hashable, size: int, make: Callable[[], FormT]) -> FormT:
         """An evicted form lives on for as long as a running job holds it."""
         segment, part = origin
-        entry = weakref.ref(segment), part, key
+        if (found := self.find(segment, part, key)) is not None:
+            return cast(FormT, found)
         with self._lock:
-            if entry in self._sizes:
-                self.hits += 1
-                self._sizes.move_to_end(entry)
-                return cast(FormT, segment.forms[part, key])
             self.misses += 1
         if size > self.limit:
             return make()
         self.trim(self.limit - size)
         form = make()
         with self._lock:
-            segment.forms[part, key], self._sizes[entry] = form, size
+            segment.forms[part, key], self._sizes[weakref.ref(segment), part, key] = form, size
         return form
+
+    def find(self, segment: Segment, part: Part, key: Hashable) -> object | None:
+        with self._lock:
+            try:
+                self._sizes.move_to_end((weakref.ref(segment), part, key))
+            except KeyError:
+                return None
+            self.hits += 1
+            return segment.forms[part, key]
 
     def trim(self, size: int) -> None:
         """Evict forms until they take at most `size` bytes."""

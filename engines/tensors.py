@@ -13,6 +13,7 @@ from engines.ops.request import Shape, TensorSpec
 from engines.shelf import Origin, Part, Segment, Shelf
 
 PIECE_BYTES = 256 << 20  # Of a table. A piece is packed, uploaded and evicted as one.
+QUANTIZED = "quantized"  # The key of a weight-only form.
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Stored:
             weights = _join(segments)[rows]
             return form.quantize(weights.T if transposed else weights, memory.lasting(size))
 
-        return Operand(shelf.fetch(origin, "quantized", size, quantize), origin)
+        return Operand(shelf.fetch(origin, QUANTIZED, size, quantize), origin)
 
 
 class StoredOperand(Operand):

@@ -4,10 +4,10 @@
 that is transposed, must be widened, or has sections that are no whole number of words.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import asdict, dataclass
-from functools import cache
-from typing import ClassVar, cast
+from functools import cache, partial
+from typing import ClassVar
 
 import numpy as np
 
@@ -22,11 +22,11 @@ from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_f
 from engines.cpu.host import Box, CpuKernel, Program, Split
 from engines.cpu.machine import TILE_ROWS
 from engines.cpu.packing import PackAcross, PackAlong
-from engines.cpu.staging import staged, staged_stack, staging_counts
+from engines.cpu.staging import stage, staged_stack, staging_counts
 from engines.cpu.tile import Tile
 from engines.cpu.weights import PackWeights
 from engines.cpu.work import Work
-from engines.kernel import Operand, Operands, Phases, Plan, Window
+from engines.kernel import Operand, Plan, Window
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
@@ -95,7 +95,12 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     def compile(self, plan: BlockedPlan) -> Program:
         problem, blocking, compiler = plan.problem, plan.detail, self.engine.compiler
         arithmetic, a = arithmetic_for(problem.a.dtype), self._staged_a(problem) or problem.a
-        work = self.new_work(plan)
+        walk = walks.walk_ring if blocking.ring else walks.walk_alone
+        if plan.prepares:
+            walk = walks.walk_prepared
+            compiler.loop(walks.prepare_all)  # Now, while the engine's lock is not held.
+        work = self.new_work(plan, walk)
+        work.b_prepared = plan.prepares
         work.describe("a", a)
         work.k, work.sections, work.depth = problem.k, problem.sections, arithmetic.depth
         work.a_size, work.b_size = DTYPES[a.dtype].size, DTYPES[problem.b.dtype].size
@@ -119,12 +124,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             constants[-1][: problem.k] = problem.patches.fill
             work.convolving, work.padding = True, constants[-1].ctypes.data
             work.a_row_stride, work.a_runs[0] = a.columns * work.a_size, 0
-        walk = walks.walk_ring if blocking.ring else walks.walk_alone
-        if plan.prepares:
-            walk = walks.walk_prepared
-            compiler.loop(walks.prepare_all)  # Now, while the engine's lock is not held.
-        body = compiler.loop(walk).address
-        return Program(body, work, tuple(constants))
+        return Program(work, tuple(constants))
 
     def _choose_packers(self, work: Work, problem: GemmProblem, arithmetic: Arithmetic) -> None:
         routine, depth, columns = self.engine.compiler.routine, arithmetic.depth, work.panel_columns
@@ -157,26 +157,23 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     def prepare(self, plan: BlockedPlan, b: Operand) -> None:
         problem, engine, size = plan.problem, self.engine, plan.detail.form_bytes
 
-        def pack() -> Operand:
+        def pack() -> Array:
             work, packed = Work.from_buffer_copy(plan.program.work), memory.lasting(size)
-            work.b, work.prepared = memory.address(b.host), memory.address(packed)
-            work.first_batch = work.first_row = work.first_column = 0
-            work.batches, work.rows, work.columns = problem.b.count, 1, problem.n
+            work.body = engine.compiler.loop(walks.prepare_all).address
             work.task_columns = 4 * work.panel_columns
-            engine.launch(engine.compiler.loop(walks.prepare_all).address, work, plan.threads)
-            return Operand(packed)
+            work.expect_arrays(["b", "out"])
+            work.cover(Window(range(problem.b.count), range(1), range(problem.n)))
+            engine.launcher.launch(work, (b.host, packed))
+            return packed
 
         b.kept_form(engine.shelf, plan.detail.form, size, pack)
 
-    def run(self, plan: BlockedPlan, operands: Operands, window: Window, out: Operand) -> Phases:
-        if plan.prepares:
-            operands = {
-                **operands,
-                "prepared": cast(Operand, operands["b"].forms[plan.detail.form]),
-            }
-        if plain := plan.detail.staged_a:
-            operands = {**operands, "a": staged(operands["a"], plan.problem.a, plain)}
-        return super().run(plan, operands, window, out)
+    def prepared_form(self, plan: BlockedPlan) -> Hashable:
+        return plan.detail.form
+
+    def staged(self, plan: BlockedPlan) -> Callable[[Array], Array] | None:
+        plain = plan.detail.staged_a
+        return partial(stage, plan.problem.a, plain) if plain else None
 
 
 class Interleaved(_Blocked):

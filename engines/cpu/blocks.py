@@ -123,7 +123,7 @@ def _pack_strip(
 @compiled
 def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) -> tuple[int, int]:
     """Where the next block of K lies in B, and its cache lines to a step; none if not worth it."""
-    if work.b_along or work.b_quantized or work.prepared or k_index == work.k_blocks - 1:
+    if work.b_along or work.b_quantized or work.b_prepared or k_index == work.k_blocks - 1:
         return 0, 0
     section, _, first, _ = k_range(work, k_index + 1)
     start = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride

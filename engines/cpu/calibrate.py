@@ -1,5 +1,6 @@
 """Finds the cycles of each unit of the cost model, by timing plans and fitting their counts."""
 
+import ctypes
 import math
 import time
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ CHAIN_LINKS = 16
 class _Chain(Routine):
     """Instructions of one cycle, each of which waits for the one before."""
 
-    def emit(self, code: Code, cell: Value, _: Value) -> None:
+    def emit(self, code: Code, cell: Value) -> None:
         count, x = code.load(I64, cell), Variable(cell)
         with code.loop(0, count):
             for _link in range(CHAIN_LINKS // 2):
@@ -38,11 +39,12 @@ class _Chain(Routine):
 
 
 def measure_hertz(host: Host) -> float:
-    cell, chain = np.array([1 << 18, 0]), host.compiler.routine(_Chain())
+    cell, address = np.array([1 << 18, 0]), host.compiler.routine(_Chain())
+    chain = ctypes.CFUNCTYPE(None, ctypes.c_int64)(address)
     seconds = []
     for _ in range(20):
         started = time.perf_counter()
-        host.team.run(chain, cell.ctypes.data, 1)
+        chain(cell.ctypes.data)
         seconds.append(time.perf_counter() - started)
     return float(cell[0] * CHAIN_LINKS / min(seconds))
 

@@ -158,11 +158,11 @@ class Direct(CpuKernel[GemmProblem, Split]):
         yield Split(task, {name: count * share for name, count in counts.items()}, scratch)
 
     def compile(self, plan: Plan[GemmProblem, Split]) -> Program:
-        problem, compiler, work = plan.problem, self.engine.compiler, self.new_work(plan)
+        problem, compiler, work = plan.problem, self.engine.compiler, self.new_work(plan, _walk)
         arithmetic, finish = arithmetic_for(problem.a.dtype), finish_for(problem)
         work.k, work.sum_size = problem.k, arithmetic.word_bytes
         work.panel_columns = arithmetic.panel_columns
         work.tile = compiler.routine(DirectProduct(arithmetic))
         work.finish = 0 if only_copies(finish) else compiler.routine(finish)
         describe_epilogue(work, problem, compiler)
-        return Program(compiler.loop(_walk).address, work)
+        return Program(work)

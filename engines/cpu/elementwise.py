@@ -135,7 +135,7 @@ class Elementwise(CpuKernel[MulProblem, Split]):
         yield Split(task, {name: count * share for name, count in counts.items()}, 0)
 
     def compile(self, plan: Plan[MulProblem, Split]) -> Program:
-        problem, work = plan.problem, self.new_work(plan)
+        problem, work = plan.problem, self.new_work(plan, _walk)
         work.scale, work.shift_by = problem.scale, problem.shift
         work.zero_a, work.zero_b, work.zero_out = problem.zero_points
         routine = Multiply(
@@ -143,4 +143,4 @@ class Elementwise(CpuKernel[MulProblem, Split]):
             problem.b.columns == 1, problem.kind, problem.saturate,
         )  # fmt: skip
         work.tile = self.engine.compiler.routine(routine)
-        return Program(self.engine.compiler.loop(_walk).address, work)
+        return Program(work)

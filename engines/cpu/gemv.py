@@ -1,13 +1,14 @@
 """The kernel `gemv`, for a vector or a few rows on either side: nothing is packed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from engines.cpu.costs import finish_counts, line_counts
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
 from engines.cpu.machine import ISA
-from engines.cpu.staging import staged, staged_stack, staging_counts
+from engines.cpu.staging import stage, staged_stack, staging_counts
 from engines.cpu.streaming import (
     STREAM_ROWS,
     Stream,
@@ -17,9 +18,9 @@ from engines.cpu.streaming import (
     walk_streams,
 )
 from engines.cpu.weights import StreamWeights
-from engines.kernel import Operand, Operands, Phases, Plan, Window
+from engines.kernel import Plan
 from engines.ops.configs import KernelInfo, LhsInfo
-from engines.ops.dtypes import DTYPES
+from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 from engines.ops.rules import Violation
@@ -103,7 +104,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         return counts | line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
 
     def compile(self, plan: GemvPlan) -> Program:
-        problem, compiler, work = plan.problem, self.engine.compiler, self.new_work(plan)
+        problem, compiler = plan.problem, self.engine.compiler
+        work = self.new_work(plan, walk_streams)
         work.describe("a", _staged_a(problem) or problem.a)
         work.k, work.sum_size = problem.k, DTYPES[problem.accumulator].size
         epilogue, zero_points = problem.epilogue, (False, False)
@@ -116,9 +118,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         work.tile = compiler.routine(stream)
         work.finish = compiler.routine(finish_for(problem))
         describe_epilogue(work, problem, compiler)
-        return Program(compiler.loop(walk_streams).address, work)
+        return Program(work)
 
-    def run(self, plan: GemvPlan, operands: Operands, window: Window, out: Operand) -> Phases:
-        if plain := _staged_a(plan.problem):
-            operands = {**operands, "a": staged(operands["a"], plan.problem.a, plain)}
-        return super().run(plan, operands, window, out)
+    def staged(self, plan: GemvPlan) -> Callable[[Array], Array] | None:
+        plain = _staged_a(plan.problem)
+        return partial(stage, plan.problem.a, plain) if plain else None

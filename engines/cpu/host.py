@@ -1,22 +1,32 @@
 """What the CPU's kernels share: the compiler, the team, the scratch, and how a window is run."""
 
-import ctypes
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from engines import memory
 from engines.cpu import machine
 from engines.cpu.costs import TYPICAL_RATES, Counts
 from engines.cpu.jit import Compiler
+from engines.cpu.launch import Launcher
 from engines.cpu.team import Team
 from engines.cpu.walks import RING_AT
 from engines.cpu.work import Work
-from engines.kernel import Engine, Kernel, Operand, Operands, Phases, Plan, ProblemT, Window
+from engines.kernel import (
+    Engine,
+    Kernel,
+    Launch,
+    Operand,
+    Operands,
+    Plan,
+    ProblemT,
+    Seconds,
+    Window,
+)
 from engines.ops.configs import KernelInfo
-from engines.ops.dtypes import DTYPES
+from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import Problem
 from engines.planner.tiling import ceil_div, window_shape
 from engines.ranking import Ranking
@@ -27,9 +37,12 @@ class Host(Engine):
         super().__init__("cpu", f"{machine.describe_cpu()}, {threads} threads")
         self.caches = machine.read_caches()
         self.compiler = Compiler(folder)
-        self.team = Team(self.compiler, threads)
+        self.launcher = Launcher(self.compiler, threads)
         self.rates = TYPICAL_RATES
-        self._scratch, self._scratch_address = memory.empty((0,)), 0
+
+    @property
+    def team(self) -> Team:
+        return self.launcher.team
 
     def thread_counts(self) -> list[int]:
         """1, 2, 4, ... and the whole team."""
@@ -39,15 +52,6 @@ class Host(Engine):
     def expect(self, plan: Plan[Any, Any]) -> None:
         if plan.threads > 1:
             self.team.rouse(plan.threads)
-
-    def launch(self, body: int, work: Work, threads: int) -> float:
-        size = work.shared_bytes + threads * work.worker_bytes
-        if size > len(self._scratch):
-            self._scratch = memory.empty((size,))
-            self._scratch_address = self._scratch.ctypes.data
-        work.scratch = self._scratch_address
-        ctypes.memset(work.scratch, 0, RING_AT)
-        return self.team.run(body, ctypes.addressof(work), threads)
 
     def close(self) -> None:
         self.team.close()
@@ -65,10 +69,9 @@ class Split:
 
 @dataclass
 class Program:
-    body: int
     work: Work  # Filled in once, but for the window and the addresses.
     constants: tuple[object, ...] = ()  # Arrays that `work` points into.
-    window: Window | None = None  # The one that `work` describes.
+    names: tuple[str, ...] = ()  # Of the arrays that `work` expects.
 
 
 SplitT = TypeVar("SplitT", bound=Split)
@@ -76,6 +79,7 @@ Box = tuple[int, int, int]
 
 
 class CpuKernel(Kernel[ProblemT, SplitT]):
+    launches = True
     engine: Host
 
     def __init__(self, engine: Host) -> None:
@@ -123,32 +127,47 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         """Memory that a run needs beside the threads' scratch."""
         return 0
 
-    def new_work(self, plan: Plan[ProblemT, SplitT]) -> Work:
+    def new_work(self, plan: Plan[ProblemT, SplitT], body: Callable[[int, int], int]) -> Work:
         problem, split = plan.problem, plan.detail
         work = Work(m=problem.m, n=problem.n, out_size=DTYPES[problem.out_dtype].size)
         work.out_row_stride = work.n * work.out_size
         work.task_batches, work.task_rows, work.task_columns = split.task
         work.shared_bytes, work.worker_bytes = split.shared_bytes, split.worker_bytes
+        work.body, work.threads = self.engine.compiler.loop(body).address, plan.threads
+        work.scratch_bytes = split.shared_bytes + plan.threads * split.worker_bytes
         work.describe("a", problem.a)
         work.describe("b", problem.b)
         return work
 
+    def staged(self, plan: Plan[ProblemT, SplitT]) -> Callable[[Array], Array] | None:
+        """What makes a copy of A that the kernel can read, if it cannot read A."""
+        return None
+
     def run(
         self, plan: Plan[ProblemT, SplitT], operands: Operands, window: Window, out: Operand
-    ) -> Phases:
-        work = plan.program.work
-        for name, operand in operands.items():
-            setattr(work, name, memory.address(operand.host))
-        if window is not plan.program.window:
-            plan.program.window = window
-            work.first_batch, work.first_row, work.first_column = (axis.start for axis in window)
-            work.batches, work.rows, work.columns = map(len, window)
-        work.out, work.packing_ticks = memory.address(out.host), 0
+    ) -> Seconds:
+        work, arrays = plan.program.work, {name: each.host for name, each in operands.items()}
+        if plan.prepares:
+            arrays["b"] = cast(Array, operands["b"].forms[self.prepared_form(plan)])
+        if stage := self.staged(plan):
+            arrays["a"] = operands["a"].form((self.name, "staged"), partial(stage, arrays["a"]))
+        if (names := (*arrays, "out")) != plan.program.names:
+            plan.program.names = names
+            work.expect_arrays(names)
+        work.cover(window)
         if isinstance(out, Ranking):
             work.first_index = out.first_index
-        seconds = self.engine.launch(plan.program.body, work, plan.threads)
-        packing = work.packing_ticks * self.engine.team.tick_seconds
-        return Phases(packing, 0.0, seconds - packing)
+        return self.engine.launcher.launch(work, (*arrays.values(), out.host))
+
+    def launch_for(self, plan: Plan[ProblemT, SplitT], names: Sequence[str]) -> Launch:
+        work = Work.from_buffer_copy(plan.program.work)
+        work.expect_arrays([*names, "out"])
+        work.cover(next(plan.windows()))
+        launch = partial(self.engine.launcher.launch, work)
+        if not (stage := self.staged(plan)):
+            return launch
+        a = names.index("a")
+        return lambda arrays: launch((*arrays[:a], stage(arrays[a]), *arrays[a + 1 :]))
 
 
 def job_counts(problem: Problem, window: Box, threads: int, split: Split) -> dict[str, float]:

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from engines.cpu.code import I32, I64
+from engines.cpu.code import I8, I32, I64
 from engines.cpu.jit import LOOP_OPTIONS
 from engines.cpu.machine import TARGET
 
@@ -60,6 +60,16 @@ def record_reader(structure: type[Any]) -> Callable[[int], Any]:
         return record(types.int64), codegen
 
     return cast(Callable[[int], Any], intrinsic(typed))
+
+
+@_primitive
+def read(builder: Any, address: Any) -> Any:
+    return builder.load(_word(builder, address))
+
+
+@_primitive
+def clear(builder: Any, address: Any, size: Any) -> None:
+    cgutils.memset(builder, builder.inttoptr(address, I8.as_pointer()), size, 0)
 
 
 @_primitive

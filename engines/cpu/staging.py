@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from engines import memory
-from engines.kernel import Operand
-from engines.ops.dtypes import DTYPES
+from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, Stack
 from engines.planner.tiling import round_up
 
@@ -18,16 +17,13 @@ def staged_stack(a: Stack, dtype: str, depth: int = 1) -> Stack | None:
     return None if plain == a else plain
 
 
-def staged(a: Operand, stack: Stack, plain: Stack) -> Operand:
-    def copy() -> Operand:
-        source = a.host.reshape(stack.shape)
-        source = source.mT if stack.transposed else source
-        target = memory.empty(plain.shape, DTYPES[plain.dtype].numpy)
-        np.copyto(target[..., : source.shape[-1]], source)
-        target[..., source.shape[-1] :] = 0
-        return Operand(target)
-
-    return a.form(plain, copy)
+def stage(stack: Stack, plain: Stack, a: Array) -> Array:
+    source = a.reshape(stack.shape)
+    source = source.mT if stack.transposed else source
+    target = memory.empty(plain.shape, DTYPES[plain.dtype].numpy)
+    np.copyto(target[..., : source.shape[-1]], source)
+    target[..., source.shape[-1] :] = 0
+    return target
 
 
 def staging_counts(

@@ -68,7 +68,9 @@ def _rouse(team: int, threads: int) -> int:
     return ticks()
 
 
-def _run(team: int, body: int, argument: int, threads: int) -> int:
+@compiled
+def run_body(team: int, body: int, argument: int, threads: int) -> int:
+    """Call `body(argument, worker)` on up to `threads` threads, and return the ticks."""
     started = ticks()
     if threads > 1:
         native.write(team + BODY, body)
@@ -99,8 +101,7 @@ class Team:
         self.size = size
         words = memory.empty(((SEATS + size * SEAT_BYTES) // 8,), np.int64)
         words[:] = 0
-        self._address = address = words.ctypes.data
-        self._run = compiler.loop(_run).ctypes
+        self.address = address = words.ctypes.data
         self._rouse = rouse = compiler.loop(_rouse).ctypes
         serve = compiler.loop(_serve).ctypes
 
@@ -127,8 +128,4 @@ class Team:
 
     def rouse(self, threads: int) -> None:
         """Wake workers ahead of a job, since waking takes as long as a small product."""
-        self._rouse(self._address, threads)
-
-    def run(self, body: int, argument: int, threads: int) -> float:
-        """Call `body(argument, worker)` on up to `threads` threads, and return the seconds."""
-        return float(self._run(self._address, body, argument, threads) * self.tick_seconds)
+        self._rouse(self.address, threads)

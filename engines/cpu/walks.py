@@ -30,16 +30,18 @@ RING_AT = PROGRESS + MAX_RING_CHUNKS * 8 + 64
 
 
 @compiled
-def _prepared_block(work: Any, b_offset: int, k_index: int, column: int) -> tuple[int, int]:
+def _prepared_block(
+    work: Any, prepared: int, b_offset: int, k_index: int, column: int
+) -> tuple[int, int]:
     """A prepared B is [matrix][panel][block of K]. Return a block's address and panel stride."""
     matrix = b_offset // (work.sections * work.k * work.n * work.b_size)
     panel = matrix * ceil_div(work.n, work.panel_columns) + column // work.panel_columns
-    address = work.prepared + (panel * work.k_blocks + k_index) * work.panel_bytes
+    address = prepared + (panel * work.k_blocks + k_index) * work.panel_bytes
     return address, work.k_blocks * work.panel_bytes
 
 
 def prepare_all(address: int, worker: int) -> int:
-    """Pack the whole of B. Here a batch is one of B's own matrices."""
+    """Pack the whole of B into `out`. Here a batch is one of B's own matrices."""
     work = work_at(address)
     own, tasks = own_scratch(work, worker), task_count(work)
     while True:
@@ -50,7 +52,7 @@ def prepare_all(address: int, worker: int) -> int:
         for matrix in range(first_batch, first_batch + batches):
             offset = matrix * work.sections * work.k * work.n * work.b_size
             for k_index in range(work.k_blocks):
-                block, stride = _prepared_block(work, offset, k_index, column)
+                block, stride = _prepared_block(work, work.out, offset, k_index, column)
                 pack_block(work, own, work.b + offset, k_index, column, columns, block, stride)
     return 0
 
@@ -96,10 +98,12 @@ def walk_prepared(address: int, worker: int) -> int:
             for column in range(first_column, stop, work.block_columns):
                 beside = column + work.block_columns
                 for k_index in range(work.k_blocks):
-                    block, stride = _prepared_block(work, offset, k_index, column)
+                    block, stride = _prepared_block(work, work.b, offset, k_index, column)
                     after = block + work.panel_bytes
                     if k_index == work.k_blocks - 1:
-                        after = _prepared_block(work, offset, 0, beside)[0] if beside < stop else 0
+                        after = _prepared_block(work, work.b, offset, 0, beside)[0] * (
+                            beside < stop
+                        )
                     multiply_block(
                         address, work, own, block, after, stride, own + work.sums_at,
                         batch, k_index, row, rows, column, min(beside, stop) - column,

@@ -1,10 +1,12 @@
 """The record that tells compiled loops and routines about one window of one problem."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 from engines.cpu.code import F64, I64, Value
 from engines.cpu.native import atomic_add, compiled, record_reader
+from engines.kernel import Window
 from engines.ops.problem import MAX_BATCH_RUNS, Stack
 from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 
@@ -13,11 +15,13 @@ OPERANDS = ("a", "b", "c", "bias", "a_zero_point", "b_zero_point", "multiplier",
 _INTEGERS = (
     # The window, and addresses that change with every run.
     "first_batch", "batches", "first_row", "rows", "first_column", "columns",
-    *OPERANDS, "out", "prepared", "scratch",
+    *OPERANDS, "out", "scratch",
+    # The launch.
+    "body", "threads", "scratch_bytes", "array_count",
     # The problem. Strides are in bytes, and 0 along a broadcast axis.
     "m", "n", "k", "sections", "a_size", "b_size", "sum_size", "out_size",
     "a_row_stride", "a_column_stride", "b_row_stride", "b_column_stride",
-    "c_row_stride", "c_column_stride", "out_row_stride", "b_quantized",
+    "c_row_stride", "c_column_stride", "out_row_stride", "b_quantized", "b_prepared",
     # With `top_k`, `out` is a ranking, whose rows have no columns.
     "top_k", "first_index", "offer",
     # Patches, if `convolving`. `padding` is a section of the fill value.
@@ -49,7 +53,16 @@ class Work(ctypes.Structure):
         *((name, ctypes.c_double) for name in _REALS),
         # For each batch run: inner, length, and stride in bytes.
         *((f"{name}_runs", ctypes.c_int64 * (3 * MAX_BATCH_RUNS)) for name in "abc"),
+        ("array_fields", ctypes.c_int64 * (len(OPERANDS) + 1)),  # Where each address goes.
     )
+
+    def expect_arrays(self, names: Sequence[str]) -> None:
+        self.array_count = len(names)
+        self.array_fields[: len(names)] = [getattr(Work, name).offset for name in names]
+
+    def cover(self, window: Window) -> None:
+        self.first_batch, self.first_row, self.first_column = (axis.start for axis in window)
+        self.batches, self.rows, self.columns = map(len, window)
 
     def describe(self, name: str, stack: Stack) -> None:
         """Fill in the strides of operand `name`, by its logical rows and columns."""

@@ -37,7 +37,7 @@ class GuardedRuntime(Runtime):
 
     def judge(self, request: Request):
         verdict = super().judge(request)
-        self.engines[0]._scratch = np.empty(0)  # So that each job gets just what it asked for.
+        self.engines[0].launcher.scratch = np.empty(0)  # Each job gets just what it asks for.
 
         def bind(arrays):
             bound = verdict.bind(arrays)

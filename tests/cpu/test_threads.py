@@ -24,7 +24,7 @@ def crowded(cpu, monkeypatch):
     engine = cpu.engines[0]
     assert isinstance(engine, CpuEngine)
     team = Team(engine.compiler, THREADS)
-    monkeypatch.setattr(engine, "team", team)
+    monkeypatch.setattr(engine.launcher, "team", team)
     monkeypatch.setattr(blocking, "RING_ROWS", 12)
     yield cpu
     team.close()

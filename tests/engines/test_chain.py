@@ -19,7 +19,7 @@ def test_an_intermediate_goes_after_its_last_use(runtime):
     def start(*arguments):
         nonlocal most
         job = runtime.start(*arguments)
-        made.append(weakref.ref(job.result.base))
+        made.append(weakref.ref(job.result if job.result.base is None else job.result.base))
         most = max(most, sum(each() is not None for each in made))
         return job
 

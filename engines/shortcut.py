@@ -1,0 +1,117 @@
+"""A short way from tensors to a result, for a plan of one window that has been bound before.
+
+Binding takes longer than a small product does. For the same request it only finds the same arrays
+again, so the first job's binding is kept as a list of where to look.
+"""
+
+from collections.abc import Hashable, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engines import memory
+from engines.errors import DeadlineError
+from engines.job import NO_PHASES, TOO_LATE, Job, Piece
+from engines.kernel import Operand, Plan
+from engines.ops.dtypes import DTYPES, Array
+from engines.ops.request import TensorSpec
+from engines.shelf import Part, Shelf
+from engines.tensors import QUANTIZED, Intermediate, Stored, Tensors
+
+MAX_CONSTANT_BYTES = 256 << 10  # Of vectors made from the config, which stay with the verdict.
+LAYOUT_FLAGS = 0x103  # NumPy's bits for C order, Fortran order and alignment.
+
+
+class Inline(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    layout: int
+
+
+class Kept(NamedTuple):
+    name: str
+    part: Part
+    form: Hashable | None  # None for the rows themselves.
+
+
+class Shortcut:
+    def __init__(
+        self, plan: Plan[Any, Any], out: TensorSpec, shelf: Shelf, inline: list[Inline],
+        kept: list[Kept], constants: dict[str, Array],
+    ) -> None:  # fmt: skip
+        self.plan, self.out, self.lock = plan, out, plan.kernel.engine.lock
+        self._shelf, self._inline, self._kept = shelf, inline, kept
+        self._constants = [*constants.values()]
+        self._allocate = memory.allocator(out.shape, DTYPES[out.dtype].numpy)
+        names = [*constants, *(name for name, _, _ in (*inline, *kept))]
+        self.launch = plan.kernel.launch_for(plan, names)
+
+    def start(self, tensors: Tensors, deadline: float) -> Job | None:
+        """None if a tensor is laid out otherwise this time, or a form has gone."""
+        started, arrays = perf_counter(), self._constants.copy()
+        tensor: Any
+        for name, dtype, layout in self._inline:
+            if type(tensor := tensors[name]) is Intermediate:
+                tensor = tensor.array
+            if tensor.dtype != dtype or tensor.flags.num & LAYOUT_FLAGS != layout:
+                return None
+            arrays.append(tensor)
+        for name, part, form in self._kept:
+            if len(segments := tensors[name].segments) > 1:  # type: ignore[union-attr]
+                return None
+            tensor = self._shelf.find(segments[0], part, form) if form else segments[0].rows
+            if tensor is None:
+                return None
+            arrays.append(tensor)
+        job = ShortJob(self, (*arrays, self._allocate()), deadline)
+        job.seconds = perf_counter() - started
+        return job
+
+
+class ShortJob(Job):
+    def __init__(self, shortcut: Shortcut, arrays: tuple[Array, ...], deadline: float) -> None:
+        self.plan, self.deadline, self.result = shortcut.plan, deadline, arrays[-1]
+        self.results, self.done = {"out": self.result}, False
+        self._shortcut, self._arrays = shortcut, arrays
+        self._phases = NO_PHASES
+
+    def intermediate(self, name: str = "out") -> Intermediate:
+        return Intermediate(self._shortcut.out, Operand(self.result))
+
+    def step(self) -> None:
+        if self.done:
+            return
+        shortcut = self._shortcut
+        with shortcut.lock:
+            started = perf_counter()
+            if started > self.deadline:
+                raise DeadlineError(TOO_LATE)
+            self._phases = shortcut.launch(self._arrays)
+        self.done, self._arrays = True, ()
+        self.seconds += perf_counter() - started
+
+
+def shortcut_for(
+    plan: Plan[Any, Any], tensors: Tensors, pieces: Sequence[Piece], out: TensorSpec, shelf: Shelf
+) -> Shortcut | None:
+    """None if binding had to copy a tensor, or to cut one."""
+    if len(pieces) != 1:
+        return None
+    inline, kept, constants = [], [], {}
+    for name, operand in pieces[0].operands.items():
+        tensor, address = tensors.get(name), memory.address(operand.host)
+        if isinstance(tensor, Intermediate):
+            tensor = tensor.array
+        if tensor is None:
+            constants[name] = operand.host
+        elif isinstance(tensor, np.ndarray) and address == memory.address(tensor):
+            inline.append(Inline(name, tensor.dtype, tensor.flags.num & LAYOUT_FLAGS))
+        elif isinstance(tensor, Stored) and len(tensor.segments) == 1 and operand.origin:
+            form = plan.prepares and name == "b" and plan.kernel.prepared_form(plan)
+            kept.append(Kept(name, operand.origin.part, form or (tensor.quantize and QUANTIZED)))
+        else:
+            return None
+    if sum(each.nbytes for each in constants.values()) > MAX_CONSTANT_BYTES:
+        return None
+    return Shortcut(plan, out, shelf, inline, kept, constants)
