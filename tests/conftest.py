@@ -14,5 +14,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--engine", choices=["cpu", "opencl", "cluster"], help="test one engine's kernels only"
+        "--engine",
+        choices=["cpu", "amx", "opencl", "cluster"],
+        help="test one engine's kernels only",
     )

@@ -1,17 +1,22 @@
 """The table of multiply-add instructions that tiles are built from.
 
 A *word* is what one lane of an instruction consumes from each operand: `depth` neighbours along K,
-in the packed dtype. It is as large as a sum. A *step* is one word along K.
+in the packed dtype. It is as large as a sum. A *step* is one word along K. B may be packed in a
+narrower dtype than A, and is then widened as it is loaded.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
 from engines.cpu.code import I16, I32, Value, Vector
-from engines.cpu.elements import STORAGE
-from engines.cpu.machine import ISA
+from engines.cpu.elements import STORAGE, widen
+from engines.cpu.machine import ISA, TILE_ROWS
 from engines.ops.dtypes import DTYPES
+from engines.ops.problem import GemmProblem
+
+AMX_SIDE = 16  # Rows, and words in a row, of a matrix register.
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,43 @@ class Arithmetic:
     @property
     def panel_columns(self) -> int:
         return ISA.tile_vectors * self.words_per_vector
+
+    @property
+    def is_amx(self) -> bool:
+        return self.name.startswith("amx")
+
+    @property
+    def strip_rows(self) -> int:
+        return 2 * AMX_SIDE if self.is_amx else TILE_ROWS
+
+    @property
+    def step_unit(self) -> int:
+        """Blocks of K are padded to a multiple of this many steps."""
+        return AMX_SIDE if self.is_amx else 1
+
+    @property
+    def b_word_bytes(self) -> int:
+        return self.depth * DTYPES[self.b].size
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one step of a panel."""
+        return self.panel_columns * self.b_word_bytes
+
+    @property
+    def widens_b(self) -> bool:
+        return self.b_word_bytes < self.word_bytes
+
+    def load_b(self, row: Value, index: int) -> Value:
+        """That vector of a panel's row."""
+        lanes, offset = (
+            self.words_per_vector * self.depth,
+            index * self.row_bytes // ISA.tile_vectors,
+        )
+        if not self.widens_b:
+            return row.code.load(self.vector, row, offset)
+        raw = row.code.load(Vector(STORAGE[self.b], lanes), row, offset)
+        return widen(raw, self.b, STORAGE[self.a]).view(self.vector.element)
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         """All three are vectors of the accumulator's storage type."""
@@ -88,6 +130,28 @@ def arithmetic_for(dtype: str) -> Arithmetic:
     if dtype == "bfloat16" and HAS_BFLOAT16:
         return Arithmetic(dtype, dtype, dtype, accumulator)
     return Arithmetic(accumulator, accumulator, accumulator, accumulator)
+
+
+def vector_arithmetics(problem: GemmProblem) -> Iterator[Arithmetic]:
+    """The exact one, and any that may be quicker for this problem."""
+    yield (exact := arithmetic_for(problem.a.dtype))
+    if problem.constant_b and DTYPES[problem.b.dtype].size < DTYPES[exact.b].size:
+        yield replace(exact, b=problem.b.dtype)  # Half the bytes, for a few rows.
+    if HAS_BFLOAT16 and _may_round(problem):
+        yield arithmetic_for("bfloat16")
+
+
+def amx_arithmetic(problem: GemmProblem) -> Arithmetic | None:
+    a, b = problem.a.dtype, problem.b.dtype
+    if problem.accumulator == "int32":
+        return Arithmetic("amx.int8", a, b, "int32")
+    if a == "bfloat16" or _may_round(problem):
+        return Arithmetic("amx.bfloat16", "bfloat16", "bfloat16", "float32")
+    return None
+
+
+def _may_round(problem: GemmProblem) -> bool:
+    return problem.fast_math and problem.a.dtype == "float32" and not problem.b.quantize
 
 
 def packing_shift(source: str, packed: str) -> int:

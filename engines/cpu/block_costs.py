@@ -2,7 +2,7 @@
 
 import math
 
-from engines.cpu.arithmetic import packing_shift
+from engines.cpu.arithmetic import AMX_SIDE, packing_shift
 from engines.cpu.blocking import Blocks, Sharing
 from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.code import CACHE_LINE
@@ -11,10 +11,11 @@ from engines.cpu.host import Box, busiest_share
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import IntegerEpilogue
-from engines.planner.tiling import ceil_div
+from engines.planner.tiling import ceil_div, round_up
 
 SUMS_IN_FLIGHT = 6  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
 BYTES_HIDDEN_BY_A_MAC = 2.5  # What memory delivers to a core in the time of one multiply-add.
+AMX_SPEED = 6  # Over vector tiles, step for step.
 RING_CALLS = 40  # A chunk's four atomic operations on contended lines, in calls.
 
 
@@ -26,13 +27,15 @@ class BlockCosts:
         self.blocks, self.window, self.threads = blocks, window, threads
         self.packing_share = packing_share
         problem, arithmetic, (_, rows, columns) = blocks.problem, blocks.arithmetic, window
-        self.strips = ceil_div(rows, TILE_ROWS)
+        self.strips = ceil_div(rows, arithmetic.strip_rows)
         self.vectors = ceil_div(columns, arithmetic.words_per_vector)
         self.macs_per_step = sum(
             max(height * width, SUMS_IN_FLIGHT) * down * across
             for height, down in _pieces(rows, TILE_ROWS)
             for width, across in _pieces(self.vectors, ISA.tile_vectors)
         )
+        if arithmetic.is_amx:
+            self.macs_per_step = round_up(rows, AMX_SIDE) * round_up(self.vectors, 2)
         zero_point = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.b_zero_point
         self.sums_rows = zero_point or packing_shift(problem.b.dtype, arithmetic.b) != 0
         self.finishing = finish_counts(problem, rows * self.vectors)
@@ -45,9 +48,11 @@ class BlockCosts:
         row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
         column_blocks = ceil_div(columns, sharing.columns)
         panels, passes = ceil_div(vectors, ISA.tile_vectors), self.strips * column_blocks
-        macs = self.macs_per_step + self.sums_rows * passes * SUMS_IN_FLIGHT
+        summing = 4 * AMX_SIDE if arithmetic.is_amx else SUMS_IN_FLIGHT
+        macs = self.macs_per_step + self.sums_rows * passes * summing
         counts = self.finishing | {
-            f"mac.{arithmetic.name}": macs * depth.total_steps,
+            f"mac.{arithmetic.name}": macs * round_up(depth.total_steps, arithmetic.step_unit),
+            "mac.widen": arithmetic.widens_b * self.strips * vectors * depth.total_steps,
             "call": depth.blocks * (self.strips * panels + passes * (1 + depth.sections)),
             "merge": rows * vectors * depth.blocks,
         }
@@ -58,6 +63,8 @@ class BlockCosts:
             packings = self.packing_share
         b_steps = (1 if ring else packings) * depth.total_steps
         a_steps = blocks.packs_a * passes * depth.total_steps
+        if arithmetic.is_amx:
+            a_steps, counts["pack.copy"] = 0, rows * column_blocks * depth.total_steps / AMX_SIDE
         a_along, b_along = not problem.a.transposed, problem.b.transposed
         a_vectors = a_steps * STRIP_PITCH / arithmetic.words_per_vector
         counts["pack.along"] = a_along * a_vectors + b_along * b_steps * vectors
@@ -72,12 +79,16 @@ class BlockCosts:
         a_bytes *= 1 if blocks.prepared and 4 * a_bytes <= blocks.caches.l2 else column_blocks
         b_bytes = problem.b.nbytes / problem.b.count * columns / problem.n
         b_bytes *= threads if ring else packings
-        sums_bytes = rows * vectors * depth.blocks * ISA.vector_bytes
+        sums_stay = (
+            not ring and 3 * task[1] * sharing.columns * arithmetic.word_bytes <= blocks.caches.l2
+        )
+        sums_bytes = rows * vectors * (1 if sums_stay else depth.blocks) * ISA.vector_bytes
         counts |= line_counts(blocks.caches, self.footprint, b_bytes, ".packed")
         counts |= line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
         if blocks.prepared:
             fetched = row_tasks * panels * depth.blocks * blocks.panel_bytes
             hidden = macs * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
+            hidden /= AMX_SPEED if arithmetic.is_amx else 1
             exposed = math.hypot(fetched, hidden) - hidden
             counts |= line_counts(blocks.caches, self.footprint, exposed, ".prepared")
 

@@ -1,28 +1,35 @@
-"""The kernels `interleaved` and `hybrid`: register tiles over packed blocks of B.
+"""The kernels `interleaved`, `hybrid` and `amx`: register tiles over packed blocks of B.
 
 `hybrid` reads A where it lies. `interleaved` packs each strip of A on its way, which suits an A
-that is transposed, must be widened, or has sections that are no whole number of words.
+that is transposed, must be widened, or has sections that are no whole number of words. `amx` packs
+strips too, for the matrix unit.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import asdict, dataclass
-from functools import cache, partial
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
 
 from engines import memory
-from engines.cpu import walks
-from engines.cpu.arithmetic import Arithmetic, arithmetic_for, packing_shift
+from engines.cpu import amx, walks
+from engines.cpu.arithmetic import (
+    AMX_SIDE,
+    Arithmetic,
+    amx_arithmetic,
+    arithmetic_for,
+    packing_shift,
+    vector_arithmetics,
+)
 from engines.cpu.block_costs import BlockCosts
 from engines.cpu.blocking import Blocks, Layout
-from engines.cpu.blocks import PANEL_ROW_BYTES, STRIP_PITCH
-from engines.cpu.code import CACHE_LINE
+from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
 from engines.cpu.host import Box, CpuKernel, Program, Split
-from engines.cpu.machine import TILE_ROWS
+from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.packing import PackAcross, PackAlong
-from engines.cpu.staging import stage, staged_stack, staging_counts
+from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.tile import Tile
 from engines.cpu.weights import PackWeights
 from engines.cpu.work import Work
@@ -31,14 +38,16 @@ from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.ops.quantized import FORMATS
-from engines.planner.tiling import ceil_div
+from engines.ops.rules import Violation
+
+B_STREAMS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Blocking(Split):
     layout: Layout
     ring: bool
-    staged_a: Stack | None
+    arithmetic: Arithmetic
     form: Hashable  # The key of a prepared B.
     form_bytes: int
 
@@ -50,69 +59,68 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     operations = ("gemm", "gemmlowp")
     packs_a: ClassVar[bool]
 
-    def _staged_a(self, problem: GemmProblem) -> Stack | None:
-        arithmetic = arithmetic_for(problem.a.dtype)
+    strip_rows: ClassVar[int] = TILE_ROWS
+
+    def _arithmetics(self, problem: GemmProblem) -> Iterable[Arithmetic]:
+        return vector_arithmetics(problem)
+
+    def _staged_a(self, problem: GemmProblem, arithmetic: Arithmetic) -> Stack | None:
         return None if self.packs_a else staged_stack(problem.a, arithmetic.a, arithmetic.depth)
 
-    def tiles(self, problem: GemmProblem) -> KernelInfo:
-        arithmetic = arithmetic_for(problem.a.dtype)
+    def tiles(self, split: Blocking) -> KernelInfo:
+        arithmetic = split.arithmetic
         return KernelInfo(
             name=self.name,
-            lhs_info=LhsInfo(m0=TILE_ROWS, k0=arithmetic.depth),
+            lhs_info=LhsInfo(m0=self.strip_rows, k0=arithmetic.depth),
             rhs_info=RhsInfo(n0=arithmetic.panel_columns, k0=arithmetic.depth),
         )
 
     def window_units(self, problem: GemmProblem) -> tuple[int, int, float]:
         # Packing B again costs more than reading A again, so windows are tall.
-        return TILE_ROWS, 4 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
-
-    def _packing_share(self, problem: GemmProblem) -> float:
-        if not problem.constant_b or problem.b.quantize:  # Widened, it would lose its point.
-            return 1.0
-        size = Blocks(problem, self.engine.caches, self.packs_a).prepared_bytes
-        return self.engine.preparing_share(problem, _packed_form(problem), size)
-
-    def prepares(self, problem: GemmProblem) -> bool:
-        return self._packing_share(problem) < 1
+        return self.strip_rows, 4 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Blocking]:
-        share, plain = self._packing_share(problem), self._staged_a(problem)
-        blocks = Blocks(problem, self.engine.caches, self.packs_a, prepared=share < 1)
-        costs = BlockCosts(blocks, window, threads, share)
-        staging, form = staging_counts(problem, window, plain), _packed_form(problem)
-        for sharing in blocks.sharings(window, threads):
-            layout = blocks.layout(sharing, window[1])
-            yield Blocking(
-                sharing.task, costs.counts(sharing) | staging, layout.worker_bytes,
-                layout.shared_bytes, layout=layout, ring=sharing.ring, staged_a=plain, form=form,
-                form_bytes=blocks.prepared_bytes,
-            )  # fmt: skip
-
-    def copied_bytes(self, problem: GemmProblem) -> int:
-        stack = self._staged_a(problem)
-        return stack.nbytes if stack else 0
+        for arithmetic in self._arithmetics(problem):
+            blocks = Blocks(problem, self.engine.caches, arithmetic, self.packs_a)
+            form, size, share = _packed_form(problem, arithmetic), blocks.prepared_bytes, 1.0
+            if not problem.b.quantize:  # Kept widened, it would lose its point.
+                share = self.engine.preparing_share(problem, form, size)
+            blocks = replace(blocks, prepared=True) if share < 1 else blocks
+            costs, plain = (
+                BlockCosts(blocks, window, threads, share),
+                self._staged_a(problem, arithmetic),
+            )
+            staging = staging_counts(problem, window, plain)
+            for sharing in blocks.sharings(window, threads):
+                layout = blocks.layout(sharing, window[1])
+                yield Blocking(
+                    sharing.task, costs.counts(sharing) | staging, layout.worker_bytes,
+                    layout.shared_bytes, plain, blocks.prepared, layout=layout, ring=sharing.ring,
+                    arithmetic=arithmetic, form=form, form_bytes=size,
+                )  # fmt: skip
 
     def compile(self, plan: BlockedPlan) -> Program:
         problem, blocking, compiler = plan.problem, plan.detail, self.engine.compiler
-        arithmetic, a = arithmetic_for(problem.a.dtype), self._staged_a(problem) or problem.a
+        arithmetic, a = blocking.arithmetic, blocking.staged_a or problem.a
         walk = walks.walk_ring if blocking.ring else walks.walk_alone
         if plan.prepares:
             walk = walks.walk_prepared
             compiler.loop(walks.prepare_all)  # Now, while the engine's lock is not held.
         work = self.new_work(plan, walk)
         work.b_prepared = plan.prepares
-        work.describe("a", a)
         work.k, work.sections, work.depth = problem.k, problem.sections, arithmetic.depth
         work.a_size, work.b_size = DTYPES[a.dtype].size, DTYPES[problem.b.dtype].size
         work.sum_size, work.panel_columns = arithmetic.word_bytes, arithmetic.panel_columns
         for name, value in blocking.layout._asdict().items():
             setattr(work, name, value)
 
-        # With few strips, one line at each step would not fetch a prepared panel in time.
-        row_lines = ceil_div(PANEL_ROW_BYTES, CACHE_LINE)
-        hurried = plan.prepares and ceil_div(blocking.task[1], TILE_ROWS) < row_lines
-        work.tile = compiler.routine(Tile(arithmetic, row_lines if hurried else 1))
-        self._choose_packers(work, problem, arithmetic)
+        work.strip_rows, work.step_unit = self.strip_rows, arithmetic.step_unit
+        work.b_word_bytes = arithmetic.b_word_bytes
+        # With so few strips, one line at each step would not fetch a prepared panel in time.
+        is_hurried = plan.prepares and blocking.task[1] <= 2 * self.strip_rows
+        work.b_streams = B_STREAMS if is_hurried else 1
+        self._choose_b_packer(work, problem, arithmetic)
+        self._choose_tile(work, a, arithmetic)
         finish = finish_for(problem)
         work.finish = 0 if only_copies(finish) else compiler.routine(finish)
         describe_epilogue(work, problem, compiler)
@@ -126,18 +134,21 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             work.a_row_stride, work.a_runs[0] = a.columns * work.a_size, 0
         return Program(work, tuple(constants))
 
-    def _choose_packers(self, work: Work, problem: GemmProblem, arithmetic: Arithmetic) -> None:
+    def _choose_b_packer(self, work: Work, problem: GemmProblem, arithmetic: Arithmetic) -> None:
         routine, depth, columns = self.engine.compiler.routine, arithmetic.depth, work.panel_columns
-        work.a_along, work.b_along = not problem.a.transposed, problem.b.transposed
-        work.b_group = arithmetic.words_per_vector
+        work.b_along, work.b_group = problem.b.transposed, ISA.vector_bytes // work.b_word_bytes
         packer, lines = (PackAlong, work.b_group) if work.b_along else (PackAcross, columns)
         if problem.b.quantize:
             work.pack_b = routine(PackWeights(FORMATS[problem.b.quantize], columns))
         else:
             work.pack_b = routine(packer(problem.b.dtype, arithmetic.b, depth, lines, columns))
+
+    def _choose_tile(self, work: Work, a: Stack, arithmetic: Arithmetic) -> None:
+        routine = self.engine.compiler.routine
+        work.tile, work.a_along = routine(Tile(arithmetic, work.b_streams)), not a.transposed
         if self.packs_a:
             packer, lines = (PackAlong, STRIP_PITCH) if work.a_along else (PackAcross, TILE_ROWS)
-            work.pack_a = routine(packer(problem.a.dtype, arithmetic.a, depth, lines, STRIP_PITCH))
+            work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, lines, STRIP_PITCH))
 
     def _describe_zero_points(
         self, work: Work, problem: GemmProblem, arithmetic: Arithmetic
@@ -150,9 +161,10 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         if of_a or of_b or shift:
             routine = SubtractZeroPoints(arithmetic, of_a, of_b, shift)
             work.subtract_zero_points = self.engine.compiler.routine(routine)
-            ones = _panel_of_ones(arithmetic.a, memory.size_class(work.panel_bytes))
-            work.ones = ones.ctypes.data
-            yield ones
+            size = memory.size_class(work.panel_bytes)
+            ones = [_panel_of_ones(each, size) for each in (arithmetic.a, arithmetic.b)]
+            work.a_ones, work.b_ones = map(memory.address, ones)
+            yield from ones
 
     def prepare(self, plan: BlockedPlan, b: Operand) -> None:
         problem, engine, size = plan.problem, self.engine, plan.detail.form_bytes
@@ -171,10 +183,6 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     def prepared_form(self, plan: BlockedPlan) -> Hashable:
         return plan.detail.form
 
-    def staged(self, plan: BlockedPlan) -> Callable[[Array], Array] | None:
-        plain = plan.detail.staged_a
-        return partial(stage, plan.problem.a, plain) if plain else None
-
 
 class Interleaved(_Blocked):
     name, packs_a = "interleaved", True
@@ -184,11 +192,36 @@ class Hybrid(_Blocked):
     name, packs_a = "hybrid", False
 
 
-def _packed_form(problem: GemmProblem) -> tuple[object, ...]:
+class Amx(_Blocked):
+    name, packs_a, strip_rows = "amx", True, 2 * AMX_SIDE
+    registers = amx.Registers
+
+    def validate(self, problem: GemmProblem) -> Iterator[Violation]:
+        if not amx_arithmetic(problem):
+            message = (
+                f"a is {problem.a.dtype}; amx takes 8-bit integers, bfloat16, "
+                "and with fast_math, float32 whose b has no quantize"
+            )
+            yield Violation("a.dtype.unsupported", "a", message)
+
+    def _arithmetics(self, problem: GemmProblem) -> Iterable[Arithmetic]:
+        return filter(None, [amx_arithmetic(problem)])
+
+    def _staged_a(self, problem: GemmProblem, arithmetic: Arithmetic) -> Stack | None:
+        return staged_stack(problem.a, problem.a.dtype)
+
+    def _choose_tile(self, work: Work, a: Stack, arithmetic: Arithmetic) -> None:
+        routine = self.engine.compiler.routine
+        work.switch_amx = routine(amx.Switch(self.registers))
+        work.tile = routine(amx.MatrixTile(arithmetic, work.b_streams, self.registers))
+        work.pack_a = routine(amx.PackChunks(a.dtype, arithmetic.a, work.depth, 1, AMX_SIDE))
+
+
+def _packed_form(problem: GemmProblem, arithmetic: Arithmetic) -> str:
     """All that the layout depends on, given B's bytes. N is left out, so pieces share the key."""
     has_sums = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.a_zero_point
-    arithmetic = arithmetic_for(problem.a.dtype)
-    return "cpu", arithmetic.b, problem.b.transposed, problem.k, problem.sections, has_sums
+    facts = arithmetic.name, arithmetic.b, problem.b.transposed, problem.k, problem.sections
+    return f"cpu {facts} {has_sums}"  # A string remembers its hash.
 
 
 @cache

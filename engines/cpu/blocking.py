@@ -1,24 +1,25 @@
 """Block and task sizes for the blocked kernels, from the cache sizes, and the scratch they need."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from engines.cpu.arithmetic import Arithmetic, arithmetic_for
-from engines.cpu.blocks import PANEL_ROW_BYTES, STRIP_PITCH, TABLE_AT
+from engines.cpu.arithmetic import Arithmetic
+from engines.cpu.blocks import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.host import Box
-from engines.cpu.machine import TILE_ROWS, Caches
+from engines.cpu.machine import Caches
 from engines.cpu.walks import MAX_RING_CHUNKS, RING_AT, RING_SLOTS
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 from engines.planner.tiling import balance, ceil_div, round_up
 
-FEWEST_PANELS = 3  # That a block has room for, so that a strip is fetched for several tiles.
+FEWEST_PANELS = 6  # That a block has room for, so that a strip is fetched for several tiles.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 RING_ROWS = 256  # To a thread. With fewer, fetching a block from a distant core cannot be hidden.
-TASKS_PER_THREAD = 6  # With a prepared B. Each task begins with a block that was not prefetched.
+TASKS_PER_THREAD = 1, 2, 6  # With a prepared B. Each begins with a block that was not prefetched.
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.
 
 
@@ -66,20 +67,21 @@ class Layout(NamedTuple):
 class Blocks:
     problem: GemmProblem
     caches: Caches
+    arithmetic: Arithmetic
     packs_a: bool
     prepared: bool = False
 
-    @cached_property
-    def arithmetic(self) -> Arithmetic:
-        return arithmetic_for(self.problem.a.dtype)
+    @property
+    def strip_step_bytes(self) -> int:
+        return max(STRIP_PITCH, self.arithmetic.strip_rows) * self.arithmetic.word_bytes
 
     @cached_property
     def depth(self) -> KBlocks:
         """It depends on B alone, so that a prepared B serves any A."""
         arithmetic, k, sections = self.arithmetic, self.problem.k, self.problem.sections
         limit = min(
-            self.caches.strip_bytes // (STRIP_PITCH * arithmetic.word_bytes),
-            self.caches.block_bytes // (FEWEST_PANELS * PANEL_ROW_BYTES),
+            self.caches.strip_bytes // self.strip_step_bytes,
+            self.caches.block_bytes // (FEWEST_PANELS * arithmetic.row_bytes),
         )
         steps = ceil_div(k, arithmetic.depth)
         if steps > limit:
@@ -95,8 +97,12 @@ class Blocks:
         return fits and not self.problem.top_k
 
     @property
+    def padded_steps(self) -> int:
+        return round_up(self.depth.steps, self.arithmetic.step_unit)
+
+    @property
     def panel_bytes(self) -> int:
-        return (self.depth.steps + 1) * PANEL_ROW_BYTES
+        return self.padded_steps * self.arithmetic.row_bytes + SUMS_ROW_BYTES
 
     @property
     def prepared_bytes(self) -> int:
@@ -105,14 +111,15 @@ class Blocks:
 
     def sharings(self, window: Box, threads: int) -> Iterator[Sharing]:
         (batches, rows, columns), width = window, self.arithmetic.panel_columns
-        panels, strips = ceil_div(columns, width), ceil_div(rows, TILE_ROWS)
+        unit = self.arithmetic.strip_rows
+        panels, strips = ceil_div(columns, width), ceil_div(rows, unit)
         if batches * panels * strips < threads:
             return
-        widest = max(self.caches.block_bytes // (self.depth.steps * PANEL_ROW_BYTES), 1)
+        widest = max(self.caches.block_bytes // (self.depth.steps * self.arithmetic.row_bytes), 1)
         tallest = rows if self.sums_in_out or self.depth.blocks == 1 else MAX_PARTIAL_ROWS
 
         def height(parts: int) -> int:
-            return balance(rows, min(ceil_div(strips, parts) * TILE_ROWS, tallest), TILE_ROWS)
+            return balance(rows, min(ceil_div(strips, parts) * unit, tallest), unit)
 
         if self.prepared:
             yield from self._prepared_sharings(window, threads, widest, height)
@@ -125,7 +132,7 @@ class Blocks:
         for task_panels in {balance(panels, widest >> halvings) for halvings in range(4)}:
             yield from (Sharing((1, each, task_panels * width)) for each in heights)
         if rows >= RING_ROWS * threads:
-            chunk = ceil_div(strips, min(8 * threads, MAX_RING_CHUNKS)) * TILE_ROWS
+            chunk = ceil_div(strips, min(8 * threads, MAX_RING_CHUNKS)) * unit
             yield Sharing((1, chunk, balance(panels, widest) * width), ring=True)
 
     def _prepared_sharings(
@@ -136,26 +143,38 @@ class Blocks:
         # Where A stays in L2 a block is one panel, and B is read straight through. Otherwise two
         # blocks share the room of one, since the next is fetched while this one is in use.
         a_bytes = rows * self.depth.total_steps * self.arithmetic.word_bytes
-        block = 1 if a_bytes <= self.caches.block_bytes / 2 else ceil_div(widest, 2)
-        parts = 1 if threads == 1 else ceil_div(TASKS_PER_THREAD * threads, batches)
-        task_batches = ceil_div(batches, 16 * threads)
-        for row_parts in {1, ceil_div(parts, ceil_div(panels, block)), ceil_div(parts, panels)}:
-            task_panels = balance(panels, ceil_div(panels, ceil_div(parts, row_parts)))
-            task = task_batches, height(row_parts), task_panels * width
-            yield Sharing(task, block_columns=balance(task_panels, block) * width)
+        is_near = a_bytes <= self.caches.block_bytes / 2 and not self.packs_a
+        block, task_batches = 1 if is_near else ceil_div(widest, 2), ceil_div(batches, 16 * threads)
+        sharings = set()
+        for each in TASKS_PER_THREAD if threads > 1 else (1,):
+            parts = ceil_div(each * threads, batches)
+            square = max(round(math.sqrt(parts * rows / columns)), 1)
+            for row_parts in {
+                square,
+                ceil_div(parts, ceil_div(panels, block)),
+                ceil_div(parts, panels),
+            }:
+                task_panels = balance(panels, ceil_div(panels, max(parts // row_parts, 1)))
+                task = task_batches, height(row_parts), task_panels * width
+                sharings.add(Sharing(task, block_columns=balance(task_panels, block) * width))
+        yield from sharings
 
     def layout(self, sharing: Sharing, window_rows: int) -> Layout:
         """A worker's scratch is [row sums][table][packed strips][slot][waiting sums]."""
         rows, columns, ring, depth = sharing.task[1], sharing.columns, sharing.ring, self.depth
         word, width = self.arithmetic.word_bytes, self.arithmetic.panel_columns
+        height = self.arithmetic.strip_rows
         slot_bytes = 0 if self.prepared else columns // width * self.panel_bytes
-        strips = TRANSPOSED_STRIPS if self.problem.a.transposed else 1
-        strip_bytes = round_up((depth.steps + 1) * STRIP_PITCH * word, CACHE_LINE) * self.packs_a
-        strips_at = round_up(TABLE_AT + 8 * max(depth.sections * TILE_ROWS, width), CACHE_LINE)
+        strips = (
+            TRANSPOSED_STRIPS if self.problem.a.transposed and not self.arithmetic.is_amx else 1
+        )
+        strip_bytes = round_up((self.padded_steps + 1) * self.strip_step_bytes, CACHE_LINE)
+        strip_bytes *= self.packs_a
+        strips_at = round_up(TABLE_AT + 8 * max(depth.sections * height, width), CACHE_LINE)
         slot_at = strips_at + strips * strip_bytes
         sums_at = slot_at + (0 if ring else slot_bytes)
         row_bytes = 0 if self.sums_in_out else columns * word
-        own_bytes = sums_at + (rows if depth.blocks > 1 else TILE_ROWS) * row_bytes
+        own_bytes = sums_at + (rows if depth.blocks > 1 else height) * row_bytes
         ring_bytes = RING_SLOTS * slot_bytes + (depth.blocks > 1) * window_rows * row_bytes
         return Layout(
             columns, depth.elements, depth.sections, depth.blocks, self.panel_bytes, slot_bytes,

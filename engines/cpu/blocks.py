@@ -1,7 +1,7 @@
 """What is done to one block of B: pack it, and multiply rows of A by it.
 
 A block is some columns of B over one block of K, as panels of [step][panel_columns] words. Each
-panel ends with one more row, for its column sums. A *strip* is the TILE_ROWS rows of A that meet
+panel ends with one more row, for its column sums. A *strip* is the few rows of A that meet
 every panel of the block in turn; the block stays in L2 while the strips pass.
 
 A worker's scratch begins with a strip's row sums, and then a table of addresses.
@@ -9,15 +9,16 @@ A worker's scratch begins with a strip's row sums, and then a table of addresses
 
 from typing import Any
 
+from engines.cpu.amx import ROWS_AHEAD
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.epilogue import finish_box
 from engines.cpu.machine import ISA, TILE_ROWS
-from engines.cpu.native import call, compiled, write
+from engines.cpu.native import call, clear, compiled, write
 from engines.cpu.work import batch_offset, ceil_div, out_address
 
-TABLE_AT = 64
+TABLE_AT = 128
 STRIP_PITCH = 8  # Words from one step of a packed strip to the next.
-PANEL_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
+SUMS_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
 
 
 @compiled
@@ -43,10 +44,11 @@ def pack_block(
         call(work.pack_b, b, work.b_column_stride, column, columns, first, k, target, panel_stride)
         return
     steps, table = ceil_div(k, work.depth), own + TABLE_AT
+    row_bytes = work.panel_columns * work.b_word_bytes
     for each in range(sections):
         source = b + ((section + each) * work.k + first) * work.b_row_stride
         source += column * work.b_column_stride
-        packed = target + each * steps * PANEL_ROW_BYTES
+        packed = target + each * steps * row_bytes
         if not work.b_along:
             call(work.pack_b, source, work.b_row_stride, columns, k, packed, panel_stride)
             continue
@@ -55,17 +57,20 @@ def pack_block(
             for line in range(count):
                 write(table + 8 * line, source + (group + line) * work.b_column_stride)
             panel, within = divmod(group, work.panel_columns)
-            call(
-                work.pack_b, table, count, k, packed + panel * panel_stride + within * work.sum_size
-            )
+            place = packed + panel * panel_stride + within * work.b_word_bytes
+            call(work.pack_b, table, count, k, place)
 
-    if work.needs_column_sums:  # They are the product of a row of ones with the panel.
-        write(table, work.ones)
-        for index in range(ceil_div(columns, work.panel_columns)):
-            panel = target + index * panel_stride
+    steps *= sections
+    for index in range(ceil_div(columns, work.panel_columns)):
+        panel, padding = target + index * panel_stride, -steps & work.step_unit - 1
+        if padding:
+            clear(panel + steps * row_bytes, padding * row_bytes)
+        if work.needs_column_sums:  # They are the product of a row of ones with the panel.
+            write(table, work.a_ones)
             count = min(work.panel_columns, columns - index * work.panel_columns)
-            sums = panel + work.panel_bytes - PANEL_ROW_BYTES
-            call(work.tile, 1, count, table, 1, sections * steps, 0, panel, sums, 0, 0, 0, panel, 0)
+            sums = panel + work.panel_bytes - SUMS_ROW_BYTES
+            a_step = work.a_ones if work.switch_amx else 0
+            call(work.tile, 1, count, table, 1, steps, a_step, panel, sums, 0, 0, 0, panel, 0)
 
 
 @compiled
@@ -90,7 +95,7 @@ def _point_at_rows(
             if 0 <= pixel_y < work.height and 0 <= pixel_x < work.width:
                 pixel = (image * work.height + pixel_y) * work.width + pixel_x
                 start = a + pixel * work.a_row_stride
-            write(table + 8 * (each * TILE_ROWS + i), start + first * work.a_size)
+            write(table + 8 * (each * work.strip_rows + i), start + first * work.a_size)
             tap_y, tap_x = (tap_y, tap_x + 1) if tap_x + 1 < work.filter_width else (tap_y + 1, 0)
         x += 1
         if x == work.out_width:
@@ -104,9 +109,14 @@ def _pack_strip(
     work: Any, own: int, strip: int, a: int, row: int, rows_left: int, sections: int, first: int,
     k: int,
 ) -> None:  # fmt: skip
-    """Interleave the strip's rows, and point the table at the copy."""
+    """Copy the strip's rows, and for a vector tile, point the table at the copy."""
     table, place = own + TABLE_AT, strip % work.strips_per_pack
     packed = own + work.strips_at + place * work.strip_bytes
+    if work.switch_amx:
+        for each in range(sections):
+            entry, rows = table + each * work.strip_rows * 8, min(work.strip_rows, rows_left)
+            call(work.pack_a, entry, rows, k, packed, each * ceil_div(k, work.depth))
+        return
     if work.a_along:
         section_bytes = ceil_div(k, work.depth) * STRIP_PITCH * work.sum_size
         for each in range(sections):
@@ -147,14 +157,18 @@ def multiply_block(
     runs, steps, a_step = sections, ceil_div(k, work.depth), work.sum_size
     if work.pack_a:
         runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
+    if work.switch_amx:
+        a_step = own + work.strips_at  # Its tile takes the packed strip here.
     stride = work.out_row_stride if work.sums_in_out else work.block_columns * work.sum_size
-    strips, panels = ceil_div(row_count, TILE_ROWS), ceil_div(columns, work.panel_columns)
-    a_ahead = 0 if work.pack_a else TILE_ROWS * work.a_row_stride
+    height = work.strip_rows
+    strips, panels = ceil_div(row_count, height), ceil_div(columns, work.panel_columns)
+    a_ahead = 0 if work.pack_a and not work.switch_amx else height * work.a_row_stride
+    b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
     b_next, lines_ahead = _next_block(work, batch, k_index, column, columns)
 
     for strip in range(strips):
-        row, rows_left = first_row + strip * TILE_ROWS, row_count - strip * TILE_ROWS
-        rows = min(TILE_ROWS, rows_left)
+        row, rows_left = first_row + strip * height, row_count - strip * height
+        rows = min(height, rows_left)
         _point_at_rows(work, table, a, row, rows, section, sections, first)
         if work.pack_a:
             _pack_strip(work, own, strip, a, row, rows_left, sections, first, k)
@@ -162,32 +176,34 @@ def multiply_block(
         if work.sums_in_out:
             sums = out_address(work, batch, row, column)
         elif work.k_blocks > 1:
-            sums = partial_sums + strip * TILE_ROWS * stride
+            sums = partial_sums + strip * height * stride
         if work.needs_row_sums:
-            ones = work.ones
+            ones = work.b_ones
             call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0)
 
         for index in range(panels):
             panel, within = block + index * panel_stride, index * work.panel_columns
             count, tile = min(work.panel_columns, columns - within), sums + within * work.sum_size
             # The last tiles fetch the next block's source, each a column of its cache lines.
-            later = (ceil_div(rows_left, TILE_ROWS) - 1) * panels + index
+            later = (strips - 1 - strip) * panels + index
             ahead, step = panel, 0
             if next_block:  # Each strip fetches its share of each panel.
-                step = ceil_div(PANEL_ROW_BYTES, strips)
-                ahead = next_block + index * panel_stride + strip * step * runs * steps
+                share = b_step * work.b_streams * runs * steps
+                ahead, step = next_block + index * panel_stride + strip * share, b_step
             elif later < lines_ahead:
                 line, within_word = divmod(later, work.depth)
                 ahead = b_next + within_word * work.b_row_stride + line * CACHE_LINE
                 step = work.depth * work.b_row_stride
+            # A matrix tile prefetches only some of the next rows, and panels take turns.
+            entries = table + (index * ROWS_AHEAD & height - 1) * 8 * (work.switch_amx != 0)
             call(
-                work.tile, rows, count, table, runs, steps, a_step, panel, tile, stride, k_index,
+                work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, k_index,
                 a_ahead, ahead, step,
             )  # fmt: skip
             if work.subtract_zero_points:
                 call(
                     work.subtract_zero_points, address, tile, stride, row, column + within, rows,
-                    count, own, panel + work.panel_bytes - PANEL_ROW_BYTES, sections * k,
+                    count, own, panel + work.panel_bytes - SUMS_ROW_BYTES, sections * k,
                 )  # fmt: skip
         if work.finish and k_index == work.k_blocks - 1:
             finish_box(address, work, sums, stride, batch, row, column, rows, columns)

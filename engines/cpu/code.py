@@ -203,7 +203,7 @@ class Code:
     # Control flow
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         first, last = self.alike(start, stop)
         builder, index = self.builder, Variable(first)
         body, after = builder.append_basic_block(), builder.append_basic_block()
@@ -251,7 +251,7 @@ class Code:
 
     # Memory. With a `count`, only that many lanes are touched, and the others load as zero.
 
-    def _pointer(self, base: Value, offset: Value | int, kind: Type) -> Value:
+    def pointer(self, base: Value, offset: Value | int = 0, kind: Type = I8) -> Value:
         start = self.builder.inttoptr(base.ir, I8.as_pointer())
         byte = self.builder.gep(start, [self.alike(base, offset)[1].ir])
         return Value(self, self.builder.bitcast(byte, kind.as_pointer()))
@@ -259,7 +259,7 @@ class Code:
     def load(
         self, kind: Type, base: Value, offset: Value | int = 0, count: Value | None = None
     ) -> Value:
-        pointer, zero = self._pointer(base, offset, kind), self.constant(kind, 0)
+        pointer, zero = self.pointer(base, offset, kind), self.constant(kind, 0)
         if count is None:
             return Value(self, self.builder.load(pointer.ir, align=1))
         if size_of(kind.element) >= ISA.masked_bytes:
@@ -272,7 +272,7 @@ class Code:
     def store(
         self, value: Value, base: Value, offset: Value | int = 0, count: Value | None = None
     ) -> None:
-        pointer = self._pointer(base, offset, value.type)
+        pointer = self.pointer(base, offset, value.type)
         if count is None:
             self.builder.store(value.ir, pointer.ir, align=1)
         elif size_of(value.element) >= ISA.masked_bytes:
@@ -289,10 +289,17 @@ class Code:
         self.builder.store(value.ir, slot)
         return Value(self, self.builder.ptrtoint(slot, I64))
 
+    def reserve(self, size: int) -> Value:
+        """The address of that many bytes on the stack, on a cache line."""
+        with self.builder.goto_entry_block():  # Numba's own helper would zero it, byte by byte.
+            slot = self.builder.alloca(I8, size)
+        slot.align = CACHE_LINE
+        return Value(self, self.builder.ptrtoint(slot, I64))
+
     def _copy(self, target: Any, source: Any, count: Value, kind: Type) -> None:
         cgutils.raw_memcpy(self.builder, target, source, count.ir, size_of(kind.element))
 
     def prefetch(self, base: Value, offset: Value | int = 0, level: int = 1) -> None:
         """Ask for a cache line in L1 or L2. Any address will do: a prefetch never faults."""
         options = (self.constant(I32, each) for each in (0, 4 - level, 1))
-        self.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(base, offset, I8), *options)
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(base, offset), *options)

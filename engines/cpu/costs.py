@@ -32,6 +32,10 @@ UNITS = {
     "mac.bfloat16": Unit("mac", 1.0),
     "mac.int8": Unit("mac", 0.8),
     "mac.int16": Unit("mac", 1.2),
+    "mac.widen": Unit("mac", 0.8),  # A vector of a narrow panel.
+    # The matrix unit's work, in vectors of sums and steps.
+    "mac.amx.bfloat16": Unit("mac", 0.11),
+    "mac.amx.int8": Unit("mac", 0.11),
     # In `gemv`: vectors of B loaded, multiply-adds, elements of A broadcast, vectors of sums
     # stored, and dot products closed.
     "stream.load": Unit("mac", 1.0),
@@ -45,6 +49,7 @@ UNITS = {
     # Vectors packed, and elements of A copied by NumPy.
     "pack.across": Unit("prepare", 3.0),
     "pack.along": Unit("prepare", 6.0),
+    "pack.copy": Unit("prepare", 2.0),
     "stage": Unit("prepare", 4.0),
     # Calls of a routine, vectors of sums stored, and vectors finished.
     "call": Unit("merge", 40.0),
@@ -65,9 +70,17 @@ UNITS = {
     "line.memory.prepared": Unit("transfer", 10.0),
     # Lines of a ring's slot, which come from another core.
     "line.shared": Unit("transfer", 12.0),
-    # A window's Python, and bringing in other threads.
-    "window": Unit("launch", 30e3),
-    "team": Unit("launch", 30e3),
+    # What the whole team loses, for each typical cycle of its arithmetic and of its transfers, by
+    # sharing cores, power and memory.
+    "crowd.mac": Unit("mac", 0.1),
+    "crowd.transfer": Unit("transfer", 0.2),
+    # The Python of a job that is one launch, of a window of another, and of staging A.
+    "launch": Unit("launch", 10e3),
+    "window": Unit("launch", 100e3),
+    "stage.call": Unit("launch", 15e3),
+    # Bringing in other threads, and each of them.
+    "team": Unit("launch", 5e3),
+    "team.thread": Unit("launch", 1e3),
 }
 
 

@@ -125,7 +125,7 @@ class Direct(CpuKernel[GemmProblem, Split]):
             )
             yield Violation("b.in_place", "b", message)
 
-    def tiles(self, problem: GemmProblem) -> KernelInfo:
+    def tiles(self, split: Split) -> KernelInfo:
         return KernelInfo(name=self.name)
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:

@@ -104,7 +104,7 @@ class Elementwise(CpuKernel[MulProblem, Split]):
     name = "elementwise"
     operations = ("mul",)
 
-    def tiles(self, problem: MulProblem) -> KernelInfo:
+    def tiles(self, split: Split) -> KernelInfo:
         return KernelInfo(name=self.name)
 
     def window_units(self, problem: MulProblem) -> tuple[int, int, float]:

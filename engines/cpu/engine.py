@@ -7,7 +7,7 @@ import numba
 
 from engines import ops
 from engines.cpu import machine
-from engines.cpu.blocked import Hybrid, Interleaved
+from engines.cpu.blocked import Amx, Hybrid, Interleaved
 from engines.cpu.calibrate import measure_rates
 from engines.cpu.costs import Rates
 from engines.cpu.direct import Direct
@@ -27,13 +27,16 @@ class CpuEngine(Host):
         version = fingerprint(Path(__file__).parent, machine.TARGET, numba.__version__, tables)
         folder = cache_dir / "cpu" / version
         super().__init__(folder, threads)
+        has_amx = machine.request_amx()
         self.kernels = [kernel(self) for kernel in KERNELS]
+        if has_amx:
+            self.kernels = [*self.kernels, Amx(self)]
         # Tuning outlasts a version of the code.
         hardware = digest(machine.describe_cpu(), self.caches)
         self.tuned_path = cache_dir / "cpu" / f"shares-{hardware}.json"
         self.caches = tuned(self.caches, self.tuned_path)
         self.rates = calibrated(
-            folder / f"rates-{threads}.json", Rates, lambda: measure_rates(self)
+            folder / f"rates-{threads}{'-amx' * has_amx}.json", Rates, lambda: measure_rates(self)
         )
         self.hertz = self.rates.hertz
 

@@ -1,14 +1,13 @@
 """The kernel `gemv`, for a vector or a few rows on either side: nothing is packed."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from engines.cpu.costs import finish_counts, line_counts
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
 from engines.cpu.machine import ISA
-from engines.cpu.staging import stage, staged_stack, staging_counts
+from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.streaming import (
     STREAM_ROWS,
     Stream,
@@ -20,17 +19,13 @@ from engines.cpu.streaming import (
 from engines.cpu.weights import StreamWeights
 from engines.kernel import Plan
 from engines.ops.configs import KernelInfo, LhsInfo
-from engines.ops.dtypes import DTYPES, Array
-from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
+from engines.ops.dtypes import DTYPES
+from engines.ops.problem import GemmProblem, IntegerEpilogue
 from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, round_up
 
 GemvPlan = Plan[GemmProblem, Split]
-
-
-def _staged_a(problem: GemmProblem) -> Stack | None:
-    return staged_stack(problem.a, problem.a.dtype) if problem.a.transposed else None
 
 
 class Gemv(CpuKernel[GemmProblem, Split]):
@@ -44,14 +39,11 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             message = "gemv reads no K-sections; use interleaved or hybrid"
             yield Violation("convolution.unsupported", "gemm_info.convolution", message)
 
-    def tiles(self, problem: GemmProblem) -> KernelInfo:
+    def tiles(self, split: Split) -> KernelInfo:
         return KernelInfo(name=self.name, lhs_info=LhsInfo(m0=STREAM_ROWS))
 
     def window_units(self, problem: GemmProblem) -> tuple[int, int, float]:
         return STREAM_ROWS, 256, 1 / 64
-
-    def copied_bytes(self, problem: GemmProblem) -> int:
-        return problem.a.nbytes if problem.a.transposed else 0
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:
         (batches, rows, columns), size = window, DTYPES[problem.accumulator].size
@@ -73,8 +65,9 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             counts = {
                 x: n * share for x, n in self._counts(problem, rows, columns, task[2]).items()
             }
-            counts |= staging_counts(problem, window, _staged_a(problem))
-            yield Split(task, counts, round_up(STREAM_ROWS * task[2] * size, 128))
+            plain = staged_stack(problem.a, problem.a.dtype)
+            counts |= staging_counts(problem, window, plain)
+            yield Split(task, counts, round_up(STREAM_ROWS * task[2] * size, 128), staged_a=plain)
 
     def _counts(
         self, problem: GemmProblem, rows: int, columns: int, width: int
@@ -106,7 +99,6 @@ class Gemv(CpuKernel[GemmProblem, Split]):
     def compile(self, plan: GemvPlan) -> Program:
         problem, compiler = plan.problem, self.engine.compiler
         work = self.new_work(plan, walk_streams)
-        work.describe("a", _staged_a(problem) or problem.a)
         work.k, work.sum_size = problem.k, DTYPES[problem.accumulator].size
         epilogue, zero_points = problem.epilogue, (False, False)
         if isinstance(epilogue, IntegerEpilogue):
@@ -119,7 +111,3 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         work.finish = compiler.routine(finish_for(problem))
         describe_epilogue(work, problem, compiler)
         return Program(work)
-
-    def staged(self, plan: GemvPlan) -> Callable[[Array], Array] | None:
-        plain = _staged_a(plan.problem)
-        return partial(stage, plan.problem.a, plain) if plain else None

@@ -11,6 +11,7 @@ from engines.cpu import machine
 from engines.cpu.costs import TYPICAL_RATES, Counts
 from engines.cpu.jit import Compiler
 from engines.cpu.launch import Launcher
+from engines.cpu.staging import stage
 from engines.cpu.team import Team
 from engines.cpu.walks import RING_AT
 from engines.cpu.work import Work
@@ -27,7 +28,7 @@ from engines.kernel import (
 )
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES, Array
-from engines.ops.problem import Problem
+from engines.ops.problem import Problem, Stack
 from engines.planner.tiling import ceil_div, window_shape
 from engines.ranking import Ranking
 
@@ -65,6 +66,8 @@ class Split:
     counts: Counts
     worker_bytes: int
     shared_bytes: int = RING_AT
+    staged_a: Stack | None = None  # The copy that is read in place of A.
+    prepares: bool = False
 
 
 @dataclass
@@ -86,7 +89,7 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         self.engine = engine
 
     @abstractmethod
-    def tiles(self, problem: ProblemT) -> KernelInfo: ...
+    def tiles(self, split: SplitT) -> KernelInfo: ...
 
     @abstractmethod
     def splits(self, problem: ProblemT, window: Box, threads: int) -> Iterator[SplitT]:
@@ -98,8 +101,7 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
 
     def estimate(self, problem: ProblemT) -> Sequence[Plan[ProblemT, SplitT]]:
         """One plan for each count of threads that can be kept busy."""
-        plans, tiles, rates = [], self.tiles(problem), self.engine.rates
-        whole, prepares = (problem.batch, problem.m, problem.n), self.prepares(problem)
+        plans, rates, whole = [], self.engine.rates, (problem.batch, problem.m, problem.n)
 
         def cycles(split: Split) -> float:
             return sum(rates.terms(split.counts))
@@ -113,19 +115,14 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
                 split = min(self.splits(problem, window, threads), key=cycles, default=None)
                 if split is None:
                     break
-            terms = rates.terms(job_counts(problem, window, threads, split))
-            scratch = split.shared_bytes + threads * split.worker_bytes + self.copied_bytes(problem)
+            terms = rates.terms(job_counts(problem, window, threads, split, self.engine.team.size))
+            scratch = split.shared_bytes + threads * split.worker_bytes
+            scratch += split.staged_a.nbytes if split.staged_a else 0
+            tiles = self.tiles(split)
             plans.append(
-                Plan(self, problem, tiles, threads, scratch, terms, window, split, prepares)
+                Plan(self, problem, tiles, threads, scratch, terms, window, split, split.prepares)
             )
         return plans
-
-    def prepares(self, problem: ProblemT) -> bool:
-        return False
-
-    def copied_bytes(self, problem: ProblemT) -> int:
-        """Memory that a run needs beside the threads' scratch."""
-        return 0
 
     def new_work(self, plan: Plan[ProblemT, SplitT], body: Callable[[int, int], int]) -> Work:
         problem, split = plan.problem, plan.detail
@@ -135,13 +132,9 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         work.shared_bytes, work.worker_bytes = split.shared_bytes, split.worker_bytes
         work.body, work.threads = self.engine.compiler.loop(body).address, plan.threads
         work.scratch_bytes = split.shared_bytes + plan.threads * split.worker_bytes
-        work.describe("a", problem.a)
+        work.describe("a", split.staged_a or problem.a)
         work.describe("b", problem.b)
         return work
-
-    def staged(self, plan: Plan[ProblemT, SplitT]) -> Callable[[Array], Array] | None:
-        """What makes a copy of A that the kernel can read, if it cannot read A."""
-        return None
 
     def run(
         self, plan: Plan[ProblemT, SplitT], operands: Operands, window: Window, out: Operand
@@ -149,8 +142,9 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         work, arrays = plan.program.work, {name: each.host for name, each in operands.items()}
         if plan.prepares:
             arrays["b"] = cast(Array, operands["b"].forms[self.prepared_form(plan)])
-        if stage := self.staged(plan):
-            arrays["a"] = operands["a"].form((self.name, "staged"), partial(stage, arrays["a"]))
+        if plain := plan.detail.staged_a:
+            copy = partial(stage, plan.problem.a, plain, arrays["a"])
+            arrays["a"] = operands["a"].form(plain, copy)
         if (names := (*arrays, "out")) != plan.program.names:
             plan.program.names = names
             work.expect_arrays(names)
@@ -164,20 +158,27 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         work.expect_arrays([*names, "out"])
         work.cover(next(plan.windows()))
         launch = partial(self.engine.launcher.launch, work)
-        if not (stage := self.staged(plan)):
+        if not (plain := plan.detail.staged_a):
             return launch
-        a = names.index("a")
-        return lambda arrays: launch((*arrays[:a], stage(arrays[a]), *arrays[a + 1 :]))
+        a, copy = names.index("a"), partial(stage, plan.problem.a, plain)
+        return lambda arrays: launch((*arrays[:a], copy(arrays[a]), *arrays[a + 1 :]))
 
 
-def job_counts(problem: Problem, window: Box, threads: int, split: Split) -> dict[str, float]:
+def job_counts(
+    problem: Problem, window: Box, threads: int, split: Split, team_size: int
+) -> dict[str, float]:
     """A whole job's counts, from those of one full window."""
-    sizes = list(zip((problem.batch, problem.m, problem.n), window, strict=True))
     share, windows = 1.0, 1
-    for size, step in sizes:
+    for size, step in zip((problem.batch, problem.m, problem.n), window, strict=True):
         share, windows = share * max(size / step, 1), windows * ceil_div(size, step)
     counts = {name: count * share for name, count in split.counts.items()}
-    return counts | {"window": windows, "team": windows * (threads > 1)}
+    if threads > 1:
+        typical, crowding = TYPICAL_RATES.terms(counts), (threads - 1) / (team_size - 1)
+        counts["crowd.mac"] = crowding * (typical.mac + typical.prepare + typical.merge)
+        counts["crowd.transfer"] = crowding * typical.transfer
+        counts |= {"team": windows, "team.thread": windows * threads}
+    is_launch = windows == 1 and not getattr(problem, "top_k", 0)
+    return counts | {"launch" if is_launch else "window": windows}
 
 
 def busiest_share(tasks: float, threads: int) -> float:

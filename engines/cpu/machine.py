@@ -1,7 +1,9 @@
 """What the engine needs to know of its host: instruction set, caches and usable cores."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +47,15 @@ def _instruction_set(triple: str, flags: str) -> InstructionSet:
 
 
 ISA = _instruction_set(TARGET[0], TARGET[2])
+
+
+def request_amx() -> bool:
+    """Linux lends the matrix registers only to a process that has asked for them."""
+    arch_prctl, ask_permission, tile_data = 158, 0x1023, 18
+    is_there = ISA.name == "avx512" and {"amx-bf16", "amx-int8"} <= ISA.features
+    if not is_there or sys.platform != "linux":
+        return False
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, ask_permission, tile_data) == 0)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from engines.cpu.arithmetic import packing_shift
-from engines.cpu.code import CACHE_LINE, I64, Code, Value, Vector, size_of
-from engines.cpu.elements import STORAGE, widen
+from engines.cpu.code import CACHE_LINE, F32, I64, Code, Value, Vector, size_of
+from engines.cpu.elements import STORAGE, narrow, widen
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
 from engines.ops.dtypes import DTYPES
@@ -20,7 +20,7 @@ PREFETCH_ROWS = 8  # Hardware prefetchers do not follow short runs a long stride
 
 
 @dataclass(frozen=True)
-class _Packer(Routine):
+class Packer(Routine):
     source: str
     packed: str
     depth: int
@@ -35,7 +35,7 @@ class _Packer(Routine):
     def word_bytes(self) -> int:
         return self.depth * DTYPES[self.packed].size
 
-    def _load(self, base: Value, first: Value, length: int, count: Value | None) -> Value:
+    def load(self, base: Value, first: Value, length: int, count: Value | None) -> Value:
         """Load and convert `length` elements, as integers of the packed dtype's width."""
         element = ir.IntType(8 * self.source_bytes)
         raw = base.code.load(Vector(element, length), base, first * self.source_bytes, count)
@@ -43,12 +43,15 @@ class _Packer(Routine):
             return raw ^ -128
         if self.source == self.packed:
             return raw
+        if self.packed == "bfloat16":
+            single = raw.view(F32) if self.source == "float32" else widen(raw, self.source, F32)
+            return narrow(single, self.packed)
         packed = STORAGE[self.packed]
         return widen(raw, self.source, packed).view(ir.IntType(8 * size_of(packed)))
 
 
 @dataclass(frozen=True)
-class PackAcross(_Packer):
+class PackAcross(Packer):
     """Pack `count` adjacent lines, `k` deep, into panels that lie `panel_bytes` apart."""
 
     def emit(
@@ -73,14 +76,14 @@ class PackAcross(_Packer):
                         for offset in range(0, self.pitch * self.source_bytes, CACHE_LINE):
                             code.prefetch(soon, offset)
                     left = None if whole else count - line
-                    parts = [self._load(row, line, self.pitch, left) for row in rows]
+                    parts = [self.load(row, line, self.pitch, left) for row in rows]
                     if rest is not None:
                         parts = [code.where(rest > d, part, 0) for d, part in enumerate(parts)]
                     code.store(_interleave(parts), step, panel * panel_bytes)
 
 
 @dataclass(frozen=True)
-class PackAlong(_Packer):
+class PackAlong(Packer):
     """Pack `k` elements of each of `count` lines, whose addresses stand in `table`.
 
     It transposes `lines` at once, a power of two; those past `count` repeat the last. Where a
@@ -92,7 +95,7 @@ class PackAlong(_Packer):
         words = ISA.vector_bytes // self.word_bytes
         length, word = words * self.depth, ir.IntType(8 * self.word_bytes)
         for first, rest in code.chunks(k, length):
-            vectors = [self._load(start, first, length, rest) for start in starts]
+            vectors = [self.load(start, first, length, rest) for start in starts]
             if rest is not None:
                 vectors = [code.where(code.lanes_below(rest, length), x, 0) for x in vectors]
             chunk = target + first * (self.pitch * self.word_bytes // self.depth)

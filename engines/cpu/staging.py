@@ -31,4 +31,4 @@ def staging_counts(
 ) -> dict[str, float]:
     """The copy is made once for a job, and each window is charged its share."""
     share = math.prod(window) / (problem.batch * problem.m * problem.n)
-    return {"stage": math.prod(plain.shape) * share} if plain else {}
+    return {"stage": math.prod(plain.shape) * share, "stage.call": share} if plain else {}

@@ -21,12 +21,13 @@ class Tile(Routine):
     vectors. There is a variant for every count of rows and of vectors, so edges waste no work, and
     nothing outside the tile is read from or written to `sums`.
 
-    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, and for `b_lines`
-    lines of B at each step, from `b_ahead` on and `b_ahead_step` bytes apart.
+    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, and at each step
+    for a line of each of `b_streams` runs of B. They follow each other from `b_ahead` on, and
+    advance by `b_ahead_step` bytes. Memory delivers several runs faster than one.
     """
 
     arithmetic: Arithmetic
-    b_lines: int = 1
+    b_streams: int = 1
 
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
@@ -36,6 +37,8 @@ class Tile(Routine):
         words = self.arithmetic.words_per_vector
         line_steps = CACHE_LINE // self.arithmetic.word_bytes
         shapes = product(range(1, TILE_ROWS + 1), range(1, ISA.tile_vectors + 1))
+        row_bytes, gap = self.arithmetic.row_bytes, b_ahead_step * sections * steps
+        near_step = CACHE_LINE * (1 if self.b_streams > 1 else 2)
         selector = rows * 8 + (columns + (words - 1)) // words
         for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
             zero = code.constant(self.arithmetic.vector, 0)
@@ -52,13 +55,13 @@ class Tile(Routine):
                     for start in starts:
                         code.prefetch(start, offset.value + a_ahead, level=2)
                     with code.loop(0, code.least(steps - first, line_steps)):
-                        for line in range(self.b_lines):
-                            code.prefetch(wanted.value, line * CACHE_LINE, level=2)
-                        for line in range(0, width * ISA.vector_bytes, 2 * CACHE_LINE):
+                        for stream in range(self.b_streams):
+                            code.prefetch(wanted.value, gap * stream, level=2)
+                        for line in range(0, width * row_bytes // ISA.tile_vectors, near_step):
                             code.prefetch(b.value, NEAR_BYTES + line)
                         self._step(code, totals, starts, offset.value, b.value)
                         offset.value += a_step
-                        b.value += ISA.tile_vectors * ISA.vector_bytes
+                        b.value += row_bytes
                         wanted.value += b_ahead_step
 
             last = (columns - (width - 1) * words) * (zero.lanes // words)
@@ -68,7 +71,7 @@ class Tile(Routine):
         self, code: Code, totals: list[list[Variable]], starts: list[Value], offset: Value, b: Value
     ) -> None:
         vector = self.arithmetic.vector
-        ys = [code.load(vector, b, j * ISA.vector_bytes) for j in range(len(totals[0]))]
+        ys = [self.arithmetic.load_b(b, j) for j in range(len(totals[0]))]
         # A complex word is two real steps: a · b = re(a) · b + im(a) · ib.
         for part in range(0, self.arithmetic.word_bytes, size_of(vector.element)):
             ys = [times_i(y) for y in ys] if part else ys

@@ -1,10 +1,10 @@
 """The search for how much of L1 and L2 the blocked kernels fill."""
 
+import itertools
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,9 +12,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from engines.cpu.host import Host
 from engines.cpu.machine import Caches
+from engines.cpu.probes import product
 from engines.kernel import Plan
-from engines.ops.configs import Gemm, GemmInfo
-from engines.ops.request import Request, TensorSpec
+from engines.ops.configs import GemmInfo
+from engines.ops.request import Request
 from engines.planner.choice import judge
 from engines.planner.probe import time_plan
 from engines.planner.trial import Trial
@@ -64,7 +65,7 @@ class BlockSearch(Search[Shares]):
 
     def alternatives(self) -> list[Shares]:
         [usual] = self.shipped
-        others = {Shares(*each) for each in product(STRIP_SHARES, BLOCK_SHARES)} - {usual}
+        others = {Shares(*each) for each in itertools.product(STRIP_SHARES, BLOCK_SHARES)} - {usual}
         return sorted(others, key=lambda each: math.dist(map(math.log, each), map(math.log, usual)))
 
     def build(self, config: Shares) -> None:
@@ -74,7 +75,7 @@ class BlockSearch(Search[Shares]):
         return self._trial.run(self._plan(self._trial.problem.request, config))
 
     def measure(self, config: Shares) -> list[float]:
-        plans = (self._plan(_product(*shape), config) for shape in SHAPES)
+        plans = (self._plan(product(*shape), config) for shape in SHAPES)
         return [sum(time_plan(plan, REPEAT).seconds for plan in plans)]
 
     def keep(self, winners: Sequence[Shares]) -> None:
@@ -86,9 +87,3 @@ class BlockSearch(Search[Shares]):
         self._host.caches = config.of(self._host.caches)
         plans = judge(request, [self._host], max_result_bytes=1 << 40).plans
         return next(plan for plan in plans if plan.kernel.name == "hybrid")
-
-
-def _product(m: int, n: int, k: int) -> Request:
-    return Request.of(
-        Gemm(), {"a": TensorSpec("float32", (m, k)), "b": TensorSpec("float32", (k, n))}
-    )

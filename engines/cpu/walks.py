@@ -7,7 +7,7 @@ with B: one slot to a thread that works alone, or a ring of three that threads s
 from typing import Any
 
 from engines.cpu.blocks import multiply_block, pack_block
-from engines.cpu.native import atomic_add, compiled, ticks, wait_until_at_least
+from engines.cpu.native import atomic_add, call, compiled, ticks, wait_until_at_least
 from engines.cpu.work import (
     COUNTER_BYTES,
     batch_offset,
@@ -30,6 +30,13 @@ RING_AT = PROGRESS + MAX_RING_CHUNKS * 8 + 64
 
 
 @compiled
+def _switch(work: Any, on: int) -> int:
+    if work.switch_amx:
+        call(work.switch_amx, on)
+    return 0
+
+
+@compiled
 def _prepared_block(
     work: Any, prepared: int, b_offset: int, k_index: int, column: int
 ) -> tuple[int, int]:
@@ -43,6 +50,7 @@ def _prepared_block(
 def prepare_all(address: int, worker: int) -> int:
     """Pack the whole of B into `out`. Here a batch is one of B's own matrices."""
     work = work_at(address)
+    _switch(work, 1)
     own, tasks = own_scratch(work, worker), task_count(work)
     while True:
         task = claim(work)
@@ -54,12 +62,13 @@ def prepare_all(address: int, worker: int) -> int:
             for k_index in range(work.k_blocks):
                 block, stride = _prepared_block(work, work.out, offset, k_index, column)
                 pack_block(work, own, work.b + offset, k_index, column, columns, block, stride)
-    return 0
+    return _switch(work, 0)
 
 
 def walk_alone(address: int, worker: int) -> int:
     """Each task is a box of the output over all of K, and threads share nothing."""
     work = work_at(address)
+    _switch(work, 1)
     own, tasks = own_scratch(work, worker), task_count(work)
     in_slot = (-1, -1, -1)
     while True:
@@ -80,12 +89,13 @@ def walk_alone(address: int, worker: int) -> int:
                     address, work, own, slot, 0, work.panel_bytes, own + work.sums_at,
                     batch, k_index, row, rows, column, columns,
                 )  # fmt: skip
-    return 0
+    return _switch(work, 0)
 
 
 def walk_prepared(address: int, worker: int) -> int:
     """A task is several blocks wide, so that each block can be fetched during the one before."""
     work = work_at(address)
+    _switch(work, 1)
     own, tasks = own_scratch(work, worker), task_count(work)
     while True:
         task = claim(work)
@@ -108,7 +118,7 @@ def walk_prepared(address: int, worker: int) -> int:
                         address, work, own, block, after, stride, own + work.sums_at,
                         batch, k_index, row, rows, column, min(beside, stop) - column,
                     )  # fmt: skip
-    return 0
+    return _switch(work, 0)
 
 
 def walk_ring(address: int, worker: int) -> int:
@@ -118,6 +128,7 @@ def walk_ring(address: int, worker: int) -> int:
     Tasks are claimed in that order and wait only for earlier ones, so no set of threads deadlocks.
     """
     work = work_at(address)
+    _switch(work, 1)
     own, counters = own_scratch(work, worker), work.scratch
     panels, chunks = work.task_columns // work.panel_columns, ceil_div(work.rows, work.task_rows)
     column_blocks = ceil_div(work.columns, work.task_columns)
@@ -165,4 +176,4 @@ def walk_ring(address: int, worker: int) -> int:
             )  # fmt: skip
             atomic_add(progress, 1)
             atomic_add(counter + RELEASED, 1)
-    return 0
+    return _switch(work, 0)

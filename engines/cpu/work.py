@@ -31,13 +31,14 @@ _INTEGERS = (
     "task_batches", "task_rows", "task_columns",
     "block_columns", "k_block", "section_block", "k_blocks",
     "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
+    "strip_rows", "step_unit", "b_word_bytes", "b_streams",
     "a_along", "b_along", "sums_in_out",
     # Offsets in a worker's scratch, which starts at shared_bytes + worker · worker_bytes.
     "shared_bytes", "worker_bytes", "slot_bytes", "strips_at", "slot_at", "sums_at",
     # Routines; 0 where there is nothing to do.
-    "tile", "pack_a", "pack_b", "subtract_zero_points", "finish",
-    # Zero points: which sums they need, and a panel of ones to take them with.
-    "needs_row_sums", "needs_column_sums", "ones",
+    "tile", "pack_a", "pack_b", "subtract_zero_points", "finish", "switch_amx",
+    # Zero points: which sums they need, and ones in the dtypes of A and B to take them with.
+    "needs_row_sums", "needs_column_sums", "a_ones", "b_ones",
     "offset", "shift_by", "zero_a", "zero_b", "zero_out",
     "packing_ticks",
 )  # fmt: skip

@@ -1,19 +1,22 @@
 """Runs a plan on made-up operands, to calibrate or to benchmark."""
 
 import math
-import statistics
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from engines import memory
-from engines.job import Job
+from engines.job import Job, Piece, compile_plan
 from engines.kernel import Operand, Phases, Plan
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.quantized import FORMATS
-from engines.ops.request import Request, TensorSpec
+from engines.ops.request import Arrays, Request, TensorSpec
 from engines.ops.resolve import resolve
 from engines.shelf import Origin, Part, Segment
+from engines.shortcut import shortcut_for
+from engines.tensors import Stored, Tensors
 
 _PATTERN_LENGTH = 65521  # A prime, so that rows differ. Drawing every value would take longer.
 
@@ -46,26 +49,38 @@ def random_operands(request: Request) -> dict[str, Array]:
     return {name: random_array(spec) for name, spec in request.specs}
 
 
-def time_plan(plan: Plan[Any, Any], repeat: int) -> Timing:
-    """Run the plan once to warm up and `repeat` times more. Return the run of median duration."""
+def _timer_for(plan: Plan[Any, Any], made: Arrays | None) -> Callable[[], Timing]:
+    """Runs the plan as a server would once it is warm."""
     request = plan.problem.request
-    resolution = resolve(request)
-    assert resolution.out is not None
-    made = random_operands(request)
-    arrays = resolution.bind(made)
-    origin = Origin(Segment(made["b"]), Part(None, None))  # The first run prepares a constant B.
+    resolution, made = resolve(request), made or random_operands(request)
+    out = resolution.out
+    assert out is not None
+    arrays, segment = resolution.bind(made), Segment(made["b"])
     if (b := plan.problem.b).quantize:
         weights = made["b"].reshape(b.rows, b.columns)
         arrays["b"] = FORMATS[b.quantize].quantize(weights, memory.lasting(b.nbytes))
     elif "b" not in arrays:
         arrays["b"] = made["b"].reshape(b.shape)
-    jobs = []
-    for _ in range(1 + repeat):
+    tensors: Tensors = {**arrays, "b": Stored(b.shape, (segment,))} if plan.prepares else arrays
+
+    def bound() -> list[Piece]:
         operands = {name: Operand(array) for name, array in arrays.items()}
-        operands["b"].origin = origin if plan.prepares else None
-        job = Job.of(plan, operands, resolution.out)
+        operands["b"].origin = Origin(segment, Part(None, None)) if plan.prepares else None
+        return [Piece(plan, operands)]
+
+    def timer() -> Timing:
+        job = (shortcut and shortcut.start(tensors, math.inf)) or Job(plan, bound(), out)
         job.finish()
-        jobs.append(Timing(plan, job.seconds, job.phases))
-        del job  # So that the next run reuses its result's pages, as a server's would.
-    median = statistics.median_low(job.seconds for job in jobs[1:])
-    return next(job for job in jobs[1:] if job.seconds == median)
+        return Timing(plan, job.seconds, job.phases)
+
+    compile_plan(plan)
+    shelf = plan.kernel.engine.shelf
+    shortcut = shortcut_for(plan, tensors, bound(), out, shelf) if plan.is_one_launch else None
+    timer()  # This prepares a constant B.
+    return timer
+
+
+def time_plan(plan: Plan[Any, Any], repeat: int, made: Arrays | None = None) -> Timing:
+    """The run of median duration, after one to warm up. `made` has operands that plans share."""
+    timer = _timer_for(plan, made)
+    return sorted((timer() for _ in range(repeat)), key=attrgetter("seconds"))[(repeat - 1) // 2]

@@ -36,3 +36,12 @@ def test_narrower_instruction_set(name):
     suites = ["tests/engines", "tests/cpu/test_bounds.py", "-k", "conformance or bounds"]
     result = python("-m", "pytest", "-q", "-x", "--engine=cpu", *suites)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ISA.name != "avx512", reason="even emulated, amx needs AVX-512")
+def test_amx():
+    suites = [f"tests/engines/test_{x}_conformance.py" for x in ("gemm", "gemmlowp", "stored")]
+    command = sys.executable, "-m", "pytest", "-q", "-x", "--engine=amx", *suites, "-k", "cpu-amx"
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]

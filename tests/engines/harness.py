@@ -1,5 +1,6 @@
 """Runs one kernel on one request, under every plan that it offers, and checks it by the oracle."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -19,6 +20,7 @@ ACL_LIMITS = {
 
 # The only reasons for which a kernel may turn down a request of this suite.
 LIMITS = {
+    "amx": {"a.dtype.unsupported"},
     "direct": {"a.dtype.unsupported", "b.in_place", "convolution.unsupported"},
     "gemv": {"a.dtype.unsupported", "convolution.unsupported"},
     "tensor_core": {
@@ -39,6 +41,12 @@ def open_runtime(engine=None):
         from engines.cpu.engine import CpuEngine
 
         return Runtime([CpuEngine(default_cache_dir())])
+    if engine == "amx":
+        from tests.cpu.amx_emulation import amx_kernel
+
+        host = copy.copy(open_runtime("cpu").engines[0])
+        host.kernels = [amx_kernel(host)]
+        return Runtime([host])
     if engine == "opencl":
         from engines.opencl.engine import open_engines
 
@@ -73,12 +81,20 @@ class Subject:
         assert verdict.plans
         for plan in verdict.plans:
             plan = replace(plan, window_shape=self.window_shape or plan.window_shape)
-            job = self.runtime.start(replace(verdict, plans=(plan,)), arrays)
-            job.result.reshape(-1).view(np.uint8)[:] = 0x7B  # Recycled memory may hold the answer.
-            result = job.finish()
+            job = self._finished(replace(verdict, plans=(plan,)), arrays)
+            result = job.result
+            for _ in range(2 * plan.is_one_launch):  # One job finds the shortcut, and one takes it.
+                again = self._finished(replace(verdict, plans=(plan,)), arrays)
+                assert again.result.tobytes() == result.tobytes()
             assert (result.dtype.name, result.shape) == verdict.out[:2]
             assert plan.kernel.name == self.kernel, plan.kernel.engine.dropped
             yield job
+
+    def _finished(self, verdict, arrays):
+        job = self.runtime.start(verdict, arrays)
+        job.result.reshape(-1).view(np.uint8)[:] = 0x7B  # Recycled memory may hold the answer.
+        job.finish()
+        return job
 
     def gemm(self, document=None, **arrays):
         document = document or {}

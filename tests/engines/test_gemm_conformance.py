@@ -166,11 +166,12 @@ def test_float32_keeps_its_precision(float_kernel, k, a_exponents, b_exponents):
         np.testing.assert_allclose(result, exact, rtol=np.finfo(np.float32).eps * np.sqrt(k))
 
 
-def test_fast_math_stays_within_tf32(float_kernel):
+def test_fast_math_stays_within_its_format(float_kernel):
     arrays = operands(70, 136, 300)
     exact, mass = oracle.gemm({}, **arrays)
+    rounding = 2**-10 if float_kernel.engine.startswith("opencl") else 2**-7  # tf32 or bfloat16.
     for result in float_kernel.results(Gemm, {"gemm_info": {"fast_math": True}}, arrays):
-        assert (abs(result - exact) <= 2**-10 * mass).all()
+        assert (abs(result - exact) <= rounding * mass).all()
 
 
 def test_c_is_not_read_when_beta_is_zero(float_kernel):

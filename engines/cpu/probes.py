@@ -1,0 +1,54 @@
+"""The requests that calibration times: shapes in which different units of the model dominate."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from engines.cpu.host import Host
+from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, Mul
+from engines.ops.quantized import FormatName
+from engines.ops.request import Request, TensorSpec
+
+DRAWN, SEED = 36, 2023
+MOST_MACS = 1e8  # For each thread, in a drawn probe.
+
+
+def product(
+    m: int, n: int, k: int, dtype: str = "float32", *, stored: bool = False,
+    quantize: FormatName | None = None, **info: object,
+) -> Request:  # fmt: skip
+    a = TensorSpec(dtype, (k, m) if info.get("transpose_a") else (m, k))
+    b = TensorSpec(dtype, (n, k) if info.get("transpose_b") else (k, n), False, stored, quantize)
+    config: Config = Gemm(gemm_info=GemmInfo.model_validate(info))
+    if dtype == "uint8":
+        config, b = GemmLowp(), b._replace(dtype="int8")
+    return Request.of(config, {"a": a, "b": b})
+
+
+def probes(host: Host) -> Iterator[Request]:
+    yield from _drawn(host.team.size)
+    far = math.isqrt(min(host.caches.l3 * 2, 256 << 20) // 4)  # A square that outgrows L3.
+    long = round(900 * host.team.size ** (1 / 3))  # A cube of several windows.
+    for shape in [(6, 16, 8), (3000, 130, 12), (1, far, far), (10, far, far), (far, 70, far // 2)]:
+        yield product(*shape)
+    yield from (product(long, long, long), product(1, far, far, transpose_b=True))
+    for shape in [(5, 1000, 900), (3, far, far), (100, 700, 800), (300, 2000, 1000)]:
+        yield product(*shape, stored=True)
+    yield product(2, 1500, 700, stored=True, quantize="int4")
+    yield product(500, 130, 400, transpose_a=True)
+    yield from (product(600, 256, 32, activation=name) for name in ("relu", "gelu"))
+    for dtype in ("float64", "complex64", "bfloat16", "uint8"):
+        yield product(360, 384, 512, dtype)
+    yield from (product(600, 1000, 1000, dtype) for dtype in ("bfloat16", "uint8"))
+    yield Request.of(Gemm(), dict.fromkeys("ab", TensorSpec("float32", (300, 20, 20))))
+    for length in (4000, 50_000, 600_000):
+        yield Request.of(Mul(), dict.fromkeys("ab", TensorSpec("float32", (length,))))
+
+
+def _drawn(threads: int) -> Iterator[Request]:
+    rng = np.random.default_rng(SEED)
+    sizes = np.exp(rng.uniform(np.log([1, 4, 4]), np.log(5000), (2 * DRAWN, 3))).round()
+    for index, size in enumerate(sizes[sizes.prod(axis=1) < MOST_MACS * threads][:DRAWN]):
+        m, n, k = map(int, size)
+        yield product(m, n, k, transpose_b=index % 3 == 0)

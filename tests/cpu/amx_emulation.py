@@ -1,0 +1,75 @@
+"""Intel's matrix instructions in vector code, so that `amx` is tested on any CPU with AVX-512."""
+
+import hashlib
+from pathlib import Path
+
+from engines.cpu.amx import REGISTER_BYTES, REGISTERS, ROW_BYTES, SIDE, Registers
+from engines.cpu.blocked import Amx
+from engines.cpu.code import F32, I32, Vector
+from engines.cpu.machine import request_amx
+
+ROW = Vector(I32, SIDE)
+
+
+class Emulated(Registers):
+    def __init__(self, code):
+        super().__init__(code)
+        self._memory = code.reserve(REGISTERS * REGISTER_BYTES)
+
+    def _rows(self, register):
+        with self.code.loop(0, SIDE) as i:
+            yield i, self._row(register, i)
+
+    def _row(self, register, i):
+        return self._memory + register * REGISTER_BYTES + i * ROW_BYTES
+
+    def configure(self):
+        pass
+
+    def release(self):
+        pass
+
+    def zero(self, register):
+        for _, row in self._rows(register):
+            self.code.store(self.code.constant(ROW, 0), row)
+
+    def load(self, register, start, stride, once=False):
+        for i, row in self._rows(register):
+            self.code.store(self.code.load(ROW, start, i * stride), row)
+
+    def store(self, register, start, stride):
+        for i, row in self._rows(register):
+            self.code.store(self.code.load(ROW, row), start, i * stride)
+
+    def multiply_add(self, arithmetic, sums, a, b):
+        code, bits = self.code, 32 // arithmetic.depth
+        sum_row = Vector(F32 if arithmetic.a == "bfloat16" else I32, SIDE)
+        for i, row in self._rows(sums):
+            for step, line in self._rows(b):
+                with code.loop(0, 32, bits) as first_bit:
+                    words = (
+                        code.load(I32, self._row(a, i), step * 4).splat(SIDE),
+                        code.load(ROW, line),
+                    )
+                    x, y = map(
+                        _element, words, (arithmetic.a, arithmetic.b), [first_bit.to(I32)] * 2
+                    )
+                    code.store(code.load(sum_row, row) + x * y, row)
+
+
+def _element(words, dtype, first_bit):
+    if dtype == "bfloat16":
+        return (words >> first_bit << 16).view(F32)
+    return words >> first_bit & 255 if dtype == "uint8" else words >> first_bit << 24 >> 24
+
+
+# Compiled code is cached under the routine's name, which must so change with this file.
+Emulated.__qualname__ += hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+
+
+def amx_kernel(host):
+    """On the real unit, where there is one."""
+    kernel = Amx(host)
+    if not request_amx():
+        kernel.registers = Emulated
+    return kernel

@@ -1,0 +1,89 @@
+"""Every arithmetic and split that a blocked kernel could choose, whichever the planner prefers."""
+
+import copy
+from dataclasses import replace
+from itertools import product
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from engines.cpu.machine import ISA
+from engines.ops.configs import Gemm, GemmLowp
+from engines.ops.request import Request
+from engines.runtime import Runtime
+from tests import oracle
+from tests.cpu.amx_emulation import amx_kernel
+from tests.engines.harness import bytes_pair, stored, tensors
+
+AMX = pytest.param("amx", marks=pytest.mark.skipif(ISA.name != "avx512", reason="needs AVX-512"))
+SIZES = [(1, 1, 1), (5, 67, 33), (16, 64, 128), (17, 33, 63), (32, 130, 65), (70, 200, 2500)]
+
+
+@pytest.fixture
+def every_way(cpu):
+    engine = copy.copy(cpu.engines[0])
+    engine.kernels = [*(x for x in engine.kernels if x.name != "amx"), amx_kernel(engine)]
+    runtime = Runtime([engine])
+
+    def results(config, arrays):
+        """Each with the dtype that B was packed in."""
+        for b in (arrays["b"], stored(arrays["b"])):
+            verdict = runtime.judge(Request.of(config, arrays | {"b": b}))
+            plan, _ = verdict.accepted()
+            whole = plan.problem.batch, plan.problem.m, plan.problem.n
+            for split in plan.kernel.splits(plan.problem, whole, 1):
+                variant = replace(
+                    plan, threads=1, window_shape=whole, detail=split, prepares=split.prepares,
+                    program=None,
+                )  # fmt: skip
+                job = runtime.start(replace(verdict, plans=(variant,)), arrays | {"b": b})
+                job.result[...] = 99
+                yield split.arithmetic.b, job.finish()
+
+    return results
+
+
+@pytest.mark.parametrize("kernel", ["hybrid", AMX])
+@pytest.mark.parametrize(("a", "b"), [("uint8", "int8"), ("int8", "uint8")])
+def test_bytes(every_way, kernel, a, b):
+    for (m, n, k), transposed in product(SIZES, (False, True)):
+        arrays = bytes_pair((m, k), (n, k) if transposed else (k, n), a, b)
+        document = {"a_zero_point": 3, "b_zero_point": 5, "gemm_info": {"transpose_b": transposed}}
+        expected, packed = oracle.gemmlowp(document, **arrays), set()
+        for dtype, result in every_way(GemmLowp(**document, kernel=kernel), arrays):
+            np.testing.assert_array_equal(result, expected)
+            packed.add(dtype)
+        assert packed & {"int8", "uint8"}
+
+
+@pytest.mark.parametrize("kernel", ["hybrid", AMX])
+def test_bfloat16(every_way, kernel):
+    for (m, n, k), transposed in product(SIZES, (False, True)):
+        arrays = tensors("bfloat16", a=(m, k), b=(n, k) if transposed else (k, n))
+        document = {"gemm_info": {"transpose_b": transposed}}
+        expected, packed = oracle.gemm(document, **arrays), set()
+        for dtype, result in every_way(Gemm(**document, kernel=kernel), arrays):
+            oracle.assert_close(result, *expected, "float32")
+            packed.add(dtype)
+        assert "bfloat16" in packed
+
+
+@pytest.mark.parametrize("kernel", ["interleaved", AMX])
+def test_fast_math_rounds_both_operands_to_bfloat16_or_neither(every_way, kernel):
+    for m, n, k in SIZES:
+        arrays = tensors(a=(m, k), b=(k, n))
+        config = Gemm(kernel=kernel, gemm_info={"fast_math": True})
+        for dtype, result in every_way(config, arrays):
+            kind = ml_dtypes.bfloat16 if dtype == "bfloat16" else np.float32
+            rounded = {name: x.astype(kind).astype(np.float32) for name, x in arrays.items()}
+            oracle.assert_close(result, *oracle.gemm({}, **rounded), "float32")
+
+
+@pytest.mark.parametrize("kernel", [AMX])
+def test_sections_that_begin_within_a_register(every_way, kernel):
+    document = {"a_zero_point": 9, "gemm_info": {"convolution": {"padding": (1, 0, 0, 1)}}}
+    for channels in (1, 7, 21, 64, 70, 150):
+        arrays = bytes_pair((1, 6, 7, channels), (3, 3, channels, 35))
+        for _, result in every_way(GemmLowp(**document, kernel=kernel), arrays):
+            np.testing.assert_array_equal(result, oracle.gemmlowp(document, **arrays))
