@@ -42,7 +42,11 @@ class BlockCosts:
         self.footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
 
     def counts(self, sharing: Sharing) -> dict[str, float]:
-        (task, ring, _), (batches, rows, columns), threads = sharing, self.window, self.threads
+        (task, ring, is_prepared, _), (batches, rows, columns), threads = (
+            sharing,
+            self.window,
+            self.threads,
+        )
         blocks, vectors = self.blocks, self.vectors
         problem, arithmetic, depth = blocks.problem, blocks.arithmetic, blocks.depth
         row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
@@ -52,6 +56,7 @@ class BlockCosts:
         macs = self.macs_per_step + self.sums_rows * passes * summing
         counts = self.finishing | {
             f"mac.{arithmetic.name}": macs * round_up(depth.total_steps, arithmetic.step_unit),
+            "mac.step": self.strips * panels * depth.total_steps / arithmetic.step_unit,
             "mac.widen": arithmetic.widens_b * self.strips * vectors * depth.total_steps,
             "call": depth.blocks * (self.strips * panels + passes * (1 + depth.sections)),
             "merge": rows * vectors * depth.blocks,
@@ -59,7 +64,7 @@ class BlockCosts:
 
         # A thread packs a block again for each of its tasks, unless its slot still holds it.
         packings: float = row_tasks if depth.blocks > 1 else min(row_tasks, threads)
-        if blocks.prepared:
+        if is_prepared:
             packings = self.packing_share
         b_steps = (1 if ring else packings) * depth.total_steps
         a_steps = blocks.packs_a * passes * depth.total_steps
@@ -76,7 +81,7 @@ class BlockCosts:
 
         k = problem.sections * problem.k
         a_bytes = rows * k * DTYPES[problem.a.dtype].size
-        a_bytes *= 1 if blocks.prepared and 4 * a_bytes <= blocks.caches.l2 else column_blocks
+        a_bytes *= 1 if is_prepared and 4 * a_bytes <= blocks.caches.l2 else column_blocks
         b_bytes = problem.b.nbytes / problem.b.count * columns / problem.n
         b_bytes *= threads if ring else packings
         sums_stay = (
@@ -85,12 +90,18 @@ class BlockCosts:
         sums_bytes = rows * vectors * (1 if sums_stay else depth.blocks) * ISA.vector_bytes
         counts |= line_counts(blocks.caches, self.footprint, b_bytes, ".packed")
         counts |= line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
-        if blocks.prepared:
+        if is_prepared:
             fetched = row_tasks * panels * depth.blocks * blocks.panel_bytes
             hidden = macs * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
             hidden /= AMX_SPEED if arithmetic.is_amx else 1
             exposed = math.hypot(fetched, hidden) - hidden
-            counts |= line_counts(blocks.caches, self.footprint, exposed, ".prepared")
+            if blocks.prepared:
+                counts |= line_counts(blocks.caches, self.footprint, exposed, ".prepared")
+            else:  # Other cores have just written them, and all waited for the last to finish.
+                counts |= {
+                    "line.window": (exposed + fetched / row_tasks) / CACHE_LINE,
+                    "barrier": threads,
+                }
 
         tasks = ceil_div(batches, task[0]) * row_tasks * column_tasks
         share = batches * busiest_share(tasks * (depth.blocks if ring else 1), threads)

@@ -92,7 +92,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             )
             staging = staging_counts(problem, window, plain)
             for sharing in blocks.sharings(window, threads):
-                layout = blocks.layout(sharing, window[1])
+                layout = blocks.layout(sharing, window)
                 yield Blocking(
                     sharing.task, costs.counts(sharing) | staging, layout.worker_bytes,
                     layout.shared_bytes, plain, blocks.prepared, layout=layout, ring=sharing.ring,
@@ -103,11 +103,12 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         problem, blocking, compiler = plan.problem, plan.detail, self.engine.compiler
         arithmetic, a = blocking.arithmetic, blocking.staged_a or problem.a
         walk = walks.walk_ring if blocking.ring else walks.walk_alone
-        if plan.prepares:
+        if is_prepared := plan.prepares or blocking.layout.pack_columns > 0:
             walk = walks.walk_prepared
+        if plan.prepares:
             compiler.loop(walks.prepare_all)  # Now, while the engine's lock is not held.
         work = self.new_work(plan, walk)
-        work.b_prepared = plan.prepares
+        work.b_prepared = is_prepared
         work.k, work.sections, work.depth = problem.k, problem.sections, arithmetic.depth
         work.a_size, work.b_size = DTYPES[a.dtype].size, DTYPES[problem.b.dtype].size
         work.sum_size, work.panel_columns = arithmetic.word_bytes, arithmetic.panel_columns
@@ -117,7 +118,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         work.strip_rows, work.step_unit = self.strip_rows, arithmetic.step_unit
         work.b_word_bytes = arithmetic.b_word_bytes
         # With so few strips, one line at each step would not fetch a prepared panel in time.
-        is_hurried = plan.prepares and blocking.task[1] <= 2 * self.strip_rows
+        is_hurried = is_prepared and blocking.task[1] <= 2 * self.strip_rows
         work.b_streams = B_STREAMS if is_hurried else 1
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic)

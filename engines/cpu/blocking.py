@@ -37,6 +37,7 @@ class Sharing(NamedTuple):
     task: Box
     ring: bool = False
     block_columns: int = 0  # Where a task is several blocks of a prepared B.
+    pack_columns: int = 0  # Of a task that packs, where threads prepare the window's B first.
 
     @property
     def columns(self) -> int:
@@ -48,6 +49,7 @@ class Layout(NamedTuple):
     """Fields of `Work`."""
 
     block_columns: int
+    pack_columns: int
     k_block: int
     section_block: int
     k_blocks: int
@@ -106,8 +108,12 @@ class Blocks:
 
     @property
     def prepared_bytes(self) -> int:
-        panels = self.problem.b.count * ceil_div(self.problem.n, self.arithmetic.panel_columns)
-        return panels * self.depth.blocks * self.panel_bytes
+        return self.problem.b.count * self._window_bytes(self.problem.n)
+
+    def _window_bytes(self, columns: int) -> int:
+        return (
+            ceil_div(columns, self.arithmetic.panel_columns) * self.depth.blocks * self.panel_bytes
+        )
 
     def sharings(self, window: Box, threads: int) -> Iterator[Sharing]:
         (batches, rows, columns), width = window, self.arithmetic.panel_columns
@@ -131,6 +137,10 @@ class Blocks:
         heights = {height(parts) for parts in (1, 2, 4, threads, 4 * threads, 16 * threads)}
         for task_panels in {balance(panels, widest >> halvings) for halvings in range(4)}:
             yield from (Sharing((1, each, task_panels * width)) for each in heights)
+        if batches == 1 and self._window_bytes(columns) <= threads * self.caches.block_bytes:
+            parts = ceil_div(4 * threads, self.depth.blocks)
+            for each in self._prepared_sharings(window, threads, widest, height):
+                yield each._replace(pack_columns=ceil_div(panels, parts) * width)
         if rows >= RING_ROWS * threads:
             chunk = ceil_div(strips, min(8 * threads, MAX_RING_CHUNKS)) * unit
             yield Sharing((1, chunk, balance(panels, widest) * width), ring=True)
@@ -159,12 +169,12 @@ class Blocks:
                 sharings.add(Sharing(task, block_columns=balance(task_panels, block) * width))
         yield from sharings
 
-    def layout(self, sharing: Sharing, window_rows: int) -> Layout:
+    def layout(self, sharing: Sharing, window: Box) -> Layout:
         """A worker's scratch is [row sums][table][packed strips][slot][waiting sums]."""
         rows, columns, ring, depth = sharing.task[1], sharing.columns, sharing.ring, self.depth
         word, width = self.arithmetic.word_bytes, self.arithmetic.panel_columns
         height = self.arithmetic.strip_rows
-        slot_bytes = 0 if self.prepared else columns // width * self.panel_bytes
+        slot_bytes = 0 if sharing.block_columns else columns // width * self.panel_bytes
         strips = (
             TRANSPOSED_STRIPS if self.problem.a.transposed and not self.arithmetic.is_amx else 1
         )
@@ -175,9 +185,10 @@ class Blocks:
         sums_at = slot_at + (0 if ring else slot_bytes)
         row_bytes = 0 if self.sums_in_out else columns * word
         own_bytes = sums_at + (rows if depth.blocks > 1 else height) * row_bytes
-        ring_bytes = RING_SLOTS * slot_bytes + (depth.blocks > 1) * window_rows * row_bytes
+        ring_bytes = RING_SLOTS * slot_bytes + (depth.blocks > 1) * window[1] * row_bytes
+        shared_bytes = self._window_bytes(window[2]) if sharing.pack_columns else ring * ring_bytes
         return Layout(
-            columns, depth.elements, depth.sections, depth.blocks, self.panel_bytes, slot_bytes,
-            strip_bytes, strips, self.sums_in_out, strips_at, slot_at, sums_at,
-            round_up(own_bytes, 2 * CACHE_LINE), RING_AT + ring * ring_bytes,
+            columns, sharing.pack_columns, depth.elements, depth.sections, depth.blocks,
+            self.panel_bytes, slot_bytes, strip_bytes, strips, self.sums_in_out, strips_at, slot_at,
+            sums_at, round_up(own_bytes, 2 * CACHE_LINE), RING_AT + shared_bytes,
         )  # fmt: skip

@@ -23,9 +23,7 @@ from engines.planner.probe import random_operands, time_plan
 PASSES, SECONDS_PER_TIMING = 3, 0.002
 HOPELESS = 2.5  # Times the seconds of the best plan with as many threads.
 LONGEST_SECONDS = 0.03  # Of a plan that is not among the best.
-TRUST_IN_TYPICAL = (
-    0.03  # A unit that is twice as dear as typical weighs like this error in a probe.
-)
+TRUST_IN_TYPICAL = 0.07  # A unit twice as dear as typical weighs like this error in a probe.
 CHAIN_LINKS = 16
 
 

@@ -7,6 +7,7 @@ each unit takes on this machine, and a term is the sum over its units.
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import mul
 from typing import NamedTuple
 
 from engines.cpu.epilogue import finish_for, only_copies
@@ -32,6 +33,7 @@ UNITS = {
     "mac.bfloat16": Unit("mac", 1.0),
     "mac.int8": Unit("mac", 0.8),
     "mac.int16": Unit("mac", 1.2),
+    "mac.step": Unit("mac", 2.0),  # What a tile's loop does beside them.
     "mac.widen": Unit("mac", 0.8),  # A vector of a narrow panel.
     # The matrix unit's work, in vectors of sums and steps.
     "mac.amx.bfloat16": Unit("mac", 0.11),
@@ -69,17 +71,23 @@ UNITS = {
     "line.l3.prepared": Unit("transfer", 3.0),
     "line.memory.prepared": Unit("transfer", 10.0),
     # Lines of a ring's slot, which come from another core.
-    "line.shared": Unit("transfer", 12.0),
+    "line.shared": Unit("transfer", 60.0),
+    "line.window": Unit("transfer", 12.0),  # The same for a window's B, packed by all.
+    "line.moved": Unit("transfer", 8.0),  # Of results, which another core wrote last.
+    # A thread's tasks; all tasks, since threads claim them one at a time; and waiting for all.
+    "task": Unit("launch", 300.0),
+    "claim": Unit("launch", 100.0),
+    "barrier": Unit("launch", 3e3),
     # What the whole team loses, for each typical cycle of its arithmetic and of its transfers, by
     # sharing cores, power and memory.
     "crowd.mac": Unit("mac", 0.1),
     "crowd.transfer": Unit("transfer", 0.2),
     # The Python of a job that is one launch, of a window of another, and of staging A.
     "launch": Unit("launch", 10e3),
-    "window": Unit("launch", 100e3),
+    "window": Unit("launch", 60e3),
     "stage.call": Unit("launch", 15e3),
     # Bringing in other threads, and each of them.
-    "team": Unit("launch", 5e3),
+    "team": Unit("launch", 3e3),
     "team.thread": Unit("launch", 1e3),
 }
 
@@ -88,6 +96,9 @@ UNITS = {
 class Rates:
     hertz: float
     cycles: dict[str, float]  # For each unit.
+
+    def total(self, counts: Counts) -> float:
+        return sum(map(mul, counts.values(), map(self.cycles.__getitem__, counts)))
 
     def terms(self, counts: Counts) -> Terms:
         totals: dict[str, float] = defaultdict(float, mac=0.0)

@@ -62,15 +62,14 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         )
         if (tasks := math.prod(map(ceil_div, window, task))) >= threads:
             share = batches * busiest_share(tasks, threads)
-            counts = {
-                x: n * share for x, n in self._counts(problem, rows, columns, task[2]).items()
-            }
+            own = self._counts(problem, rows, columns, task[2], threads)
+            counts = {name: count * share for name, count in own.items()}
             plain = staged_stack(problem.a, problem.a.dtype)
             counts |= staging_counts(problem, window, plain)
             yield Split(task, counts, round_up(STREAM_ROWS * task[2] * size, 128), staged_a=plain)
 
     def _counts(
-        self, problem: GemmProblem, rows: int, columns: int, width: int
+        self, problem: GemmProblem, rows: int, columns: int, width: int, threads: int
     ) -> dict[str, float]:
         """For one batch, in tasks of `width` columns."""
         k, size, caches = problem.k, DTYPES[problem.accumulator].size, self.engine.caches
@@ -91,7 +90,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         counts["call"] = 2 * groups * across
 
         column_bytes = problem.b.nbytes / (problem.b.count * problem.n)
-        rereads = groups if width * column_bytes > caches.l2 else 1
+        rereads = groups if width * column_bytes > caches.l2 else min(groups, threads)
         moved = rereads * columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
         return counts | line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)

@@ -1,13 +1,16 @@
 """What the CPU's kernels share: the compiler, the team, the scratch, and how a window is run."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engines.cpu import machine
+from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import TYPICAL_RATES, Counts
 from engines.cpu.jit import Compiler
 from engines.cpu.launch import Launcher
@@ -103,18 +106,20 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         """One plan for each count of threads that can be kept busy."""
         plans, rates, whole = [], self.engine.rates, (problem.batch, problem.m, problem.n)
 
-        def cycles(split: Split) -> float:
-            return sum(rates.terms(split.counts))
+        def best(window: Box, threads: int) -> tuple[float, SplitT | None]:
+            priced = (
+                (rates.total(window_counts(problem, window, threads, split)), split)
+                for split in self.splits(problem, window, threads)
+            )
+            return min(priced, key=itemgetter(0), default=(0, None))
 
         for threads in self.engine.thread_counts():
-            split = min(self.splits(problem, whole, threads), key=cycles, default=None)
+            cycles, split = best(whole, threads)
+            window = window_shape(problem, cycles / rates.hertz, *self.window_units(problem))
+            if window != whole:
+                _, split = best(window, threads)
             if split is None:
                 break
-            window = window_shape(problem, cycles(split) / rates.hertz, *self.window_units(problem))
-            if window != whole:
-                split = min(self.splits(problem, window, threads), key=cycles, default=None)
-                if split is None:
-                    break
             terms = rates.terms(job_counts(problem, window, threads, split, self.engine.team.size))
             scratch = split.shared_bytes + threads * split.worker_bytes
             scratch += split.staged_a.nbytes if split.staged_a else 0
@@ -164,6 +169,16 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         return lambda arrays: launch((*arrays[:a], copy(arrays[a]), *arrays[a + 1 :]))
 
 
+def window_counts(problem: Problem, window: Box, threads: int, split: Split) -> dict[str, float]:
+    """The split's own counts, and those of handing out its tasks."""
+    tasks = math.prod(map(ceil_div, window, split.task))
+    counts = {**split.counts, "task": tasks / threads}
+    if threads > 1:
+        results = problem.out_bytes * math.prod(window) / (problem.batch * problem.m * problem.n)
+        counts |= {"claim": tasks, "line.moved": results / CACHE_LINE / threads}
+    return counts
+
+
 def job_counts(
     problem: Problem, window: Box, threads: int, split: Split, team_size: int
 ) -> dict[str, float]:
@@ -171,7 +186,7 @@ def job_counts(
     share, windows = 1.0, 1
     for size, step in zip((problem.batch, problem.m, problem.n), window, strict=True):
         share, windows = share * max(size / step, 1), windows * ceil_div(size, step)
-    counts = {name: count * share for name, count in split.counts.items()}
+    counts = {x: n * share for x, n in window_counts(problem, window, threads, split).items()}
     if threads > 1:
         typical, crowding = TYPICAL_RATES.terms(counts), (threads - 1) / (team_size - 1)
         counts["crowd.mac"] = crowding * (typical.mac + typical.prepare + typical.merge)
@@ -184,8 +199,9 @@ def job_counts(
 def busiest_share(tasks: float, threads: int) -> float:
     """The part of the work that the last thread to finish has done.
 
-    Threads never run in step, so one that is handed large tasks ends somewhat after the others.
+    Threads never run in step, so one that is handed large tasks ends after the others, and the
+    more threads there are, the later the last.
     """
     if threads == 1:
         return 1.0
-    return min(1.0, (-(-tasks // threads) + 0.12) / tasks)
+    return min(1.0, (-(-tasks // threads) + 0.12 * math.log2(threads)) / tasks)

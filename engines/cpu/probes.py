@@ -10,7 +10,7 @@ from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, Mul
 from engines.ops.quantized import FormatName
 from engines.ops.request import Request, TensorSpec
 
-DRAWN, SEED = 36, 2023
+DRAWN, SEED = 54, 2023
 MOST_MACS = 1e8  # For each thread, in a drawn probe.
 
 

@@ -1,7 +1,8 @@
 """The orders in which threads visit the blocks of B. Each is a body for the thread team.
 
 An inline B is packed a block at a time into slots that are used again, so scratch does not grow
-with B: one slot to a thread that works alone, or a ring of three that threads share.
+with B: one slot to a thread that works alone, or a ring of three that threads share. Many
+threads may instead pack all of a window's columns first, and then treat them as a prepared B.
 """
 
 from typing import Any
@@ -26,6 +27,7 @@ MAX_RING_CHUNKS = 120
 PACKED = COUNTER_BYTES  # For each slot, the panels ever packed into it.
 RELEASED = PACKED + RING_SLOTS * COUNTER_BYTES  # For each slot, the chunks that are done with it.
 PROGRESS = RELEASED + RING_SLOTS * COUNTER_BYTES  # For each chunk of rows, the blocks it has met.
+PACKING = RELEASED  # Without a ring: the next part of the window to pack.
 RING_AT = PROGRESS + MAX_RING_CHUNKS * 8 + 64
 
 
@@ -92,11 +94,38 @@ def walk_alone(address: int, worker: int) -> int:
     return _switch(work, 0)
 
 
+@compiled
+def _pack_window(work: Any, own: int) -> int:
+    """Pack with the other threads. Return where the whole of a prepared B would begin."""
+    offset, parts = (
+        batch_offset(work.b_runs, work.first_batch),
+        ceil_div(work.columns, work.pack_columns),
+    )
+    prepared = work.scratch + RING_AT - _prepared_block(work, 0, offset, 0, work.first_column)[0]
+    while True:
+        task = atomic_add(work.scratch + PACKING, 1)
+        if task >= parts * work.k_blocks:
+            break
+        k_index, part = divmod(task, parts)
+        column = work.first_column + part * work.pack_columns
+        columns = min(work.pack_columns, work.columns - part * work.pack_columns)
+        block, stride = _prepared_block(work, prepared, offset, k_index, column)
+        pack_block(work, own, work.b + offset, k_index, column, columns, block, stride)
+        atomic_add(work.scratch + PACKED, 1)
+    wait_until_at_least(work.scratch + PACKED, parts * work.k_blocks)
+    return int(prepared)
+
+
 def walk_prepared(address: int, worker: int) -> int:
     """A task is several blocks wide, so that each block can be fetched during the one before."""
     work = work_at(address)
     _switch(work, 1)
     own, tasks = own_scratch(work, worker), task_count(work)
+    prepared, started = work.b, ticks()
+    if work.pack_columns:
+        prepared = _pack_window(work, own)
+        if worker == 0:
+            work.packing_ticks = ticks() - started
     while True:
         task = claim(work)
         if task >= tasks:
@@ -108,10 +137,10 @@ def walk_prepared(address: int, worker: int) -> int:
             for column in range(first_column, stop, work.block_columns):
                 beside = column + work.block_columns
                 for k_index in range(work.k_blocks):
-                    block, stride = _prepared_block(work, work.b, offset, k_index, column)
+                    block, stride = _prepared_block(work, prepared, offset, k_index, column)
                     after = block + work.panel_bytes
                     if k_index == work.k_blocks - 1:
-                        after = _prepared_block(work, work.b, offset, 0, beside)[0] * (
+                        after = _prepared_block(work, prepared, offset, 0, beside)[0] * (
                             beside < stop
                         )
                     multiply_block(

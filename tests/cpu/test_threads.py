@@ -44,12 +44,23 @@ def every_split(runtime, config, arrays):
 
 
 @pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_float_splits(crowded, kernel, dtype):
-    arrays = tensors(dtype, a=(2, 151, 1500), b=(2, 1500, 601), bias=(601,))
+@pytest.mark.parametrize(("dtype", "batch"), [("float32", 1), ("float16", 2), ("float16", 1)])
+def test_float_splits(crowded, kernel, dtype, batch):
+    arrays = tensors(dtype, a=(batch, 151, 1500), b=(batch, 1500, 201), bias=(201,))
     expected = oracle.gemm({}, **arrays)
     for result in every_split(crowded, Gemm(kernel=kernel), arrays):
         oracle.assert_close(result, *expected, "float32")
+
+
+def test_threads_pack_the_columns_of_a_later_window(crowded):
+    arrays = tensors(a=(2, 151, 700), b=(2, 700, 601))
+    verdict, window = crowded.judge(Request.of(Gemm(kernel="hybrid"), arrays)), (1, 78, 256)
+    plan = verdict.plans[0]
+    splits = plan.kernel.splits(plan.problem, window, THREADS)
+    split = next(each for each in splits if each.layout.pack_columns)
+    plan = replace(plan, threads=THREADS, window_shape=window, detail=split, program=None)
+    result = crowded.start(replace(verdict, plans=(plan,)), arrays).finish()
+    oracle.assert_close(result, *oracle.gemm({}, **arrays), "float32")
 
 
 def test_integer_splits(crowded):
