@@ -1,4 +1,4 @@
-"""The CPU engine beside its peers: `python -m benchmarks.cpu [float32] [dtypes] [mul]`.
+"""The CPU engine beside its peers: `python -m benchmarks.cpu [SECTION …]`.
 
 Ours is the `compute` timing: host operands to host result, with B packed on the way. "served" reads
 it from a real server's replies, whose caches and threads are cold from moving the bytes.
@@ -17,10 +17,10 @@ import safetensors.numpy
 from rich.table import Table
 
 from benchmarks.peak import peak_timer
-from benchmarks.peers import give_numpy_its_best, installed_peers
+from benchmarks.peers import give_numpy_its_best, installed_peers, numpy_product
 from benchmarks.turns import Timer, console, report, take_turns, timed
 from engines.cpu.engine import CpuEngine
-from engines.ops.configs import Config, Gemm, GemmLowp, Mul
+from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, Mul
 from engines.ops.dtypes import Array
 from engines.ops.request import Request, TensorSpec
 from engines.planner.probe import random_array
@@ -111,13 +111,36 @@ def float32(runtime: Runtime, engine: CpuEngine) -> None:
     console.print(f"Peak: {2 * 2048**3 / largest['peak'] / 1e9:.0f} GFLOP/s")
 
 
+def squares(runtime: Runtime, engine: CpuEngine) -> None:
+    for dtype in ("float32", "float64"):
+        peers = installed_peers() if dtype == "float32" else {"NumPy": numpy_product}
+        table = Table("side", "ours", *peers, "peak", title=f"{dtype} with inline B, GFLOP/s")
+        shares, ratios = [], []
+        for side in (1024, 2048, 4096):
+            arrays, operations = operands(side, side, side, dtype), 2 * side**3
+            timers = {"ours": ours(runtime, Gemm(), arrays)}
+            timers |= {n: peer(*arrays.values(), engine.team.size) for n, peer in peers.items()}
+            timers["peak"] = peak_timer(engine, operations, dtype)
+            own, *others, peak = seconds = take_turns(timers).values()
+            table.add_row(str(side), *(f"{operations / each / 1e9:.0f}" for each in seconds))
+            shares.append(peak / own)
+            ratios.append(min(others) / own)
+        console.print(table)
+        if dtype == "float32":
+            report("Share of peak", geometric_mean(shares), 0.9)
+            report("4096³ over the fastest peer", ratios[-1], 0.95)
+        else:
+            report("float64 over NumPy", geometric_mean(ratios), 1.0)
+
+
 def dtypes(runtime: Runtime, engine: CpuEngine) -> None:
     size = (2048, 2048, 2048)
     names = ("float32", "float64", "float16", "bfloat16")
     timers = {name: ours(runtime, Gemm(), operands(*size, name)) for name in names}
     for a, b in (("uint8", "int8"), ("uint8", "uint8")):
         timers[f"{a} × {b}"] = ours(runtime, GemmLowp(), operands(*size, a, b))
-    timers["float64, NumPy"] = installed_peers()["NumPy"](*operands(*size, "float64").values(), 0)
+    rounding = Gemm(gemm_info=GemmInfo(fast_math=True))
+    timers["float32, fast_math"] = ours(runtime, rounding, operands(*size))
     seconds = take_turns(timers, turn=0.25)
     table = Table("dtype", "G op/s", "× float32", title="2048³ with inline B")
     for name, each in seconds.items():
@@ -155,7 +178,7 @@ def mul(runtime: Runtime, engine: CpuEngine) -> None:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (float32, dtypes, mul)}
+    sections = {each.__name__: each for each in (float32, squares, dtypes, mul)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections), metavar="|".join(sections))
     chosen = parser.parse_args().sections

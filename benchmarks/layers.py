@@ -18,7 +18,7 @@ from rich.table import Table
 from benchmarks import prepared_peers as peers
 from benchmarks.cpu import operands, ours
 from benchmarks.peak import bandwidth_timer, peak_timer
-from benchmarks.peers import give_numpy_its_best
+from benchmarks.peers import give_numpy_its_best, hold_to_avx2
 from benchmarks.turns import Timer, console, report, take_turns
 from engines.cpu.engine import CpuEngine
 from engines.ops.configs import Config, Gemm, GemmLowp
@@ -44,7 +44,8 @@ L3_MULTIPLE = 3
 
 
 class Bench:
-    def __init__(self) -> None:
+    def __init__(self, models: list[str]) -> None:
+        self.sizes = [size for model in models for size in LAYERS[model]]
         self.engine = CpuEngine(default_cache_dir())
         self.runtime = Runtime([self.engine])
         self.points: list[dict[str, object]] = []  # For the roofline.
@@ -72,7 +73,7 @@ class Bench:
         names = "ours", *rivals
         table = Table("M×N×K", *names, "× fastest", "of roofline", title=f"{dtype}, G op/s")
         ratios, bandwidths = defaultdict(list), []
-        for group, (m, n, k) in _layer_shapes():
+        for group, (m, n, k) in _layer_shapes(self.sizes):
             a, b = operands(m, n, k, dtype, b_dtype).values()
             weights, operations = self.copies(b, m), 2 * m * n * k
             timers = {"ours": self.ours(config, a, weights)}
@@ -93,6 +94,8 @@ class Bench:
         report("M = 1, share of the memory's bandwidth", geometric_mean(bandwidths), 0.9)
         for group, each in ratios.items():
             report(f"{group}, over the fastest peer", geometric_mean(each), TARGETS.get(group, 0.9))
+        overall = geometric_mean(x for each in ratios.values() for x in each)
+        report("All shapes", overall, 0.95)
         report("The worst shape", min(map(min, ratios.values())), 0.9)
 
     def weights(self) -> None:
@@ -137,8 +140,7 @@ class Bench:
         report("Over torch.bmm", _show("10,000 products of 16³", take_turns(timers)), 1.5)
 
 
-def _layer_shapes() -> Iterator[tuple[str, tuple[int, int, int]]]:
-    sizes = [size for model in LAYERS.values() for size in model]
+def _layer_shapes(sizes: list[tuple[int, int]]) -> Iterator[tuple[str, tuple[int, int, int]]]:
     return ((group, (m, *size)) for group, rows in ROWS.items() for m in rows for size in sizes)
 
 
@@ -159,7 +161,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections), metavar="|".join(sections))
     parser.add_argument("--json", type=Path, help="write the points that benchmarks.roofline draws")
-    arguments, bench = parser.parse_args(), Bench()
+    parser.add_argument("--models", nargs="+", choices=LAYERS, default=list(LAYERS))
+    parser.add_argument("--avx2", action="store_true", help="hold all contenders to AVX2")
+    arguments = parser.parse_args()
+    if arguments.avx2:
+        hold_to_avx2()
+    bench = Bench(arguments.models)
     for name in arguments.sections:
         sections[name](bench)
     if arguments.json:

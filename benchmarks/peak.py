@@ -11,11 +11,12 @@ import numpy as np
 
 from benchmarks.turns import Timer
 from engines import memory
+from engines.cpu import amx
 from engines.cpu.arithmetic import Arithmetic, arithmetic_for
-from engines.cpu.code import CACHE_LINE, F32, Code, Value, Variable, Vector
+from engines.cpu.code import CACHE_LINE, F32, I64, Code, Value, Variable, Vector
 from engines.cpu.host import Host
 from engines.cpu.jit import Routine
-from engines.cpu.machine import ISA
+from engines.cpu.machine import ISA, request_amx
 from engines.ops.dtypes import Array
 
 CHAINS = ISA.registers * 3 // 4
@@ -42,6 +43,21 @@ class MultiplyAdds(Routine):
                 total.value = self.arithmetic.multiply_add(total.value, factor, y)
         for i, total in enumerate(totals):
             code.store(total.value, cells, (2 + i) * ISA.vector_bytes)
+
+
+@dataclass(frozen=True)
+class MatrixMultiplyAdds(Routine):
+    arithmetic: Arithmetic
+
+    def emit(self, code: Code, cells: Value, turns: Value) -> None:
+        unit = amx.Registers(code)
+        unit.configure()
+        for register in range(amx.REGISTERS):
+            unit.load(register, cells, code.constant(I64, amx.ROW_BYTES))
+        with code.loop(0, turns):
+            for sums in range(4):
+                unit.multiply_add(self.arithmetic, sums, 4 + sums // 2, 6 + sums % 2)
+        unit.release()
 
 
 @dataclass(frozen=True)
@@ -72,15 +88,18 @@ def _total_rate(host: Host, rate: Callable[[int], float]) -> float:
 def peak_timer(host: Host, operations: float, dtype: str = "float32") -> Timer:
     """A contender that does that many operations at the peak of the exact instructions for A."""
     arithmetic = arithmetic_for(dtype)
-    routine = _native(host, MultiplyAdds(arithmetic, CHAINS))
+    routine, vectors, turns = _native(host, MultiplyAdds(arithmetic, CHAINS)), CHAINS, TURNS
+    if arithmetic.depth > 1 and request_amx():
+        routine = _native(host, MatrixMultiplyAdds(arithmetic))
+        vectors, turns = 4 * amx.SIDE**2, TURNS // 4
 
     def rate(seed: int) -> float:
         count = (2 + CHAINS) * ISA.vector_bytes // arithmetic.word_bytes
         cells = np.random.default_rng(seed).uniform(-1, 1, count)
         cells = cells.astype(np.float64 if dtype == "float64" else np.float32)
         started = time.perf_counter()
-        routine(cells.ctypes.data, TURNS)
-        products = TURNS * CHAINS * arithmetic.words_per_vector * arithmetic.depth
+        routine(cells.ctypes.data, turns)
+        products = turns * vectors * arithmetic.words_per_vector * arithmetic.depth
         return 2 * products / (time.perf_counter() - started)
 
     return lambda: operations / _total_rate(host, rate)

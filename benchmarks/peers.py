@@ -12,11 +12,27 @@ from benchmarks.turns import Timer, timed
 from engines.ops.dtypes import Array
 
 HOBBLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+AVX2 = {  # onnxruntime has no such switch.
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+
+
+def hold_to_avx2() -> None:
+    if not is_held_to_avx2():
+        env = {name: value for name, value in os.environ.items() if name not in HOBBLES}
+        os.execve(sys.executable, sys.orig_argv, env | AVX2)
+
+
+def is_held_to_avx2() -> bool:
+    return AVX2.items() <= os.environ.items()
 
 
 def give_numpy_its_best(threads: int) -> str:
     """Start over without the variables that hold OpenBLAS back. Return a line that describes it."""
-    if any(name in os.environ for name in HOBBLES):
+    if any(name in os.environ for name in HOBBLES) and not is_held_to_avx2():
         env = {name: value for name, value in os.environ.items() if name not in HOBBLES}
         os.execve(sys.executable, sys.orig_argv, env)
     threadpool_limits(threads)
@@ -58,6 +74,6 @@ def installed_peers() -> dict[str, Callable[[Array, Array, int], Timer]]:
     peers = {"NumPy": numpy_product}
     if find_spec("torch"):
         peers["oneDNN"] = onednn_product
-    if find_spec("onnxruntime") and find_spec("onnx"):
+    if find_spec("onnxruntime") and find_spec("onnx") and not is_held_to_avx2():
         peers["onnxruntime"] = onnxruntime_product
     return peers

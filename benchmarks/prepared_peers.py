@@ -11,6 +11,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
+from benchmarks.peers import is_held_to_avx2
 from benchmarks.turns import Timer, timed
 from engines.ops.dtypes import Array
 
@@ -96,7 +97,7 @@ def torch_batch(a: Array, b: Array) -> Timer:
 def peers_for(dtype: str) -> dict[str, Callable[[Array, Weights], Timer]]:
     """NumPy has a BLAS for float32 only, and onnxruntime no bfloat16 product on x86."""
     peers: dict[str, Callable[[Array, Weights], Timer]] = {"oneDNN": onednn_products}
-    if dtype != "bfloat16":
+    if dtype != "bfloat16" and not is_held_to_avx2():
         peers["onnxruntime"] = onnxruntime_products
     if dtype == "float32":
         peers["NumPy"] = numpy_products

@@ -31,7 +31,9 @@ def bind(verdict: Verdict, tensors: Tensors, shelf: Shelf) -> Iterable[Piece]:
     if plan.kernel.cuts_stored_b(problem):
         return (Piece(plan, operands | {"b": StoredOperand(b)}),)
     if verdict.b_in_pieces:
-        return _pieces(plan, operands, b.pieces(shelf))
+        pieces = _pieces(plan, operands, b.pieces(shelf))
+        # All at once is quicker than between windows, on cold caches, unless something is copied.
+        return pieces if b.quantize or len(operands) > 1 else [*pieces]
     return (Piece(plan, operands | {"b": shaped(b.whole(shelf), problem)}),)
 
 
@@ -85,12 +87,13 @@ def columns_of(operands: Arrays, first: int, count: int) -> Arrays:
 def _pieces(
     plan: Plan[Any, Any], operands: Operands, parts: Iterable[tuple[int, Operand]]
 ) -> Iterator[Piece]:
-    problem, first = plan.problem, 0
+    problem, first, plans = plan.problem, 0, {plan.problem.n: plan}
     for n, b in parts:
-        own, sliced = plan, {}
-        if n < problem.n:
+        if n not in plans:
             forced = problem.request.config.kernel
-            own = _plan_of_piece(plan.kernel, problem.piece(n, plan.prepares), forced)
+            plans[n] = _plan_of_piece(plan.kernel, problem.piece(n, plan.prepares), forced)
+        own, sliced = plans[n], {}
+        if n < problem.n:
             arrays = columns_of({name: each.host for name, each in operands.items()}, first, n)
             sliced = {name: Operand(array) for name, array in arrays.items()}
         yield Piece(own, {**operands, **sliced, "b": shaped(b, own.problem)}, first)

@@ -6,15 +6,19 @@ from contextlib import suppress
 from engines.cpu.machine import usable_threads
 
 LOOPBACK = "127.0.0.1"
+# Idle, Dask's profiler and its watch on the event loop would wake each process 150 times a second.
+QUIET = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
 
 
 def run(workers: int, port: int) -> None:
     try:
+        import dask.config
         from distributed import LocalCluster
     except ImportError:
         raise SystemExit("This needs Dask: install gemm-service[cluster]") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
+        dask.config.set(QUIET),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=max(usable_threads() // workers, 1),

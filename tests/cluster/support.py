@@ -10,6 +10,7 @@ from pathlib import Path
 
 from engines.cluster.engine import ClusterEngine
 from engines.runtime import Runtime
+from service.local_cluster import QUIET
 from tests.jobs.support import until
 from tests.server import ROOT, START_SECONDS, free_port
 
@@ -37,6 +38,7 @@ class Dask(ExitStack):
     def _start(self, *arguments, **env):
         log = self.enter_context((self.folder / "log").open("ab"))
         command = [sys.executable, "-m", "dask", *arguments, *LOOPBACK]
+        env |= {f"DASK_{key.upper().replace('.', '__')}": str(x) for key, x in QUIET.items()}
         process = subprocess.Popen(command, cwd=ROOT, env=os.environ | env, stdout=log, stderr=log)
         self.callback(process.wait)
         self.callback(process.kill)
