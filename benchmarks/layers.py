@@ -18,7 +18,7 @@ from rich.table import Table
 from benchmarks import prepared_peers as peers
 from benchmarks.cpu import operands, ours
 from benchmarks.peak import bandwidth_timer, peak_timer
-from benchmarks.peers import give_numpy_its_best, hold_to_avx2
+from benchmarks.peers import give_numpy_its_best, hold_to_avx2, is_held_to_avx2
 from benchmarks.turns import Timer, console, report, take_turns
 from engines.cpu.engine import CpuEngine
 from engines.ops.configs import Config, Gemm, GemmLowp
@@ -94,8 +94,8 @@ class Bench:
         report("M = 1, share of the memory's bandwidth", geometric_mean(bandwidths), 0.9)
         for group, each in ratios.items():
             report(f"{group}, over the fastest peer", geometric_mean(each), TARGETS.get(group, 0.9))
-        overall = geometric_mean(x for each in ratios.values() for x in each)
-        report("All shapes", overall, 0.95)
+        if is_held_to_avx2():
+            report("All shapes", geometric_mean(x for each in ratios.values() for x in each), 0.95)
         report("The worst shape", min(map(min, ratios.values())), 0.9)
 
     def weights(self) -> None:

@@ -69,17 +69,20 @@ class Pool:
             self._idle.clear()
 
     def take(self, size: int) -> Array:
-        return self.take_array(size_class(size), (size,), BYTE)
+        return self.take_array(size_class(size), size, (size,), BYTE)
 
-    def take_array(self, wanted: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def take_array(
+        self, wanted: int, count: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Array:
         """In a block of `wanted` bytes, which is a size class."""
         with self._lock:
             is_latest = self._idle and len(self._idle[-1]) == wanted
             block = self._idle.pop() if is_latest else self._reuse(wanted)
-        owner = np.ndarray(shape, dtype, block := block or self.source(wanted))
+        # Views keep this array alive. Of one from `np.ndarray`, they might keep only the block.
+        owner = np.frombuffer(block := block or self.source(wanted), dtype, count)
         watcher = weakref.ref(owner, self._give_back)
         self._lent[id(watcher)] = watcher, block
-        return owner
+        return owner.reshape(shape)
 
     def _reuse(self, size: int) -> Block | None:
         idle, self._idle = self._idle, []
@@ -112,7 +115,7 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint8) -> Array:
     element: np.dtype[Any] = np.dtype(dtype)
     size = math.prod(shape) * element.itemsize
     if size >= POOLED_FROM_BYTES:
-        return POOL.take_array(size_class(size), shape, element)
+        return POOL.take_array(size_class(size), math.prod(shape), shape, element)
     raw = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, element, raw, -address(raw) % ALIGNMENT)
 
@@ -121,5 +124,5 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Arra
     """For results that come often. Aligning a small one would cost more than it saves."""
     size = math.prod(shape) * dtype.itemsize
     if size >= POOLED_FROM_BYTES:
-        return partial(POOL.take_array, size_class(size), shape, dtype)
+        return partial(POOL.take_array, size_class(size), math.prod(shape), shape, dtype)
     return partial(np.empty, shape, dtype)

@@ -194,11 +194,12 @@ def multiply_block(
                 line, within_word = divmod(later, work.depth)
                 ahead = b_next + within_word * work.b_row_stride + line * CACHE_LINE
                 step = work.depth * work.b_row_stride
-            # A matrix tile prefetches only some of the next rows, and panels take turns.
-            entries = table + (index * ROWS_AHEAD & height - 1) * 8 * (work.switch_amx != 0)
+            entries, next_rows = table, a_ahead * (index == 0)
+            if work.switch_amx:  # Its tile prefetches only some of the rows, so panels take turns.
+                entries, next_rows = table + (index * ROWS_AHEAD & height - 1) * 8, a_ahead
             call(
                 work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, k_index,
-                a_ahead, ahead, step,
+                next_rows, ahead, step,
             )  # fmt: skip
             if work.subtract_zero_points:
                 call(

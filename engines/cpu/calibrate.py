@@ -3,7 +3,6 @@
 import ctypes
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +15,14 @@ from engines.cpu.jit import Routine
 from engines.cpu.probes import probes
 from engines.job import compile_plan
 from engines.kernel import Plan
+from engines.ops.dtypes import Array
 from engines.ops.request import Request
 from engines.planner.choice import judge
-from engines.planner.probe import random_operands, time_plan
+from engines.planner.probe import random_operands, timer_for
 
-PASSES, SECONDS_PER_TIMING = 3, 0.002
-HOPELESS = 2.5  # Times the seconds of the best plan with as many threads.
-LONGEST_SECONDS = 0.03  # Of a plan that is not among the best.
+PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.001
+HOPELESS = 2.2  # Times the best plan's seconds.
+LONGEST_SECONDS = 0.02
 TRUST_IN_TYPICAL = 0.07  # A unit twice as dear as typical weighs like this error in a probe.
 CHAIN_LINKS = 16
 
@@ -68,22 +68,27 @@ def measure_rates(host: Host) -> Rates:
 
 
 def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:
+    """Those that may well be the quickest, and the best with one thread, if that is brief."""
     offered = judge(request, [host], max_result_bytes=1 << 40).plans
-    bests = {plan.threads: plan.seconds for plan in reversed(offered)}
+    alone = next(plan for plan in offered if plan.threads == 1)
     return [
         plan
         for plan in offered
-        if plan.threads in (1, offered[0].threads, max(bests))
-        and plan.seconds
-        < min(HOPELESS * bests[plan.threads], max(LONGEST_SECONDS, 2 * offered[0].seconds))
+        if plan.seconds < HOPELESS * offered[0].seconds
+        or (plan is alone and plan.seconds < LONGEST_SECONDS)
     ]
 
 
-def _time(plans: list[Plan[Any, Any]]) -> Iterator[float]:
+def _time(plans: list[Plan[Any, Any]]) -> Array:
+    """In turns: a plan that ran over and over would find each line in the right core's cache."""
     made = random_operands(plans[0].problem.request)
-    for plan in plans:
-        repeat = min(max(int(SECONDS_PER_TIMING / plan.seconds), 1), 15)
-        yield time_plan(plan, repeat, made).seconds
+    timers = [timer_for(plan, made) for plan in plans]
+    rounds = min(max(int(SECONDS_PER_TIMING / plans[0].seconds), 1), MOST_ROUNDS)
+    warm_ups = int(rounds > 1)
+    seconds = [
+        [[x().seconds for _ in range(1 + warm_ups)][-1] for x in timers] for _ in range(rounds)
+    ]
+    return np.median(seconds, axis=0)
 
 
 def _fit(shares: np.ndarray) -> np.ndarray:

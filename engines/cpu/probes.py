@@ -10,8 +10,8 @@ from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, Mul
 from engines.ops.quantized import FormatName
 from engines.ops.request import Request, TensorSpec
 
-DRAWN, SEED = 54, 2023
-MOST_MACS = 1e8  # For each thread, in a drawn probe.
+DRAWN, SEED = 30, 2023
+MOST_MACS = 5e7  # For each thread, in a drawn probe.
 
 
 def product(
@@ -47,8 +47,9 @@ def probes(host: Host) -> Iterator[Request]:
 
 
 def _drawn(threads: int) -> Iterator[Request]:
-    rng = np.random.default_rng(SEED)
-    sizes = np.exp(rng.uniform(np.log([1, 4, 4]), np.log(5000), (2 * DRAWN, 3))).round()
-    for index, size in enumerate(sizes[sizes.prod(axis=1) < MOST_MACS * threads][:DRAWN]):
+    """More threads give more plans to choose from, and so call for more probes."""
+    rng, count = np.random.default_rng(SEED), DRAWN * threads.bit_length()
+    sizes = np.exp(rng.uniform(np.log([1, 4, 4]), np.log(5000), (2 * count, 3))).round()
+    for index, size in enumerate(sizes[sizes.prod(axis=1) < MOST_MACS * threads][:count]):
         m, n, k = map(int, size)
         yield product(m, n, k, transpose_b=index % 3 == 0)

@@ -9,6 +9,8 @@ from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, Stack
 from engines.planner.tiling import round_up
 
+SMALL_ELEMENTS = 1 << 14  # Their copy need be neither aligned nor recycled.
+
 
 def staged_stack(a: Stack, dtype: str, depth: int = 1) -> Stack | None:
     """A as rows of `dtype`, padded with zeros to a multiple of `depth`; None if it already is."""
@@ -18,6 +20,8 @@ def staged_stack(a: Stack, dtype: str, depth: int = 1) -> Stack | None:
 
 
 def stage(stack: Stack, plain: Stack, a: Array) -> Array:
+    if plain.shape == stack.shape and not stack.transposed and a.size < SMALL_ELEMENTS:
+        return a.astype(DTYPES[plain.dtype].numpy)
     source = a.reshape(stack.shape)
     source = source.mT if stack.transposed else source
     target = memory.empty(plain.shape, DTYPES[plain.dtype].numpy)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, size_of
@@ -10,6 +11,19 @@ from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA, TILE_ROWS
 
 NEAR_BYTES = 1024  # How far ahead a panel is brought from L2 into L1.
+UNROLLED_STEPS = 4
+
+Totals = list[list[Variable]]
+
+
+class _Reader(NamedTuple):
+    """Where a tile is in its panel, and what it prefetches."""
+
+    b: Variable
+    wanted: Variable
+    step: Value
+    gap: Value  # From one run of B to the next.
+    a_ahead: Value
 
 
 @dataclass(frozen=True)
@@ -21,7 +35,8 @@ class Tile(Routine):
     vectors. There is a variant for every count of rows and of vectors, so edges waste no work, and
     nothing outside the tile is read from or written to `sums`.
 
-    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, and at each step
+    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, unless that is 0,
+    and at each step
     for a line of each of `b_streams` runs of B. They follow each other from `b_ahead` on, and
     advance by `b_ahead_step` bytes. Memory delivers several runs faster than one.
     """
@@ -35,40 +50,72 @@ class Tile(Routine):
         a_ahead: Value, b_ahead: Value, b_ahead_step: Value,
     ) -> None:  # fmt: skip
         words = self.arithmetic.words_per_vector
-        line_steps = CACHE_LINE // self.arithmetic.word_bytes
         shapes = product(range(1, TILE_ROWS + 1), range(1, ISA.tile_vectors + 1))
-        row_bytes, gap = self.arithmetic.row_bytes, b_ahead_step * sections * steps
-        near_step = CACHE_LINE * (1 if self.b_streams > 1 else 2)
         selector = rows * 8 + (columns + (words - 1)) // words
+        gap = b_ahead_step * sections * steps
         for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
             zero = code.constant(self.arithmetic.vector, 0)
             totals = [[Variable(zero) for _ in range(width)] for _ in range(height)]
             for i, line in product(range(height), range(0, width * ISA.vector_bytes, CACHE_LINE)):
                 code.prefetch(sums + sums_stride * i, line)
-
-            b, wanted = Variable(panel), Variable(b_ahead)
+            reader = _Reader(Variable(panel), Variable(b_ahead), b_ahead_step, gap, a_ahead)
             with code.loop(0, sections) as section:
                 entry = table + section * (TILE_ROWS * 8)
                 starts = [code.load(I64, entry, 8 * i) for i in range(height)]
-                offset = Variable(code.constant(I64, 0))
-                with code.loop(0, steps, line_steps) as first:
-                    for start in starts:
-                        code.prefetch(start, offset.value + a_ahead, level=2)
-                    with code.loop(0, code.least(steps - first, line_steps)):
-                        for stream in range(self.b_streams):
-                            code.prefetch(wanted.value, gap * stream, level=2)
-                        for line in range(0, width * row_bytes // ISA.tile_vectors, near_step):
-                            code.prefetch(b.value, NEAR_BYTES + line)
-                        self._step(code, totals, starts, offset.value, b.value)
-                        offset.value += a_step
-                        b.value += row_bytes
-                        wanted.value += b_ahead_step
-
+                self._add_section(totals, starts, steps, a_step, reader)
             last = (columns - (width - 1) * words) * (zero.lanes // words)
             self._store(code, totals, sums, sums_stride, accumulate, last)
 
+    def _add_section(
+        self, totals: Totals, starts: list[Value], steps: Value, a_step: Value, reader: _Reader
+    ) -> None:
+        code, word = steps.code, self.arithmetic.word_bytes
+        line_steps, done = CACHE_LINE // word, code.constant(I64, 0)
+
+        def fetch_a(offset: Value) -> None:
+            with code.when(reader.a_ahead.differs(0)):
+                for start in starts:
+                    code.prefetch(start, offset + reader.a_ahead, level=2)
+
+        # Where a core is shared, a step's few other instructions cost a tenth of its time. But
+        # unrolling every variant would take too long to compile.
+        if (len(totals), len(totals[0]), self.b_streams) == (TILE_ROWS, ISA.tile_vectors, 1):
+            done = code.where(a_step.equals(word), steps // line_steps * line_steps, 0)
+            with code.loop(0, done * word, CACHE_LINE) as line:
+                fetch_a(line)
+                with code.loop(line, line + CACHE_LINE, UNROLLED_STEPS * word) as offset:
+                    self._steps(
+                        totals, starts, [offset + j * word for j in range(UNROLLED_STEPS)], reader
+                    )
+        place = Variable(done * word)
+        with code.loop(done, steps, line_steps) as first:
+            fetch_a(place.value)
+            with code.loop(0, code.least(steps - first, line_steps)):
+                self._steps(totals, starts, [place.value], reader)
+                place.value += a_step
+
+    def _steps(
+        self, totals: Totals, starts: list[Value], offsets: list[Value], reader: _Reader
+    ) -> None:
+        code, row_bytes = reader.gap.code, self.arithmetic.row_bytes
+        near_step = CACHE_LINE * (1 if self.b_streams > 1 else 2)
+        read_bytes = len(totals[0]) * row_bytes // ISA.tile_vectors
+        for stream in range(self.b_streams):
+            code.prefetch(reader.wanted.value, reader.gap * stream, level=2)
+        if len(offsets) > 1:
+            with code.when(reader.step > CACHE_LINE // len(offsets)):
+                for j in range(1, len(offsets)):
+                    code.prefetch(reader.wanted.value, reader.step * j, level=2)
+        for j, offset in enumerate(offsets):
+            b = reader.b.value + j * row_bytes
+            for line in range(-j * row_bytes % near_step, read_bytes, near_step):
+                code.prefetch(b, NEAR_BYTES + line)
+            self._step(code, totals, starts, offset, b)
+        reader.b.value += len(offsets) * row_bytes
+        reader.wanted.value += reader.step * len(offsets)
+
     def _step(
-        self, code: Code, totals: list[list[Variable]], starts: list[Value], offset: Value, b: Value
+        self, code: Code, totals: Totals, starts: list[Value], offset: Value, b: Value
     ) -> None:
         vector = self.arithmetic.vector
         ys = [self.arithmetic.load_b(b, j) for j in range(len(totals[0]))]
@@ -81,7 +128,7 @@ class Tile(Routine):
                     total.value = self.arithmetic.multiply_add(total.value, x, y)
 
     def _store(
-        self, code: Code, totals: list[list[Variable]], sums: Value, stride: Value,
+        self, code: Code, totals: Totals, sums: Value, stride: Value,
         accumulate: Value, last_lanes: Value,
     ) -> None:  # fmt: skip
         vector, width = self.arithmetic.vector, len(totals[0])

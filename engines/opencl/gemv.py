@@ -25,6 +25,7 @@ CROWD = 8  # Groups for each compute unit, which keep enough loads in flight.
 class Format(NamedTuple):
     blocks: int  # That a work-item fetches at once.
     widening: float  # Operations for each weight.
+    slowdown: float  # Against float32, on an H100. Fewer bytes leave more of A in the cache.
 
     @property
     def step(self) -> int:
@@ -32,11 +33,11 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "float32": Format(2, 0.5),
-    "float16": Format(4, 1.5),
-    "bfloat16": Format(4, 1.5),
-    "int8": Format(4, 2.5),
-    "int4": Format(8, 2.5),
+    "float32": Format(2, 0.5, 1.0),
+    "float16": Format(4, 1.5, 0.65),
+    "bfloat16": Format(4, 1.5, 0.65),
+    "int8": Format(4, 2.5, 0.37),
+    "int4": Format(8, 2.5, 0.38),
 }
 
 
@@ -84,7 +85,7 @@ class Gemv(DeviceKernel[GemmProblem, Strip]):
             rates.paces.get(pace_name(problem.b.transposed), Pace()),
             FORMATS["float32"],
         )
-        effort = (strip.rows + form.widening) / (self.heights[-1] + plain.widening)
+        effort = form.slowdown * (strip.rows + form.widening) / (self.heights[-1] + plain.widening)
         waiting = (plain.step / form.step + effort) / 2
         pace = Pace(measured.alone * waiting, measured.crowded * effort)
 

@@ -49,10 +49,9 @@ def random_operands(request: Request) -> dict[str, Array]:
     return {name: random_array(spec) for name, spec in request.specs}
 
 
-def _timer_for(plan: Plan[Any, Any], made: Arrays | None) -> Callable[[], Timing]:
-    """Runs the plan as a server would once it is warm."""
-    request = plan.problem.request
-    resolution, made = resolve(request), made or random_operands(request)
+def timer_for(plan: Plan[Any, Any], made: Arrays) -> Callable[[], Timing]:
+    """Runs the plan as a server would once it is warm, on the operands that were `made`."""
+    resolution = resolve(plan.problem.request)
     out = resolution.out
     assert out is not None
     arrays, segment = resolution.bind(made), Segment(made["b"])
@@ -80,7 +79,7 @@ def _timer_for(plan: Plan[Any, Any], made: Arrays | None) -> Callable[[], Timing
     return timer
 
 
-def time_plan(plan: Plan[Any, Any], repeat: int, made: Arrays | None = None) -> Timing:
-    """The run of median duration, after one to warm up. `made` has operands that plans share."""
-    timer = _timer_for(plan, made)
+def time_plan(plan: Plan[Any, Any], repeat: int) -> Timing:
+    """The run of median duration, after one to warm up."""
+    timer = timer_for(plan, random_operands(plan.problem.request))
     return sorted((timer() for _ in range(repeat)), key=attrgetter("seconds"))[(repeat - 1) // 2]

@@ -109,8 +109,13 @@ def test_rates_are_measured_once_and_again_if_their_file_is_damaged(tmp_path):
     assert calibrated(path / "under a file", Rates, lambda: Rates(4)) == Rates(4)
 
 
-def test_a_pooled_block_is_reused_only_when_its_last_view_is_gone():
-    pool = memory.Pool(memory.map_pages, idle_limit=1 << 20)
+def like_pinned_memory(size):
+    return np.empty(size, np.uint8).data
+
+
+@pytest.mark.parametrize("source", [memory.map_pages, like_pinned_memory])
+def test_a_pooled_block_is_reused_only_when_its_last_view_is_gone(source):
+    pool = memory.Pool(source, idle_limit=1 << 20)
     first = pool.take(100_000)
     address, view = first.ctypes.data, memoryview(first[8:].view(np.float32).reshape(-1, 2))
     del first

@@ -66,11 +66,11 @@ INLINE Block fetch_block(const Reader *r, const uint k, const int ahead, const i
     block.quads[i] = i - i % (8 / BITS) < left ? first[row * (PANEL / 4)] : 0;
 #elif B_TRANSPOSED
     global const weight *from = r->b + min(r->column + i, r->last_column) * r->b_pitch + k + ahead;
-    block.quads[i] = FETCH_QUAD(weight4, from, left, r->b_aligned);
+    block.quads[i] = FETCH_WEIGHTS(from, left, r->b_aligned);
 #else
     global const weight *from = r->b + k * r->b_pitch + r->column + (ahead + i) * r->b_pitch;
     const int count = i >= left ? 0 : r->b_aligned ? 4 : r->b_pitch - r->column;
-    block.quads[i] = FETCH_QUAD(weight4, from, count, r->b_aligned);
+    block.quads[i] = FETCH_WEIGHTS(from, count, r->b_aligned);
 #endif
   }
   return block;

@@ -21,7 +21,7 @@ INLINE Weights fetch_weights(global const weight *b, const Panel panel, const in
 #else
   global const weight *from = b + (panel.along_k ? line * panel.pitch + k : k * panel.pitch + column);
   const int count = panel.pitch - (panel.along_k ? k : column);
-  quad.values = FETCH_QUAD(weight4, from, count, panel.aligned);
+  quad.values = FETCH_WEIGHTS(from, count, panel.aligned);
 #endif
   return quad;
 }

@@ -19,11 +19,17 @@ INLINE float4 widen_halves(const ushort4 x, const long dtype) {
 #if WEIGHTS == FLOAT32
 typedef float weight;
 typedef float4 weight4;
+#define FETCH_WEIGHTS(from, count, aligned) FETCH_QUAD(float4, from, count, aligned)
 INLINE float4 widen_weights(const weight4 x, const uint k) { return x; }
 #elif !QUANTIZED
 typedef ushort weight;
-typedef ushort4 weight4;
-INLINE float4 widen_weights(const weight4 x, const uint k) { return widen_halves(x, WEIGHTS); }
+typedef uint2 weight4;  // A ushort4 would be taken apart as it is loaded, which waits for it.
+#define FETCH_WEIGHTS(from, count, aligned)                     \
+  ((aligned) && (count) >= 4 ? *(global const weight4 *)(from) \
+                             : as_uint2(FETCH_QUAD(ushort4, from, count, false)))
+INLINE float4 widen_weights(const weight4 x, const uint k) {
+  return widen_halves(as_ushort4(x), WEIGHTS);
+}
 #else
 
 typedef uchar weight;
