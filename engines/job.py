@@ -33,7 +33,7 @@ def compile_plan(plan: Plan[Any, Any]) -> None:
 class Job:
     """A plan at work on its operands. Whoever calls `step` decides what runs between windows."""
 
-    _computed: int = 0  # Outputs.
+    _computed = 0.0  # Outputs.
 
     def __init__(
         self, plan: Plan[Any, Any], pieces: Iterable[Piece], out: TensorSpec,
@@ -91,7 +91,7 @@ class Job:
         """Compute the next window."""
         if self._next is None:
             return
-        (plan, operands, _), window, out = self._next
+        (plan, operands, _), window, out, index = self._next
         if fault := plan.kernel.engine.fault:
             raise DeviceError(fault)
         compile_plan(plan)
@@ -103,9 +103,9 @@ class Job:
             if plan.prepares and not any(axis.start for axis in window):
                 plan.kernel.prepare(plan, operands["b"])
                 preparing = time.perf_counter() - started
-            pack, transfer, kernel = plan.kernel.run(plan, operands, window, out)
+            pack, transfer, kernel = plan.kernel.run_slice(plan, operands, window, out, index)
         self._phases = before[0] + preparing + pack, before[1] + transfer, before[2] + kernel
-        self._computed += math.prod(map(len, window))
+        self._computed += math.prod(map(len, window)) / plan.slices
         self._next = next(self._windows, None)
         self.done = self._next is None
         self.seconds += time.perf_counter() - started
@@ -116,7 +116,7 @@ class Job:
         return self.result
 
 
-_Turn = tuple[Piece, Window, Operand]
+_Turn = tuple[Piece, Window, Operand, int]  # The last is the slice.
 
 
 def _written_windows(pieces: Iterable[Piece], out: Operand) -> Iterator[_Turn]:
@@ -125,7 +125,8 @@ def _written_windows(pieces: Iterable[Piece], out: Operand) -> Iterator[_Turn]:
         width = piece.plan.problem.n
         target = out if width == n else Operand(memory.empty((batch, m, width), out.host.dtype))
         for window in piece.plan.windows():
-            yield piece, window, target
+            for index in range(piece.plan.slices):
+                yield piece, window, target, index
         if target is not out:
             out.host[..., piece.first_column : piece.first_column + width] = target.host
 
@@ -136,5 +137,5 @@ def _ranked_windows(
     for piece in pieces:
         ranking.first_index = piece.first_column
         for window in piece.plan.windows():
-            yield piece, window, ranking
+            yield piece, window, ranking, 0
     ranking.write(**results)

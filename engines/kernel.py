@@ -115,6 +115,7 @@ class Plan(Generic[ProblemT, DetailT]):
     window_shape: tuple[int, int, int]
     detail: DetailT  # The kernel's own choices.
     prepares: bool = False  # `Kernel.prepare` runs first, and its form of B is kept.
+    slices: int = 1  # With more, a window takes that many turns of `Kernel.run_slice`.
     program: Any = field(default=None, repr=False)  # What `Kernel.compile` returned, once it has.
     shortcut: Any = field(default=None, init=False, repr=False)  # False if there can be none.
 
@@ -130,7 +131,9 @@ class Plan(Generic[ProblemT, DetailT]):
     def is_one_launch(self) -> bool:
         """Whether `Kernel.launch_for` can run all of it."""
         problem = self.problem
-        is_whole = all(map(ge, self.window_shape, (problem.batch, problem.m, problem.n)))
+        is_whole = self.slices == 1 and all(
+            map(ge, self.window_shape, (problem.batch, problem.m, problem.n))
+        )
         return is_whole and self.kernel.launches and not getattr(problem, "top_k", 0)
 
     def windows(self) -> Iterator[Window]:
@@ -181,6 +184,13 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
 
         With `top_k`, `out` is a `Ranking`, which is offered the window's best instead.
         """
+
+    def run_slice(
+        self, plan: Plan[ProblemT, DetailT], operands: Operands, window: Window, out: Operand,
+        index: int,
+    ) -> Seconds:  # fmt: skip
+        """Add the terms of that slice of K to the window's sums, which wait in `out`."""
+        return self.run(plan, operands, window, out)
 
     def launch_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Launch:
         """Like `run` on the whole of a compiled plan, for bare arrays: those named, then `out`.

@@ -7,6 +7,7 @@ narrower dtype than A, and is then widened as it is loaded.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from llvmlite import ir
 
@@ -26,45 +27,45 @@ class Arithmetic:
     b: str
     accumulator: str
 
-    @property
+    @cached_property
     def word_bytes(self) -> int:
         return DTYPES[self.accumulator].size
 
-    @property
+    @cached_property
     def depth(self) -> int:
         return self.word_bytes // DTYPES[self.a].size
 
-    @property
+    @cached_property
     def words_per_vector(self) -> int:
         return ISA.vector_bytes // self.word_bytes
 
-    @property
+    @cached_property
     def panel_columns(self) -> int:
         return ISA.tile_vectors * self.words_per_vector
 
-    @property
+    @cached_property
     def is_amx(self) -> bool:
         return self.name.startswith("amx")
 
-    @property
+    @cached_property
     def strip_rows(self) -> int:
         return 2 * AMX_SIDE if self.is_amx else TILE_ROWS
 
-    @property
+    @cached_property
     def step_unit(self) -> int:
         """Blocks of K are padded to a multiple of this many steps."""
         return AMX_SIDE if self.is_amx else 1
 
-    @property
+    @cached_property
     def b_word_bytes(self) -> int:
         return self.depth * DTYPES[self.b].size
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         """Of one step of a panel."""
         return self.panel_columns * self.b_word_bytes
 
-    @property
+    @cached_property
     def widens_b(self) -> bool:
         return self.b_word_bytes < self.word_bytes
 
@@ -96,7 +97,7 @@ class Arithmetic:
             return total + (even + odd)
         return code.lanewise("fmuladd", a, b, total)
 
-    @property
+    @cached_property
     def vector(self) -> Vector:
         lanes = self.words_per_vector * (2 if self.accumulator == "complex64" else 1)
         return Vector(STORAGE[self.accumulator], lanes)
@@ -119,6 +120,7 @@ HAS_VNNI = "avx512vnni" in ISA if ISA.name == "avx512" else ISA.name == "avx2" a
 HAS_BFLOAT16 = ISA.name == "avx512" and "avx512bf16" in ISA
 
 
+@cache
 def arithmetic_for(dtype: str) -> Arithmetic:
     """The fastest exact way to multiply an A of this dtype."""
     accumulator = DTYPES[dtype].accumulator

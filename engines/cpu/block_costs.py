@@ -16,7 +16,6 @@ from engines.planner.tiling import ceil_div, round_up
 SUMS_IN_FLIGHT = 6  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
 BYTES_HIDDEN_BY_A_MAC = 2.5  # What memory delivers to a core in the time of one multiply-add.
 AMX_SPEED = 6  # Over vector tiles, step for step.
-RING_CALLS = 40  # A chunk's four atomic operations on contended lines, in calls.
 
 
 class BlockCosts:
@@ -42,11 +41,8 @@ class BlockCosts:
         self.footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
 
     def counts(self, sharing: Sharing) -> dict[str, float]:
-        (task, ring, is_prepared, _), (batches, rows, columns), threads = (
-            sharing,
-            self.window,
-            self.threads,
-        )
+        task, is_prepared, _ = sharing
+        (batches, rows, columns), threads = self.window, self.threads
         blocks, vectors = self.blocks, self.vectors
         problem, arithmetic, depth = blocks.problem, blocks.arithmetic, blocks.depth
         row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
@@ -63,10 +59,10 @@ class BlockCosts:
         }
 
         # A thread packs a block again for each of its tasks, unless its slot still holds it.
-        packings: float = row_tasks if depth.blocks > 1 else min(row_tasks, threads)
+        packings: float = row_tasks if blocks.slice_blocks > 1 else min(row_tasks, threads)
         if is_prepared:
             packings = self.packing_share
-        b_steps = (1 if ring else packings) * depth.total_steps
+        b_steps = packings * depth.total_steps
         a_steps = blocks.packs_a * passes * depth.total_steps
         if arithmetic.is_amx:
             a_steps, counts["pack.copy"] = 0, rows * column_blocks * depth.total_steps / AMX_SIDE
@@ -75,19 +71,18 @@ class BlockCosts:
         counts["pack.along"] = a_along * a_vectors + b_along * b_steps * vectors
         b_vectors = b_steps * panels * ISA.tile_vectors
         counts["pack.across"] = (not a_along) * a_steps + (not b_along) * b_vectors
-        if ring:  # Every thread reads what others have just written, and chunks change hands.
-            counts["line.shared"] = threads * b_steps * vectors * ISA.vector_bytes / CACHE_LINE
-            counts["call"] += RING_CALLS * row_tasks * column_tasks * depth.blocks
 
         k = problem.sections * problem.k
         a_bytes = rows * k * DTYPES[problem.a.dtype].size
-        a_bytes *= 1 if is_prepared and 4 * a_bytes <= blocks.caches.l2 else column_blocks
-        b_bytes = problem.b.nbytes / problem.b.count * columns / problem.n
-        b_bytes *= threads if ring else packings
-        sums_stay = (
-            not ring and 3 * task[1] * sharing.columns * arithmetic.word_bytes <= blocks.caches.l2
+        a_bytes *= (
+            1 if is_prepared and 4 * a_bytes <= blocks.caches.l2 * blocks.slices else column_blocks
         )
-        sums_bytes = rows * vectors * (1 if sums_stay else depth.blocks) * ISA.vector_bytes
+        b_bytes = problem.b.nbytes / problem.b.count * columns / problem.n
+        b_bytes *= packings
+        sums_stay = 3 * task[1] * sharing.columns * arithmetic.word_bytes <= blocks.caches.l2
+        sums_bytes = (
+            rows * vectors * (blocks.slices if sums_stay else depth.blocks) * ISA.vector_bytes
+        )
         counts |= line_counts(blocks.caches, self.footprint, b_bytes, ".packed")
         counts |= line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
         if is_prepared:
@@ -99,12 +94,12 @@ class BlockCosts:
                 counts |= line_counts(blocks.caches, self.footprint, exposed, ".prepared")
             else:  # Other cores have just written them, and all waited for the last to finish.
                 counts |= {
-                    "line.window": (exposed + fetched / row_tasks) / CACHE_LINE,
-                    "barrier": threads,
+                    "line.shared": (exposed + fetched / row_tasks) / CACHE_LINE,
+                    "barrier": threads * blocks.slices,
                 }
 
         tasks = ceil_div(batches, task[0]) * row_tasks * column_tasks
-        share = batches * busiest_share(tasks * (depth.blocks if ring else 1), threads)
+        share = batches * busiest_share(tasks, threads)
         return {name: count * share for name, count in counts.items()}
 
 

@@ -5,9 +5,10 @@ that is transposed, must be widened, or has sections that are no whole number of
 strips too, for the matrix unit.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -23,7 +24,7 @@ from engines.cpu.arithmetic import (
     vector_arithmetics,
 )
 from engines.cpu.block_costs import BlockCosts
-from engines.cpu.blocking import Blocks, Layout
+from engines.cpu.blocking import Blocks, Layout, Sharing
 from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
 from engines.cpu.host import Box, CpuKernel, Program, Split
@@ -33,23 +34,41 @@ from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.tile import Tile
 from engines.cpu.weights import PackWeights
 from engines.cpu.work import Work
-from engines.kernel import Operand, Plan, Window
+from engines.kernel import WINDOW_SECONDS, Operand, Operands, Plan, Seconds, Window
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.ops.quantized import FORMATS
 from engines.ops.rules import Violation
+from engines.planner.tiling import window_shape
 
 B_STREAMS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Blocking(Split):
-    layout: Layout
-    ring: bool
-    arithmetic: Arithmetic
-    form: Hashable  # The key of a prepared B.
-    form_bytes: int
+    blocks: Blocks
+    sharing: Sharing
+    window: Box
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.blocks.layout(self.sharing, self.window)
+
+    @property
+    def scratch(self) -> tuple[int, int]:
+        return self.layout.shared_bytes, self.layout.worker_bytes
+
+    @cached_property
+    def waiting_bytes(self) -> int:
+        """Of a window's sums, if they can wait for the next slice nowhere else."""
+        blocks = self.blocks
+        is_apart = not (blocks.sums_in_out or blocks.sums_are_own)
+        return is_apart * math.prod(self.window) * blocks.arithmetic.word_bytes
+
+    @property
+    def job_bytes(self) -> int:
+        return super().job_bytes + self.waiting_bytes
 
 
 BlockedPlan = Plan[GemmProblem, Blocking]
@@ -68,7 +87,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         return None if self.packs_a else staged_stack(problem.a, arithmetic.a, arithmetic.depth)
 
     def tiles(self, split: Blocking) -> KernelInfo:
-        arithmetic = split.arithmetic
+        arithmetic = split.blocks.arithmetic
         return KernelInfo(
             name=self.name,
             lhs_info=LhsInfo(m0=self.strip_rows, k0=arithmetic.depth),
@@ -80,34 +99,52 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         return self.strip_rows, 4 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Blocking]:
+        for blocks, share in self._blocks(problem):
+            yield from self._splits(blocks, share, window, threads)
+
+    def sliced(
+        self, problem: GemmProblem, seconds: float, threads: int
+    ) -> Iterator[tuple[Box, Blocking]]:
+        """Over all of K a window is so small that packing B and reading A cost a fifth more."""
+        for whole, share in self._blocks(problem):
+            if whole.depth.blocks > 1 and not (problem.top_k or whole.prepared):
+                count = max(int(whole.depth.blocks * WINDOW_SECONDS / seconds), 1)
+                blocks = replace(whole, most_in_slice=count)
+                window = window_shape(problem, seconds / blocks.slices, *self.window_units(problem))
+                yield from ((window, each) for each in self._splits(blocks, share, window, threads))
+
+    def _blocks(self, problem: GemmProblem) -> Iterator[tuple[Blocks, float]]:
+        """For each arithmetic, with the part of packing B that the job is charged."""
         for arithmetic in self._arithmetics(problem):
-            blocks = Blocks(problem, self.engine.caches, arithmetic, self.packs_a)
-            form, size, share = _packed_form(problem, arithmetic), blocks.prepared_bytes, 1.0
-            if not problem.b.quantize:  # Kept widened, it would lose its point.
-                share = self.engine.preparing_share(problem, form, size)
-            blocks = replace(blocks, prepared=True) if share < 1 else blocks
-            costs, plain = (
-                BlockCosts(blocks, window, threads, share),
-                self._staged_a(problem, arithmetic),
-            )
-            staging = staging_counts(problem, window, plain)
-            for sharing in blocks.sharings(window, threads):
-                layout = blocks.layout(sharing, window)
-                yield Blocking(
-                    sharing.task, costs.counts(sharing) | staging, layout.worker_bytes,
-                    layout.shared_bytes, plain, blocks.prepared, layout=layout, ring=sharing.ring,
-                    arithmetic=arithmetic, form=form, form_bytes=size,
-                )  # fmt: skip
+            blocks, share = Blocks(problem, self.engine.caches, arithmetic, self.packs_a), 1.0
+            if problem.constant_b and not problem.b.quantize:  # Widened, it would lose its point.
+                share = self.engine.preparing_share(problem, blocks.form, blocks.prepared_bytes)
+            yield replace(blocks, prepared=True) if share < 1 else blocks, share
+
+    def _splits(
+        self, blocks: Blocks, share: float, window: Box, threads: int
+    ) -> Iterator[Blocking]:
+        costs, plain = (
+            BlockCosts(blocks, window, threads, share),
+            self._staged_a(blocks.problem, blocks.arithmetic),
+        )
+        staging = staging_counts(blocks.problem, window, plain)
+        for sharing in blocks.sharings(window, threads):
+            yield Blocking(
+                sharing.task, costs.counts(sharing) | staging, 0, plain, blocks.prepared,
+                blocks.slices, blocks=blocks, sharing=sharing, window=window,
+            )  # fmt: skip
 
     def compile(self, plan: BlockedPlan) -> Program:
         problem, blocking, compiler = plan.problem, plan.detail, self.engine.compiler
-        arithmetic, a = blocking.arithmetic, blocking.staged_a or problem.a
-        walk = walks.walk_ring if blocking.ring else walks.walk_alone
+        arithmetic, a = blocking.blocks.arithmetic, blocking.staged_a or problem.a
+        walk = walks.walk_alone
         if is_prepared := plan.prepares or blocking.layout.pack_columns > 0:
             walk = walks.walk_prepared
         if plan.prepares:
             compiler.loop(walks.prepare_all)  # Now, while the engine's lock is not held.
         work = self.new_work(plan, walk)
+        work.stop_k_block = blocking.blocks.depth.blocks
         work.b_prepared = is_prepared
         work.k, work.sections, work.depth = problem.k, problem.sections, arithmetic.depth
         work.a_size, work.b_size = DTYPES[a.dtype].size, DTYPES[problem.b.dtype].size
@@ -168,7 +205,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             yield from ones
 
     def prepare(self, plan: BlockedPlan, b: Operand) -> None:
-        problem, engine, size = plan.problem, self.engine, plan.detail.form_bytes
+        problem, engine, size = plan.problem, self.engine, plan.detail.blocks.prepared_bytes
 
         def pack() -> Array:
             work, packed = Work.from_buffer_copy(plan.program.work), memory.lasting(size)
@@ -179,10 +216,23 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             engine.launcher.launch(work, (b.host, packed))
             return packed
 
-        b.kept_form(engine.shelf, plan.detail.form, size, pack)
+        b.kept_form(engine.shelf, plan.detail.blocks.form, size, pack)
 
     def prepared_form(self, plan: BlockedPlan) -> Hashable:
-        return plan.detail.form
+        return plan.detail.blocks.form
+
+    def run_slice(
+        self, plan: BlockedPlan, operands: Operands, window: Window, out: Operand, index: int
+    ) -> Seconds:
+        work = plan.program.work
+        work.first_k_block = index * work.slice_blocks
+        work.stop_k_block = min(work.first_k_block + work.slice_blocks, work.k_blocks)
+        if size := plan.detail.waiting_bytes:
+            operands = {
+                **operands,
+                "sums": out.form("sums", lambda: Operand(memory.empty((size,)))),
+            }
+        return self.run(plan, operands, window, out)
 
 
 class Interleaved(_Blocked):
@@ -216,13 +266,6 @@ class Amx(_Blocked):
         work.switch_amx = routine(amx.Switch(self.registers))
         work.tile = routine(amx.MatrixTile(arithmetic, work.b_streams, self.registers))
         work.pack_a = routine(amx.PackChunks(a.dtype, arithmetic.a, work.depth, 1, AMX_SIDE))
-
-
-def _packed_form(problem: GemmProblem, arithmetic: Arithmetic) -> str:
-    """All that the layout depends on, given B's bytes. N is left out, so pieces share the key."""
-    has_sums = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.a_zero_point
-    facts = arithmetic.name, arithmetic.b, problem.b.transposed, problem.k, problem.sections
-    return f"cpu {facts} {has_sums}"  # A string remembers its hash.
 
 
 @cache

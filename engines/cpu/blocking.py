@@ -11,15 +11,14 @@ from engines.cpu.blocks import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.host import Box
 from engines.cpu.machine import Caches
-from engines.cpu.walks import MAX_RING_CHUNKS, RING_AT, RING_SLOTS
+from engines.cpu.walks import SHARED_AT
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GemmProblem
+from engines.ops.problem import GemmProblem, IntegerEpilogue
 from engines.planner.tiling import balance, ceil_div, round_up
 
 FEWEST_PANELS = 6  # That a block has room for, so that a strip is fetched for several tiles.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
-RING_ROWS = 256  # To a thread. With fewer, fetching a block from a distant core cannot be hidden.
-TASKS_PER_THREAD = 1, 2, 6  # With a prepared B. Each begins with a block that was not prefetched.
+TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Each begins with a block that was not prefetched.
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.
 
 
@@ -35,7 +34,6 @@ class Sharing(NamedTuple):
     """How threads divide a window."""
 
     task: Box
-    ring: bool = False
     block_columns: int = 0  # Where a task is several blocks of a prepared B.
     pack_columns: int = 0  # Of a task that packs, where threads prepare the window's B first.
 
@@ -53,8 +51,8 @@ class Layout(NamedTuple):
     k_block: int
     section_block: int
     k_blocks: int
+    slice_blocks: int
     panel_bytes: int
-    slot_bytes: int
     strip_bytes: int
     strips_per_pack: int
     sums_in_out: bool
@@ -72,8 +70,25 @@ class Blocks:
     arithmetic: Arithmetic
     packs_a: bool
     prepared: bool = False
+    most_in_slice: int | None = None  # Blocks of K that one turn takes, if not all.
 
-    @property
+    @cached_property
+    def slice_blocks(self) -> int:
+        return balance(self.depth.blocks, self.most_in_slice or self.depth.blocks)
+
+    @cached_property
+    def slices(self) -> int:
+        return ceil_div(self.depth.blocks, self.slice_blocks)
+
+    @cached_property
+    def form(self) -> str:
+        """All that a prepared B depends on, given its bytes. Without N, so that pieces share it."""
+        problem, arithmetic, epilogue = self.problem, self.arithmetic, self.problem.epilogue
+        has_sums = isinstance(epilogue, IntegerEpilogue) and epilogue.a_zero_point
+        facts = arithmetic.name, arithmetic.b, problem.b.transposed, problem.k, problem.sections
+        return f"cpu {facts} {has_sums}"  # A string remembers its hash.
+
+    @cached_property
     def strip_step_bytes(self) -> int:
         return max(STRIP_PITCH, self.arithmetic.strip_rows) * self.arithmetic.word_bytes
 
@@ -98,21 +113,26 @@ class Blocks:
         fits = DTYPES[self.problem.out_dtype].size == self.arithmetic.word_bytes
         return fits and not self.problem.top_k
 
-    @property
+    @cached_property
+    def sums_are_own(self) -> bool:
+        """Whether they lie in a worker's scratch, and not in `out` or beside it."""
+        return not self.sums_in_out and self.slices == 1
+
+    @cached_property
     def padded_steps(self) -> int:
         return round_up(self.depth.steps, self.arithmetic.step_unit)
 
-    @property
+    @cached_property
     def panel_bytes(self) -> int:
         return self.padded_steps * self.arithmetic.row_bytes + SUMS_ROW_BYTES
 
-    @property
+    @cached_property
     def prepared_bytes(self) -> int:
-        return self.problem.b.count * self._window_bytes(self.problem.n)
+        return self.problem.b.count * self._packed_bytes(self.problem.n)
 
-    def _window_bytes(self, columns: int) -> int:
+    def _packed_bytes(self, columns: int) -> int:
         return (
-            ceil_div(columns, self.arithmetic.panel_columns) * self.depth.blocks * self.panel_bytes
+            ceil_div(columns, self.arithmetic.panel_columns) * self.slice_blocks * self.panel_bytes
         )
 
     def sharings(self, window: Box, threads: int) -> Iterator[Sharing]:
@@ -122,7 +142,7 @@ class Blocks:
         if batches * panels * strips < threads:
             return
         widest = max(self.caches.block_bytes // (self.depth.steps * self.arithmetic.row_bytes), 1)
-        tallest = rows if self.sums_in_out or self.depth.blocks == 1 else MAX_PARTIAL_ROWS
+        tallest = MAX_PARTIAL_ROWS if self.sums_are_own and self.depth.blocks > 1 else rows
 
         def height(parts: int) -> int:
             return balance(rows, min(ceil_div(strips, parts) * unit, tallest), unit)
@@ -137,13 +157,11 @@ class Blocks:
         heights = {height(parts) for parts in (1, 2, 4, threads, 4 * threads, 16 * threads)}
         for task_panels in {balance(panels, widest >> halvings) for halvings in range(4)}:
             yield from (Sharing((1, each, task_panels * width)) for each in heights)
-        if batches == 1 and self._window_bytes(columns) <= threads * self.caches.block_bytes:
-            parts = ceil_div(4 * threads, self.depth.blocks)
+        together = self._packed_bytes(columns)
+        if batches == 1 and together <= threads * self.caches.block_bytes:
+            parts = ceil_div(4 * threads, self.slice_blocks)
             for each in self._prepared_sharings(window, threads, widest, height):
                 yield each._replace(pack_columns=ceil_div(panels, parts) * width)
-        if rows >= RING_ROWS * threads:
-            chunk = ceil_div(strips, min(8 * threads, MAX_RING_CHUNKS)) * unit
-            yield Sharing((1, chunk, balance(panels, widest) * width), ring=True)
 
     def _prepared_sharings(
         self, window: Box, threads: int, widest: int, height: Callable[[int], int]
@@ -152,7 +170,7 @@ class Blocks:
         panels = ceil_div(columns, width)
         # Where A stays in L2 a block is one panel, and B is read straight through. Otherwise two
         # blocks share the room of one, since the next is fetched while this one is in use.
-        a_bytes = rows * self.depth.total_steps * self.arithmetic.word_bytes
+        a_bytes = rows * self.depth.total_steps * self.arithmetic.word_bytes / self.slices
         is_near = a_bytes <= self.caches.block_bytes / 2 and not self.packs_a
         block, task_batches = 1 if is_near else ceil_div(widest, 2), ceil_div(batches, 16 * threads)
         sharings = set()
@@ -171,24 +189,20 @@ class Blocks:
 
     def layout(self, sharing: Sharing, window: Box) -> Layout:
         """A worker's scratch is [row sums][table][packed strips][slot][waiting sums]."""
-        rows, columns, ring, depth = sharing.task[1], sharing.columns, sharing.ring, self.depth
-        word, width = self.arithmetic.word_bytes, self.arithmetic.panel_columns
-        height = self.arithmetic.strip_rows
-        slot_bytes = 0 if sharing.block_columns else columns // width * self.panel_bytes
-        strips = (
-            TRANSPOSED_STRIPS if self.problem.a.transposed and not self.arithmetic.is_amx else 1
-        )
+        rows, columns, depth = sharing.task[1], sharing.columns, self.depth
+        arithmetic = self.arithmetic
+        width, height = arithmetic.panel_columns, arithmetic.strip_rows
+        strips = TRANSPOSED_STRIPS if self.problem.a.transposed and not arithmetic.is_amx else 1
         strip_bytes = round_up((self.padded_steps + 1) * self.strip_step_bytes, CACHE_LINE)
         strip_bytes *= self.packs_a
         strips_at = round_up(TABLE_AT + 8 * max(depth.sections * height, width), CACHE_LINE)
         slot_at = strips_at + strips * strip_bytes
-        sums_at = slot_at + (0 if ring else slot_bytes)
-        row_bytes = 0 if self.sums_in_out else columns * word
-        own_bytes = sums_at + (rows if depth.blocks > 1 else height) * row_bytes
-        ring_bytes = RING_SLOTS * slot_bytes + (depth.blocks > 1) * window[1] * row_bytes
-        shared_bytes = self._window_bytes(window[2]) if sharing.pack_columns else ring * ring_bytes
+        sums_at = slot_at + (0 if sharing.block_columns else columns // width * self.panel_bytes)
+        sums = (rows if depth.blocks > 1 else height) * columns * self.sums_are_own
+        shared_bytes = self._packed_bytes(window[2]) * (sharing.pack_columns > 0)
         return Layout(
             columns, sharing.pack_columns, depth.elements, depth.sections, depth.blocks,
-            self.panel_bytes, slot_bytes, strip_bytes, strips, self.sums_in_out, strips_at, slot_at,
-            sums_at, round_up(own_bytes, 2 * CACHE_LINE), RING_AT + shared_bytes,
+            self.slice_blocks, self.panel_bytes, strip_bytes, strips, self.sums_in_out, strips_at,
+            slot_at, sums_at, round_up(sums_at + sums * arithmetic.word_bytes, 2 * CACHE_LINE),
+            SHARED_AT + shared_bytes,
         )  # fmt: skip

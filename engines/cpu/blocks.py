@@ -133,7 +133,7 @@ def _pack_strip(
 @compiled
 def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) -> tuple[int, int]:
     """Where the next block of K lies in B, and its cache lines to a step; none if not worth it."""
-    if work.b_along or work.b_quantized or work.b_prepared or k_index == work.k_blocks - 1:
+    if work.b_along or work.b_quantized or work.b_prepared or k_index == work.stop_k_block - 1:
         return 0, 0
     section, _, first, _ = k_range(work, k_index + 1)
     start = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
@@ -142,15 +142,25 @@ def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) 
 
 
 @compiled
+def _sums_of_box(work: Any, own: int, batch: int, row: int, column: int) -> tuple[int, int]:
+    """Their address and stride. Between slices they must wait in memory of the job's own."""
+    if work.sums_in_out:
+        return out_address(work, batch, row, column), work.out_row_stride
+    if not work.sums:
+        return own + work.sums_at, work.block_columns * work.sum_size
+    line = (batch - work.first_batch) * work.rows + row - work.first_row
+    stride = work.columns * work.sum_size
+    return work.sums + line * stride + (column - work.first_column) * work.sum_size, stride
+
+
+@compiled
 def multiply_block(
     address: int, work: Any, own: int, block: int, next_block: int, panel_stride: int,
-    partial_sums: int, batch: int, k_index: int, first_row: int, row_count: int, column: int,
-    columns: int,
+    batch: int, k_index: int, first_row: int, row_count: int, column: int, columns: int,
 ) -> None:  # fmt: skip
     """Add the block's terms to a box of sums, and after the last block of K, finish the box.
 
-    Sums that cannot wait in `out` for the next block wait at `partial_sums`. `next_block` is
-    the prepared block to fetch meanwhile, or 0.
+    `next_block` is the prepared block to fetch meanwhile, or 0.
     """
     section, sections, first, k = k_range(work, k_index)
     table, a = own + TABLE_AT, work.a + batch_offset(work.a_runs, batch)
@@ -159,7 +169,7 @@ def multiply_block(
         runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
     if work.switch_amx:
         a_step = own + work.strips_at  # Its tile takes the packed strip here.
-    stride = work.out_row_stride if work.sums_in_out else work.block_columns * work.sum_size
+    first_sums, stride = _sums_of_box(work, own, batch, first_row, column)
     height = work.strip_rows
     strips, panels = ceil_div(row_count, height), ceil_div(columns, work.panel_columns)
     a_ahead = 0 if work.pack_a and not work.switch_amx else height * work.a_row_stride
@@ -172,11 +182,7 @@ def multiply_block(
         _point_at_rows(work, table, a, row, rows, section, sections, first)
         if work.pack_a:
             _pack_strip(work, own, strip, a, row, rows_left, sections, first, k)
-        sums = own + work.sums_at
-        if work.sums_in_out:
-            sums = out_address(work, batch, row, column)
-        elif work.k_blocks > 1:
-            sums = partial_sums + strip * height * stride
+        sums = first_sums + strip * height * stride * (work.sums_in_out or work.k_blocks > 1)
         if work.needs_row_sums:
             ones = work.b_ones
             call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0)

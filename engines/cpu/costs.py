@@ -4,6 +4,7 @@ A plan counts what its busiest thread does, in the units below. Calibration find
 each unit takes on this machine, and a term is the sum over its units.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -70,10 +71,9 @@ UNITS = {
     # The same for a prepared B, as far as the tiles' prefetches cannot hide them.
     "line.l3.prepared": Unit("transfer", 3.0),
     "line.memory.prepared": Unit("transfer", 10.0),
-    # Lines of a ring's slot, which come from another core.
-    "line.shared": Unit("transfer", 60.0),
-    "line.window": Unit("transfer", 12.0),  # The same for a window's B, packed by all.
-    "line.moved": Unit("transfer", 8.0),  # Of results, which another core wrote last.
+    # Lines that another core wrote last: of a B that all packed together, and of results.
+    "line.shared": Unit("transfer", 20.0),
+    "line.moved": Unit("transfer", 8.0),
     # A thread's tasks; all tasks, since threads claim them one at a time; and waiting for all.
     "task": Unit("launch", 300.0),
     "claim": Unit("launch", 100.0),
@@ -98,7 +98,7 @@ class Rates:
     cycles: dict[str, float]  # For each unit.
 
     def total(self, counts: Counts) -> float:
-        return sum(map(mul, counts.values(), map(self.cycles.__getitem__, counts)))
+        return math.fsum(map(mul, counts.values(), map(self.cycles.__getitem__, counts)))
 
     def terms(self, counts: Counts) -> Terms:
         totals: dict[str, float] = defaultdict(float, mac=0.0)

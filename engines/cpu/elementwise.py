@@ -132,7 +132,7 @@ class Elementwise(CpuKernel[MulProblem, Split]):
         }
         counts |= line_counts(self.engine.caches, footprint, moved)
         share = busiest_share(tasks, threads)
-        yield Split(task, {name: count * share for name, count in counts.items()}, 0)
+        yield Split(task, {name: count * share for name, count in counts.items()})
 
     def compile(self, plan: Plan[MulProblem, Split]) -> Program:
         problem, work = plan.problem, self.new_work(plan, _walk)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,9 +16,10 @@ from engines.cpu.jit import Compiler
 from engines.cpu.launch import Launcher
 from engines.cpu.staging import stage
 from engines.cpu.team import Team
-from engines.cpu.walks import RING_AT
+from engines.cpu.walks import SHARED_AT
 from engines.cpu.work import Work
 from engines.kernel import (
+    WINDOW_SECONDS,
     Engine,
     Kernel,
     Launch,
@@ -34,6 +35,9 @@ from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import Problem, Stack
 from engines.planner.tiling import ceil_div, window_shape
 from engines.ranking import Ranking
+
+TEAM_EFFICIENCY = 0.85
+ALL_THREADS_SECONDS = 0.0005  # Beside a job so long, waking a thread is nothing.
 
 
 class Host(Engine):
@@ -67,10 +71,24 @@ class Split:
 
     task: tuple[int, int, int]  # Batches, rows and columns.
     counts: Counts
-    worker_bytes: int
-    shared_bytes: int = RING_AT
+    sums_bytes: int = 0  # Of a thread's scratch.
     staged_a: Stack | None = None  # The copy that is read in place of A.
     prepares: bool = False
+    slices: int = 1
+
+    @property
+    def scratch(self) -> tuple[int, int]:
+        """The bytes that threads share, and those of each one."""
+        return SHARED_AT, self.sums_bytes
+
+    @property
+    def job_bytes(self) -> int:
+        """What a job holds from one window to the next."""
+        return self.staged_a.nbytes if self.staged_a else 0
+
+    def scratch_bytes(self, threads: int) -> int:
+        shared, own = self.scratch
+        return shared + threads * own
 
 
 @dataclass
@@ -102,41 +120,55 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         """The rows and columns that windows are multiples of, and their preferred tallness."""
         return 1, 256, 1.0
 
+    def sliced(
+        self, problem: ProblemT, seconds: float, threads: int
+    ) -> Iterator[tuple[Box, SplitT]]:
+        """For a job of that many seconds: larger windows, which take K a slice at a time."""
+        yield from ()
+
     def estimate(self, problem: ProblemT) -> Sequence[Plan[ProblemT, SplitT]]:
-        """One plan for each count of threads that can be kept busy."""
-        plans, rates, whole = [], self.engine.rates, (problem.batch, problem.m, problem.n)
-
-        def best(window: Box, threads: int) -> tuple[float, SplitT | None]:
-            priced = (
-                (rates.total(window_counts(problem, window, threads, split)), split)
-                for split in self.splits(problem, window, threads)
-            )
-            return min(priced, key=itemgetter(0), default=(0, None))
-
-        for threads in self.engine.thread_counts():
-            cycles, split = best(whole, threads)
-            window = window_shape(problem, cycles / rates.hertz, *self.window_units(problem))
-            if window != whole:
-                _, split = best(window, threads)
-            if split is None:
+        """A plan for one thread, and for each count of threads that may be the quickest."""
+        rates, whole = self.engine.rates, (problem.batch, problem.m, problem.n)
+        cycles = min(rates.total(split.counts) for split in self.splits(problem, whole, 1))
+        plans = [self._plan(problem, cycles / rates.hertz, 1)]
+        for threads in reversed(self.engine.thread_counts()[1:]):
+            seconds = cycles / rates.hertz / threads / TEAM_EFFICIENCY
+            plans.append(plan := self._plan(problem, seconds, threads))
+            if plan and seconds > ALL_THREADS_SECONDS:
                 break
-            terms = rates.terms(job_counts(problem, window, threads, split, self.engine.team.size))
-            scratch = split.shared_bytes + threads * split.worker_bytes
-            scratch += split.staged_a.nbytes if split.staged_a else 0
-            tiles = self.tiles(split)
-            plans.append(
-                Plan(self, problem, tiles, threads, scratch, terms, window, split, split.prepares)
-            )
-        return plans
+        return sorted(filter(None, plans), key=attrgetter("threads"))
+
+    def _plan(
+        self, problem: ProblemT, seconds: float, threads: int
+    ) -> Plan[ProblemT, SplitT] | None:
+        """`seconds` is a first guess, which sizes the windows."""
+        rates, box = self.engine.rates, window_shape(problem, seconds, *self.window_units(problem))
+        ways = [(box, split) for split in self.splits(problem, box, threads)]
+        if seconds > WINDOW_SECONDS:
+            ways += self.sliced(problem, seconds, threads)
+        if not ways:
+            return None
+
+        def cycles_per_output(way: tuple[Box, SplitT]) -> float:
+            window, split = way
+            return rates.total(window_counts(problem, window, split, threads)) / math.prod(window)
+
+        window, split = min(ways, key=cycles_per_output)
+        terms = rates.terms(job_counts(problem, window, threads, split, self.engine.team.size))
+        scratch = split.scratch_bytes(threads) + split.job_bytes
+        return Plan(
+            self, problem, self.tiles(split), threads, scratch, terms, window, split,
+            split.prepares, split.slices,
+        )  # fmt: skip
 
     def new_work(self, plan: Plan[ProblemT, SplitT], body: Callable[[int, int], int]) -> Work:
         problem, split = plan.problem, plan.detail
         work = Work(m=problem.m, n=problem.n, out_size=DTYPES[problem.out_dtype].size)
         work.out_row_stride = work.n * work.out_size
         work.task_batches, work.task_rows, work.task_columns = split.task
-        work.shared_bytes, work.worker_bytes = split.shared_bytes, split.worker_bytes
+        work.shared_bytes, work.worker_bytes = split.scratch
         work.body, work.threads = self.engine.compiler.loop(body).address, plan.threads
-        work.scratch_bytes = split.shared_bytes + plan.threads * split.worker_bytes
+        work.scratch_bytes = split.scratch_bytes(plan.threads)
         work.describe("a", split.staged_a or problem.a)
         work.describe("b", problem.b)
         return work
@@ -169,9 +201,9 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         return lambda arrays: launch((*arrays[:a], copy(arrays[a]), *arrays[a + 1 :]))
 
 
-def window_counts(problem: Problem, window: Box, threads: int, split: Split) -> dict[str, float]:
+def window_counts(problem: Problem, window: Box, split: Split, threads: int) -> dict[str, float]:
     """The split's own counts, and those of handing out its tasks."""
-    tasks = math.prod(map(ceil_div, window, split.task))
+    tasks = math.prod(map(ceil_div, window, split.task)) * split.slices
     counts = {**split.counts, "task": tasks / threads}
     if threads > 1:
         results = problem.out_bytes * math.prod(window) / (problem.batch * problem.m * problem.n)
@@ -183,10 +215,10 @@ def job_counts(
     problem: Problem, window: Box, threads: int, split: Split, team_size: int
 ) -> dict[str, float]:
     """A whole job's counts, from those of one full window."""
-    share, windows = 1.0, 1
+    share, windows = 1.0, split.slices
     for size, step in zip((problem.batch, problem.m, problem.n), window, strict=True):
         share, windows = share * max(size / step, 1), windows * ceil_div(size, step)
-    counts = {x: n * share for x, n in window_counts(problem, window, threads, split).items()}
+    counts = {x: n * share for x, n in window_counts(problem, window, split, threads).items()}
     if threads > 1:
         typical, crowding = TYPICAL_RATES.terms(counts), (threads - 1) / (team_size - 1)
         counts["crowd.mac"] = crowding * (typical.mac + typical.prepare + typical.merge)
@@ -204,4 +236,4 @@ def busiest_share(tasks: float, threads: int) -> float:
     """
     if threads == 1:
         return 1.0
-    return min(1.0, (-(-tasks // threads) + 0.12 * math.log2(threads)) / tasks)
+    return min(1.0, (-(-tasks // threads) + 0.2 + 0.08 * math.log2(threads)) / tasks)

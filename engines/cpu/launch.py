@@ -7,7 +7,7 @@ from engines.cpu import native
 from engines.cpu.jit import Compiler
 from engines.cpu.native import read, write
 from engines.cpu.team import Team, run_body
-from engines.cpu.walks import RING_AT
+from engines.cpu.walks import SHARED_AT
 from engines.cpu.work import Work, work_at
 from engines.kernel import Seconds
 from engines.ops.dtypes import Array
@@ -23,7 +23,7 @@ def _launch(team: int, address: int, arrays: int, scratch: int) -> int:
         array = read(arrays + ITEMS_AT + 8 * place)
         write(address + work.array_fields[place], read(array + DATA_AT))
     work.scratch, work.packing_ticks = read(scratch + DATA_AT), 0
-    native.clear(work.scratch, RING_AT)
+    native.clear(work.scratch, SHARED_AT)
     return run_body(team, work.body, address, work.threads)
 
 

@@ -29,7 +29,7 @@ def product(
 def probes(host: Host) -> Iterator[Request]:
     yield from _drawn(host.team.size)
     far = math.isqrt(min(host.caches.l3 * 2, 256 << 20) // 4)  # A square that outgrows L3.
-    long = round(900 * host.team.size ** (1 / 3))  # A cube of several windows.
+    long = round(1400 * host.team.size ** (1 / 3))  # A cube of several slices.
     for shape in [(6, 16, 8), (3000, 130, 12), (1, far, far), (10, far, far), (far, 70, far // 2)]:
         yield product(*shape)
     yield from (product(long, long, long), product(1, far, far, transpose_b=True))

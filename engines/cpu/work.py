@@ -15,7 +15,8 @@ OPERANDS = ("a", "b", "c", "bias", "a_zero_point", "b_zero_point", "multiplier",
 _INTEGERS = (
     # The window, and addresses that change with every run.
     "first_batch", "batches", "first_row", "rows", "first_column", "columns",
-    *OPERANDS, "out", "scratch",
+    "first_k_block", "stop_k_block",
+    *OPERANDS, "sums", "out", "scratch",
     # The launch.
     "body", "threads", "scratch_bytes", "array_count",
     # The problem. Strides are in bytes, and 0 along a broadcast axis.
@@ -29,12 +30,12 @@ _INTEGERS = (
     "filter_width", "stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left",
     # Tasks and blocks.
     "task_batches", "task_rows", "task_columns",
-    "block_columns", "k_block", "section_block", "k_blocks",
+    "block_columns", "k_block", "section_block", "k_blocks", "slice_blocks",
     "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
     "strip_rows", "step_unit", "b_word_bytes", "b_streams", "pack_columns",
     "a_along", "b_along", "sums_in_out",
     # Offsets in a worker's scratch, which starts at shared_bytes + worker · worker_bytes.
-    "shared_bytes", "worker_bytes", "slot_bytes", "strips_at", "slot_at", "sums_at",
+    "shared_bytes", "worker_bytes", "strips_at", "slot_at", "sums_at",
     # Routines; 0 where there is nothing to do.
     "tile", "pack_a", "pack_b", "subtract_zero_points", "finish", "switch_amx",
     # Zero points: which sums they need, and ones in the dtypes of A and B to take them with.
@@ -54,7 +55,7 @@ class Work(ctypes.Structure):
         *((name, ctypes.c_double) for name in _REALS),
         # For each batch run: inner, length, and stride in bytes.
         *((f"{name}_runs", ctypes.c_int64 * (3 * MAX_BATCH_RUNS)) for name in "abc"),
-        ("array_fields", ctypes.c_int64 * (len(OPERANDS) + 1)),  # Where each address goes.
+        ("array_fields", ctypes.c_int64 * (len(OPERANDS) + 2)),  # Where each address goes.
     )
 
     def expect_arrays(self, names: Sequence[str]) -> None:

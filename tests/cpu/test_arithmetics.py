@@ -35,11 +35,11 @@ def every_way(cpu):
             for split in plan.kernel.splits(plan.problem, whole, 1):
                 variant = replace(
                     plan, threads=1, window_shape=whole, detail=split, prepares=split.prepares,
-                    program=None,
+                    slices=1, program=None,
                 )  # fmt: skip
                 job = runtime.start(replace(verdict, plans=(variant,)), arrays | {"b": b})
                 job.result[...] = 99
-                yield split.arithmetic.b, job.finish()
+                yield split.blocks.arithmetic.b, job.finish()
 
     return results
 

@@ -8,7 +8,6 @@ import numpy as np
 import psutil
 import pytest
 
-from engines.cpu import blocking
 from engines.cpu.engine import CpuEngine
 from engines.cpu.team import Team
 from engines.ops.configs import Gemm, GemmLowp
@@ -25,7 +24,6 @@ def crowded(cpu, monkeypatch):
     assert isinstance(engine, CpuEngine)
     team = Team(engine.compiler, THREADS)
     monkeypatch.setattr(engine.launcher, "team", team)
-    monkeypatch.setattr(blocking, "RING_ROWS", 12)
     yield cpu
     team.close()
 
@@ -35,9 +33,11 @@ def every_split(runtime, config, arrays):
     plan = verdict.plans[0]
     whole = plan.problem.batch, plan.problem.m, plan.problem.n
     splits = list(plan.kernel.splits(plan.problem, whole, THREADS))
-    assert {split.ring for split in splits} == {False, True}
+    assert len(splits) > 1
     for split in splits:
-        variant = replace(plan, threads=THREADS, window_shape=whole, detail=split, program=None)
+        variant = replace(
+            plan, threads=THREADS, window_shape=whole, detail=split, slices=1, program=None
+        )
         job = runtime.start(replace(verdict, plans=(variant,)), arrays)
         job.result[...] = 99
         yield job.finish()
@@ -52,15 +52,42 @@ def test_float_splits(crowded, kernel, dtype, batch):
         oracle.assert_close(result, *expected, "float32")
 
 
-def test_threads_pack_the_columns_of_a_later_window(crowded):
-    arrays = tensors(a=(2, 151, 700), b=(2, 700, 601))
-    verdict, window = crowded.judge(Request.of(Gemm(kernel="hybrid"), arrays)), (1, 78, 256)
+def every_sliced_way(runtime, config, arrays, seconds):
+    verdict = runtime.judge(Request.of(config, arrays))
     plan = verdict.plans[0]
-    splits = plan.kernel.splits(plan.problem, window, THREADS)
-    split = next(each for each in splits if each.layout.pack_columns)
-    plan = replace(plan, threads=THREADS, window_shape=window, detail=split, program=None)
-    result = crowded.start(replace(verdict, plans=(plan,)), arrays).finish()
-    oracle.assert_close(result, *oracle.gemm({}, **arrays), "float32")
+    ways = list(plan.kernel.sliced(plan.problem, seconds, THREADS))
+    together = {bool(split.sharing.pack_columns) for _, split in ways}
+    assert together == {False, True}
+    for window, split in ways:
+        assert split.slices > 1
+        variant = replace(
+            plan, threads=THREADS, window_shape=window, detail=split, slices=split.slices,
+            program=None,
+        )  # fmt: skip
+        job = runtime.start(replace(verdict, plans=(variant,)), arrays)
+        job.result[...] = 99
+        job.step()
+        assert 0 < job.progress < 1
+        yield job.finish()
+
+
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("seconds", [0.025, 1], ids=["several blocks", "several windows"])
+def test_slices_of_k_finish_once(crowded, kernel, dtype, seconds):
+    arrays = tensors(dtype, a=(2, 151, 3100), b=(2, 3100, 301), c=(151, 301), bias=(301,))
+    arrays = arrays if seconds == 1 else arrays | {"a": arrays["a"][0], "b": arrays["b"][0]}
+    document = {"alpha": 0.5, "gemm_info": {"activation": "relu"}}
+    expected = oracle.gemm(document, **arrays)
+    for result in every_sliced_way(crowded, Gemm(**document, kernel=kernel), arrays, seconds):
+        oracle.assert_close(result, *expected, "float32")
+
+
+def test_slices_of_k_subtract_their_own_zero_points(crowded):
+    arrays, document = bytes_pair((151, 9000), (9000, 201)), {"a_zero_point": 9, "b_zero_point": 4}
+    expected = oracle.gemmlowp(document, **arrays)
+    for result in every_sliced_way(crowded, GemmLowp(**document, kernel="hybrid"), arrays, 0.1):
+        np.testing.assert_array_equal(result, expected)
 
 
 def test_integer_splits(crowded):
@@ -120,4 +147,4 @@ def test_scratch_does_not_grow_with_b(cpu, kernel):
     for size in (2048, 16384, 65536):
         specs = {"a": TensorSpec("float32", (512, size)), "b": TensorSpec("float32", (size, size))}
         for plan in cpu.judge(Request.of(Gemm(kernel=kernel), specs)).plans:
-            assert plan.scratch_bytes <= max(plan.threads, 3) * engine.caches.l2
+            assert plan.scratch_bytes <= plan.threads * engine.caches.l2
