@@ -139,7 +139,7 @@ def host_to_host(runtime: Runtime) -> float:
             lambda: result.copy_(a.cuda(non_blocking=True) @ b.cuda(non_blocking=True).T)
         ),
     }
-    seconds = take_turns(timers, 3, 0.02, settle=0)
+    seconds = take_turns(timers, 15, 0.02, settle=0)
     return seconds["peer"] / seconds["ours"]
 
 

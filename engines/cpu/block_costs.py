@@ -89,7 +89,10 @@ class BlockCosts:
             fetched = row_tasks * panels * depth.blocks * blocks.panel_bytes
             hidden = macs * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
             hidden /= AMX_SPEED if arithmetic.is_amx else 1
-            exposed = math.hypot(fetched, hidden) - hidden
+            # Nothing hides the block that begins a thread's first task, or its last ones.
+            beginnings = min(row_tasks * column_tasks, 3 * threads) / batches
+            first = beginnings * sharing.columns / arithmetic.panel_columns * blocks.panel_bytes
+            exposed = math.hypot(fetched - first, hidden) - hidden + first
             if blocks.prepared:
                 counts |= line_counts(blocks.caches, self.footprint, exposed, ".prepared")
             else:  # Other cores have just written them, and all waited for the last to finish.

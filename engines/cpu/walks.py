@@ -113,8 +113,15 @@ def _pack_window(work: Any, own: int) -> int:
     return int(prepared)
 
 
+@compiled
+def _first_block(work: Any, prepared: int, task: int) -> int:
+    batch, _, _, _, column, _ = task_box(work, task)
+    offset = batch_offset(work.b_runs, batch)
+    return _prepared_block(work, prepared, offset, work.first_k_block, column)[0]
+
+
 def walk_prepared(address: int, worker: int) -> int:
-    """A task is several blocks wide, so that each block can be fetched during the one before."""
+    """Each block is fetched during the one before, which may be the last of another task."""
     work = work_at(address)
     _switch(work, 1)
     own, tasks = own_scratch(work, worker), task_count(work)
@@ -123,25 +130,34 @@ def walk_prepared(address: int, worker: int) -> int:
         prepared = _pack_window(work, own)
         if worker == 0:
             work.packing_ticks = ticks() - started
-    while True:
-        task = claim(work)
-        if task >= tasks:
-            break
+    task = claim(work)
+    while task < tasks:
         first_batch, batches, row, rows, first_column, columns = task_box(work, task)
-        stop = first_column + columns
+        # Near the end, a task that was claimed early would wait while other threads stand idle.
+        stop, claims_early = (
+            first_column + columns,
+            task + 3 * work.threads < tasks and batches == 1,
+        )
         for batch in range(first_batch, first_batch + batches):
             offset = batch_offset(work.b_runs, batch)
             for column in range(first_column, stop, work.block_columns):
                 beside = column + work.block_columns
                 for k_index in range(work.first_k_block, work.stop_k_block):
                     block, stride = _prepared_block(work, prepared, offset, k_index, column)
-                    after = block + work.panel_bytes
-                    if k_index == work.stop_k_block - 1:
-                        after = _prepared_block(work, prepared, offset, work.first_k_block, beside)[
-                            0
-                        ] * (beside < stop)
+                    after = 0
+                    if k_index + 1 < work.stop_k_block:
+                        after = block + work.panel_bytes
+                    elif beside < stop:
+                        after, _ = _prepared_block(
+                            work, prepared, offset, work.first_k_block, beside
+                        )
+                    elif claims_early:
+                        task = claim(work)
+                        after = _first_block(work, prepared, task)
                     multiply_block(
-                        address, work, own, block, after, stride,
-                        batch, k_index, row, rows, column, min(beside, stop) - column,
+                        address, work, own, block, after, stride, batch, k_index, row, rows,
+                        column, min(beside, stop) - column,
                     )  # fmt: skip
+        if not claims_early:
+            task = claim(work)
     return _switch(work, 0)

@@ -77,6 +77,7 @@ class Load(NamedTuple):
     b_pack_seconds: float = 0.0
     launches: int = 1  # For each part.
     streams: bool = False  # Operands are laid out like the result, so whole rows go together.
+    window_commands: int = 0  # Besides those of its parts.
 
 
 class Uploads(NamedTuple):
@@ -188,4 +189,5 @@ def _predict(
     launch = windows * (rates.launch_seconds + further) + max(
         commands - hidden, GAP_SHARE * commands
     )
+    launch += windows * load.window_commands * LAUNCH_SHARE * rates.part_seconds
     return Terms(mac, prepare, merge + offering, transfer, launch)

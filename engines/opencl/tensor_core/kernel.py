@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_LINE_BYTES = 2**31 - 256  # The copy engine's coordinates are 32-bit.
 MAP_BYTES = 3 * 128
+FLAG_COMMANDS = 4  # To clear two flags, and to read them.
 OFFERED_TILES = 2  # Unless the kernel is forced. Scheduling a plan takes about a millisecond.
 
 
@@ -96,7 +97,10 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
             for each in (a, b)
         )
         work = partial(self._work, problem, config)
-        return self.plan(problem, config, info, Load(work, tile.m, tile.n, a_seconds, b_seconds))
+        # One operand is packed for each part, and the other once. Split ones each have a flag.
+        packs, flags = (not a.in_place) + (not b.in_place), FLAG_COMMANDS * (form.planes > 1)
+        load = Load(work, tile.m, tile.n, a_seconds, b_seconds, 1 + (packs > 0))
+        return self.plan(problem, config, info, load._replace(window_commands=packs // 2 + flags))
 
     def _work(self, problem: GemmProblem, config: Config, shape: Shape) -> Work:
         (tile, form, a, _), (batches, rows, columns) = config, shape
