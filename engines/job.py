@@ -47,13 +47,13 @@ class Job:
         self.plan = plan
         self.deadline = deadline
         self.result: Array = memory.empty(out.shape, DTYPES[out.dtype].numpy)
-        self.results = {"out": self.result}
+        self._results = {"out": self.result}
         self._phases = NO_PHASES
         self._spec = out
         self._windows: Iterator[_Turn]
         problem = plan.problem
         if top_k := getattr(problem, "top_k", 0):
-            self.results = {"values": self.result, "indices": memory.empty(out.shape, "int64")}
+            self._results = {"values": self.result, "indices": memory.empty(out.shape, "int64")}
         if not self.result.size:
             self._out, self._windows = Operand(self.result), iter(())
         elif top_k:
@@ -71,6 +71,10 @@ class Job:
     def of(cls, plan: Plan[Any, Any], operands: Operands, out: TensorSpec) -> Self:
         """A job of one piece, on operands that are already laid out as the problem has them."""
         return cls(plan, [Piece(plan, operands)], out)
+
+    @property
+    def results(self) -> dict[str, Array]:
+        return self._results
 
     @property
     def phases(self) -> Phases:

@@ -20,6 +20,7 @@ from engines.ops.dtypes import Array
 
 ALIGNMENT = 64
 POOLED_FROM_BYTES = 64 << 10
+PLAIN_RESULT_BYTES = 256 << 10
 HUGE_PAGE_BYTES = 2 << 20
 MAX_IDLE_BLOCKS = 64
 
@@ -121,8 +122,8 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint8) -> Array:
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
-    """For results that come often. Aligning a small one would cost more than it saves."""
+    """For results that come often. Aligning or recycling a small one costs more than it saves."""
     size = math.prod(shape) * dtype.itemsize
-    if size >= POOLED_FROM_BYTES:
+    if size > PLAIN_RESULT_BYTES:
         return partial(POOL.take_array, size_class(size), math.prod(shape), shape, dtype)
     return partial(np.empty, shape, dtype)

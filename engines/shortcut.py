@@ -54,7 +54,7 @@ class Shortcut:
         for name, dtype, layout in self._inline:
             if type(tensor := tensors[name]) is Intermediate:
                 tensor = tensor.array
-            if tensor.dtype != dtype or tensor.flags.num & LAYOUT_FLAGS != layout:
+            if tensor.dtype is not dtype or tensor.flags.num & LAYOUT_FLAGS != layout:
                 return None
             arrays.append(tensor)
         for name, part, form in self._kept:
@@ -64,17 +64,23 @@ class Shortcut:
             if tensor is None:
                 return None
             arrays.append(tensor)
-        job = ShortJob(self, (*arrays, self._allocate()), deadline)
-        job.seconds = perf_counter() - started
-        return job
+        arrays.append(self._allocate())
+        return ShortJob(self, tuple(arrays), deadline, started)
 
 
 class ShortJob(Job):
-    def __init__(self, shortcut: Shortcut, arrays: tuple[Array, ...], deadline: float) -> None:
+    done, _phases = False, NO_PHASES
+
+    def __init__(
+        self, shortcut: Shortcut, arrays: tuple[Array, ...], deadline: float, started: float
+    ) -> None:
         self.plan, self.deadline, self.result = shortcut.plan, deadline, arrays[-1]
-        self.results, self.done = {"out": self.result}, False
         self._shortcut, self._arrays = shortcut, arrays
-        self._phases = NO_PHASES
+        self.seconds = perf_counter() - started
+
+    @property
+    def results(self) -> dict[str, Array]:
+        return {"out": self.result}
 
     def intermediate(self, name: str = "out") -> Intermediate:
         return Intermediate(self._shortcut.out, Operand(self.result))

@@ -28,6 +28,8 @@ class BlockCosts:
         problem, arithmetic, (_, rows, columns) = blocks.problem, blocks.arithmetic, window
         self.strips = ceil_div(rows, arithmetic.strip_rows)
         self.vectors = ceil_div(columns, arithmetic.words_per_vector)
+        if arithmetic.widens_b:
+            self.vectors = round_up(self.vectors, ISA.tile_vectors)
         self.macs_per_step = sum(
             max(height * width, SUMS_IN_FLIGHT) * down * across
             for height, down in _pieces(rows, TILE_ROWS)

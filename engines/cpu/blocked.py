@@ -155,7 +155,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         work.strip_rows, work.step_unit = self.strip_rows, arithmetic.step_unit
         work.b_word_bytes = arithmetic.b_word_bytes
         # With so few strips, one line at each step would not fetch a prepared panel in time.
-        is_hurried = is_prepared and blocking.task[1] <= 2 * self.strip_rows
+        is_hurried = plan.prepares and blocking.task[1] <= 2 * self.strip_rows
         work.b_streams = B_STREAMS if is_hurried else 1
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic)
@@ -213,7 +213,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             work.task_columns = 4 * work.panel_columns
             work.expect_arrays(["b", "out"])
             work.cover(Window(range(problem.b.count), range(1), range(problem.n)))
-            engine.launcher.launch(work, (b.host, packed))
+            engine.launcher.bind(work)((b.host, packed))
             return packed
 
         b.kept_form(engine.shelf, plan.detail.blocks.form, size, pack)

@@ -70,6 +70,8 @@ def measure_rates(host: Host) -> Rates:
 def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:
     """Those that may well be the quickest, and the best with one thread, if that is brief."""
     offered = judge(request, [host], max_result_bytes=1 << 40).plans
+    if offered[0].seconds > LONGEST_SECONDS:
+        return [offered[0]]
     alone = next(plan for plan in offered if plan.threads == 1)
     return [
         plan

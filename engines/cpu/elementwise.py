@@ -18,7 +18,7 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import MulKind, MulProblem
 from engines.planner.tiling import balance, ceil_div
 
-TASK_ELEMENTS = 16384  # Few enough to share out evenly, and enough to forget the claiming.
+TASK_ELEMENTS = 32768  # Few enough to share out evenly, and enough to forget the claiming.
 
 
 @dataclass(frozen=True)

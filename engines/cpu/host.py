@@ -188,13 +188,13 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         work.cover(window)
         if isinstance(out, Ranking):
             work.first_index = out.first_index
-        return self.engine.launcher.launch(work, (*arrays.values(), out.host))
+        return self.engine.launcher.bind(work)((*arrays.values(), out.host))
 
     def launch_for(self, plan: Plan[ProblemT, SplitT], names: Sequence[str]) -> Launch:
         work = Work.from_buffer_copy(plan.program.work)
         work.expect_arrays([*names, "out"])
         work.cover(next(plan.windows()))
-        launch = partial(self.engine.launcher.launch, work)
+        launch = self.engine.launcher.bind(work)
         if not (plain := plan.detail.staged_a):
             return launch
         a, copy = names.index("a"), partial(stage, plan.problem.a, plain)

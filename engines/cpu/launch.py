@@ -9,7 +9,7 @@ from engines.cpu.native import read, write
 from engines.cpu.team import Team, run_body
 from engines.cpu.walks import SHARED_AT
 from engines.cpu.work import Work, work_at
-from engines.kernel import Seconds
+from engines.kernel import Launch, Seconds
 from engines.ops.dtypes import Array
 
 ITEMS_AT = tuple.__basicsize__
@@ -35,11 +35,17 @@ class Launcher:
         prototype = ctypes.CFUNCTYPE(integer, ctypes.c_void_p, ctypes.c_void_p, python, python)
         self._launch = prototype(compiler.loop(_launch).address)
 
-    def launch(self, work: Work, arrays: tuple[Array, ...]) -> Seconds:
-        """Run `work` on the arrays that it expects."""
-        team = self.team
-        if work.scratch_bytes > len(self.scratch):
-            self.scratch = memory.empty((work.scratch_bytes,))
-        ticks = self._launch(team.address, ctypes.addressof(work), arrays, self.scratch)
-        packing = work.packing_ticks
-        return packing * team.tick_seconds, 0.0, (ticks - packing) * team.tick_seconds
+    def bind(self, work: Work) -> Launch:
+        """What runs `work`, as it is at that time, on the arrays that it expects."""
+        native_launch, size, packs = self._launch, work.scratch_bytes, bool(work.pack_b)
+        address = ctypes.c_void_p(ctypes.addressof(work))
+
+        def launch(arrays: tuple[Array, ...]) -> Seconds:
+            team = self.team
+            if size > len(self.scratch):
+                self.scratch = memory.empty((size,))
+            seconds = native_launch(team.pointer, address, arrays, self.scratch) * team.tick_seconds
+            packing = work.packing_ticks * team.tick_seconds if packs else 0.0
+            return packing, 0.0, seconds - packing
+
+        return launch

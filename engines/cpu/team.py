@@ -101,7 +101,8 @@ class Team:
         self.size = size
         words = memory.empty(((SEATS + size * SEAT_BYTES) // 8,), np.int64)
         words[:] = 0
-        self.address = address = words.ctypes.data
+        address = words.ctypes.data
+        self.pointer = ctypes.c_void_p(address)
         self._rouse = rouse = compiler.loop(_rouse).ctypes
         serve = compiler.loop(_serve).ctypes
 
@@ -128,4 +129,4 @@ class Team:
 
     def rouse(self, threads: int) -> None:
         """Wake workers ahead of a job, since waking takes as long as a small product."""
-        self._rouse(self.address, threads)
+        self._rouse(self.pointer.value, threads)

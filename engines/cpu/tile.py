@@ -32,7 +32,7 @@ class Tile(Routine):
 
     `table` holds TILE_ROWS addresses for each section: where each row's words begin. They lie
     `a_step` bytes apart. The panel is [sections · steps][panel_columns] words, and is read in whole
-    vectors. There is a variant for every count of rows and of vectors, so edges waste no work, and
+    vectors. There are variants for counts of rows and of vectors, so edges waste no work, and
     nothing outside the tile is read from or written to `sums`.
 
     Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, unless that is 0,
@@ -50,8 +50,10 @@ class Tile(Routine):
         a_ahead: Value, b_ahead: Value, b_ahead_step: Value,
     ) -> None:  # fmt: skip
         words = self.arithmetic.words_per_vector
-        shapes = product(range(1, TILE_ROWS + 1), range(1, ISA.tile_vectors + 1))
-        selector = rows * 8 + (columns + (words - 1)) // words
+        # Tiles that wait for memory are only of full width: a request may wait for their compiler.
+        least = ISA.tile_vectors if self.b_streams > 1 or self.arithmetic.widens_b else 1
+        shapes = product(range(1, TILE_ROWS + 1), range(least, ISA.tile_vectors + 1))
+        selector = rows * 8 + code.lanewise("smax", (columns + (words - 1)) // words, least)
         gap = b_ahead_step * sections * steps
         for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
             zero = code.constant(self.arithmetic.vector, 0)
@@ -63,8 +65,8 @@ class Tile(Routine):
                 entry = table + section * (TILE_ROWS * 8)
                 starts = [code.load(I64, entry, 8 * i) for i in range(height)]
                 self._add_section(totals, starts, steps, a_step, reader)
-            last = (columns - (width - 1) * words) * (zero.lanes // words)
-            self._store(code, totals, sums, sums_stride, accumulate, last)
+            lanes, sure = columns * (zero.lanes // words), width - 1 if width > least else 0
+            self._store(code, totals, sums, sums_stride, accumulate, lanes, sure)
 
     def _add_section(
         self, totals: Totals, starts: list[Value], steps: Value, a_step: Value, reader: _Reader
@@ -128,23 +130,25 @@ class Tile(Routine):
                     total.value = self.arithmetic.multiply_add(total.value, x, y)
 
     def _store(
-        self, code: Code, totals: Totals, sums: Value, stride: Value,
-        accumulate: Value, last_lanes: Value,
+        self, code: Code, totals: Totals, sums: Value, stride: Value, accumulate: Value,
+        lanes: Value, sure: int,
     ) -> None:  # fmt: skip
+        """Write `lanes` of each row, of which the first `sure` vectors are known to be whole."""
         vector, width = self.arithmetic.vector, len(totals[0])
 
-        def write(columns: range, count: Value | None) -> None:
+        def write(counts: dict[int, Value | None]) -> None:
             cells = [
-                (row[j], stride * i + j * ISA.vector_bytes)
+                (row[j], stride * i + j * ISA.vector_bytes, count)
                 for i, row in enumerate(totals)
-                for j in columns
+                for j, count in counts.items()
             ]
             with code.when(accumulate.differs(0)):
-                for total, offset in cells:
+                for total, offset, count in cells:
                     total.value += code.load(vector, sums, offset, count)
-            for total, offset in cells:
+            for total, offset, count in cells:
                 code.store(total.value, sums, offset, count)
 
-        write(range(width - 1), None)
-        for whole in code.branches(last_lanes.equals(vector.count)):
-            write(range(width - 1, width), None if whole else last_lanes)
+        write(dict.fromkeys(range(sure)))
+        for whole in code.branches(lanes.equals(width * vector.count)):
+            left = {j: lanes - j * vector.count for j in range(sure, width)}
+            write({j: None if whole else code.clip(x, 0, vector.count) for j, x in left.items()})

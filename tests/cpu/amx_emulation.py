@@ -1,13 +1,18 @@
 """Intel's matrix instructions in vector code, so that `amx` is tested on any CPU with AVX-512."""
 
+import copy
 import hashlib
 from pathlib import Path
+
+import pytest
 
 from engines.cpu.amx import REGISTER_BYTES, REGISTERS, ROW_BYTES, SIDE, Registers
 from engines.cpu.blocked import Amx
 from engines.cpu.code import F32, I32, Vector
-from engines.cpu.machine import request_amx
+from engines.cpu.engine import KERNELS
+from engines.cpu.machine import ISA, request_amx
 
+AMX = pytest.param("amx", marks=pytest.mark.skipif(ISA.name != "avx512", reason="needs AVX-512"))
 ROW = Vector(I32, SIDE)
 
 
@@ -67,9 +72,10 @@ def _element(words, dtype, first_bit):
 Emulated.__qualname__ += hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
 
 
-def amx_kernel(host):
-    """On the real unit, where there is one."""
-    kernel = Amx(host)
+def with_amx(engine):
+    """A copy of the engine that has `amx` as its last kernel, on the real unit if there is one."""
+    engine = copy.copy(engine)
+    engine.kernels = [*(kernel(engine) for kernel in KERNELS), Amx(engine)]
     if not request_amx():
-        kernel.registers = Emulated
-    return kernel
+        engine.kernels[-1].registers = Emulated
+    return engine

@@ -1,6 +1,5 @@
 """Every arithmetic and split that a blocked kernel could choose, whichever the planner prefers."""
 
-import copy
 from dataclasses import replace
 from itertools import product
 
@@ -8,23 +7,19 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from engines.cpu.machine import ISA
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request
 from engines.runtime import Runtime
 from tests import oracle
-from tests.cpu.amx_emulation import amx_kernel
+from tests.cpu.amx_emulation import AMX, with_amx
 from tests.engines.harness import bytes_pair, stored, tensors
 
-AMX = pytest.param("amx", marks=pytest.mark.skipif(ISA.name != "avx512", reason="needs AVX-512"))
 SIZES = [(1, 1, 1), (5, 67, 33), (16, 64, 128), (17, 33, 63), (32, 130, 65), (70, 200, 2500)]
 
 
 @pytest.fixture
 def every_way(cpu):
-    engine = copy.copy(cpu.engines[0])
-    engine.kernels = [*(x for x in engine.kernels if x.name != "amx"), amx_kernel(engine)]
-    runtime = Runtime([engine])
+    runtime = Runtime([with_amx(cpu.engines[0])])
 
     def results(config, arrays):
         """Each with the dtype that B was packed in."""

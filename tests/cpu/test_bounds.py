@@ -17,6 +17,7 @@ from engines.ops.configs import Gemm
 from engines.ops.request import Request
 from engines.runtime import Runtime
 from tests import oracle
+from tests.cpu.amx_emulation import AMX, with_amx
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
 SIZES = [(1, 1, 1), (7, 1, 9), (1, 9, 7), *((1 + n % 13, n, 1 + n * 5 % 67) for n in range(2, 132))]
@@ -51,7 +52,7 @@ class GuardedRuntime(Runtime):
 
 @pytest.fixture(params=[True, False], ids=["end", "start"])
 def subject(request, cpu, monkeypatch):
-    runtime = GuardedRuntime(cpu.engines)
+    runtime = GuardedRuntime([with_amx(cpu.engines[0])])
     runtime.at_end = request.param
     monkeypatch.setattr(memory, "empty", lambda *args: guarded(*args, at_end=request.param))
     monkeypatch.setattr(memory, "lasting", lambda size: memory.empty((size,)))
@@ -62,7 +63,7 @@ def shapes(m, n, k, transposed):
     return {"a": (k, m), "b": (n, k)} if transposed else {"a": (m, k), "b": (k, n)}
 
 
-@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv", "direct"])
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv", "direct", AMX])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16", "complex64"])
 def test_gemm(subject, kernel, dtype):
     for (m, n, k), transposed in product(SIZES, [False, True]):
@@ -71,7 +72,7 @@ def test_gemm(subject, kernel, dtype):
         subject(kernel).gemm({"gemm_info": info}, **arrays)
 
 
-@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv"])
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv", AMX])
 def test_gemmlowp(subject, kernel):
     for (m, n, k), transposed in product(SIZES, [False, True]):
         stage = {"type": "fixed_point", "dtype": "int8", "real_multiplier": [0.001] * n}
@@ -93,7 +94,15 @@ def test_prepared_and_weight_only_b(subject, kernel, quantize):
             oracle.assert_close(result, *expected, "float32")
 
 
-@pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
+@pytest.mark.parametrize("kernel", ["hybrid", AMX])
+def test_prepared_bytes(subject, kernel):
+    for m, n, k in SIZES:
+        replace(subject(kernel), prepared=True).gemmlowp(
+            {"a_zero_point": 3}, **bytes_pair((m, k), (k, n))
+        )
+
+
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", AMX])
 def test_convolution(subject, kernel):
     document = {"gemm_info": {"convolution": {"padding": (1, 0, 0, 1)}}}
     for channels in range(1, 20):

@@ -1,6 +1,5 @@
 """Runs one kernel on one request, under every plan that it offers, and checks it by the oracle."""
 
-import copy
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -42,11 +41,9 @@ def open_runtime(engine=None):
 
         return Runtime([CpuEngine(default_cache_dir())])
     if engine == "amx":
-        from tests.cpu.amx_emulation import amx_kernel
+        from tests.cpu.amx_emulation import with_amx
 
-        host = copy.copy(open_runtime("cpu").engines[0])
-        host.kernels = [amx_kernel(host)]
-        return Runtime([host])
+        return Runtime([with_amx(open_runtime("cpu").engines[0])])
     if engine == "opencl":
         from engines.opencl.engine import open_engines
 
