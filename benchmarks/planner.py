@@ -1,7 +1,8 @@
 """How well the planner chooses, on random shapes: `python -m benchmarks.planner [--seed N]`.
 
 Every candidate within reach of the chosen one is timed, on all engines. Turns are one run long, so
-that all candidates meet the same moods of the machine.
+that all candidates meet the same moods of the machine. Their order is shuffled: each inherits its
+caches, and its threads asleep or awake, from the one before.
 """
 
 import argparse
@@ -77,7 +78,7 @@ def main() -> None:
             for place, plan in enumerate(hopeful(verdict))
         }
         rounds = min(max(int(SECONDS_PER_PLAN / chosen.seconds), 7), 200)
-        seconds = take_turns(timers, rounds, turn=0, settle=0)
+        seconds = take_turns(timers, rounds, turn=0, settle=0, shuffled=True)
         took, best = seconds[f"0 {name_of(chosen)}"], min(seconds, key=seconds.__getitem__)
         regrets.append(took / seconds[best])
         errors.append(abs(chosen.seconds / took - 1))

@@ -1,5 +1,6 @@
 """Contenders take turns in one run, so that a change in the machine's mood reaches them all."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -23,12 +24,17 @@ def timed(function: Callable[[], object]) -> Timer:
 
 
 def take_turns(
-    timers: Mapping[str, Timer], rounds: int = 5, turn: float = 0.08, settle: float = SETTLE_SECONDS
+    timers: Mapping[str, Timer],
+    rounds: int = 5,
+    turn: float = 0.08,
+    settle: float = SETTLE_SECONDS,
+    shuffled: bool = False,
 ) -> dict[str, float]:
     """Each contender's median over its turns, of the median run within a turn."""
     medians: dict[str, list[float]] = {name: [] for name in timers}
+    order, rng = list(timers.items()), random.Random(0)
     for _ in range(rounds):
-        for name, timer in timers.items():
+        for name, timer in rng.sample(order, len(order)) if shuffled else order:
             time.sleep(settle)
             timer()
             ends, runs = time.perf_counter() + turn, [timer()]

@@ -25,6 +25,8 @@ from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, round_up
 
+RUN_BYTES = 384  # Starting on a part of a row of B takes as long as reading this much.
+
 GemvPlan = Plan[GemmProblem, Split]
 
 
@@ -92,6 +94,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         column_bytes = problem.b.nbytes / (problem.b.count * problem.n)
         rereads = groups if width * column_bytes > caches.l2 else min(groups, threads)
         moved = rereads * columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
+        if across > 1 and not (problem.b.transposed or problem.b.quantize):
+            moved += rereads * across * k * RUN_BYTES
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
         return counts | line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
 
