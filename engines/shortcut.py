@@ -112,6 +112,8 @@ def shortcut_for(
         if tensor is None:
             constants[name] = operand.host
         elif isinstance(tensor, np.ndarray) and address == memory.address(tensor):
+            if not tensor.flags.forc:  # Then its flags would not tell its strides.
+                return None
             inline.append(Inline(name, tensor.dtype, tensor.flags.num & LAYOUT_FLAGS))
         elif isinstance(tensor, Stored) and len(tensor.segments) == 1 and operand.origin:
             form = plan.prepares and name == "b" and plan.kernel.prepared_form(plan)

@@ -77,7 +77,6 @@ BlockedPlan = Plan[GemmProblem, Blocking]
 class _Blocked(CpuKernel[GemmProblem, Blocking]):
     operations = ("gemm", "gemmlowp")
     packs_a: ClassVar[bool]
-
     strip_rows: ClassVar[int] = TILE_ROWS
 
     def _arithmetics(self, problem: GemmProblem) -> Iterable[Arithmetic]:
@@ -124,10 +123,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     def _splits(
         self, blocks: Blocks, share: float, window: Box, threads: int
     ) -> Iterator[Blocking]:
-        costs, plain = (
-            BlockCosts(blocks, window, threads, share),
-            self._staged_a(blocks.problem, blocks.arithmetic),
-        )
+        costs = BlockCosts(blocks, window, threads, share)
+        plain = self._staged_a(blocks.problem, blocks.arithmetic)
         staging = staging_counts(blocks.problem, window, plain)
         for sharing in blocks.sharings(window, threads):
             yield Blocking(
@@ -228,10 +225,10 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         work.first_k_block = index * work.slice_blocks
         work.stop_k_block = min(work.first_k_block + work.slice_blocks, work.k_blocks)
         if size := plan.detail.waiting_bytes:
-            operands = {
-                **operands,
-                "sums": out.form("sums", lambda: Operand(memory.empty((size,)))),
-            }
+            sums = out.form("sums", lambda: Operand(memory.empty((size,))))
+            operands = {**operands, "sums": sums}
+            if index == plan.slices - 1:
+                del out.forms["sums"]
         return self.run(plan, operands, window, out)
 
 

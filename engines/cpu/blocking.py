@@ -18,7 +18,7 @@ from engines.planner.tiling import balance, ceil_div, round_up
 
 FEWEST_PANELS = 6  # That a block has room for, so that a strip is fetched for several tiles.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
-TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Each begins with a block that was not prefetched.
+TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Few read the least, and many end the most evenly.
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.
 
 
@@ -177,11 +177,8 @@ class Blocks:
         for each in TASKS_PER_THREAD if threads > 1 else (1,):
             parts = ceil_div(each * threads, batches)
             square = max(round(math.sqrt(parts * rows / columns)), 1)
-            for row_parts in {
-                square,
-                ceil_div(parts, ceil_div(panels, block)),
-                ceil_div(parts, panels),
-            }:
+            fewest = (ceil_div(parts, ceil_div(panels, least)) for least in (block, 1))
+            for row_parts in {square, *fewest}:
                 task_panels = balance(panels, ceil_div(panels, max(parts // row_parts, 1)))
                 task = task_batches, height(row_parts), task_panels * width
                 sharings.add(Sharing(task, block_columns=balance(task_panels, block) * width))
