@@ -67,6 +67,10 @@ class Pool:
         """Take blocks from another source from now on."""
         with self._lock:
             self.source, self.idle_limit = source, idle_limit
+            self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
             self._idle.clear()
 
     def take(self, size: int) -> Array:

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from engines import memory
+
 RatesT = TypeVar("RatesT")
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ def calibrated(path: Path, kind: type[RatesT], measure: Callable[[], RatesT]) ->
     except (OSError, ValidationError):
         log.info("Calibrating; the rates will be kept in %s", path)
     rates = measure()
+    memory.POOL.clear()  # Of the probes, which are larger than most requests.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
