@@ -43,6 +43,7 @@ UNITS = {
     # stored, and dot products closed.
     "stream.load": Unit("mac", 1.0),
     "stream.widen": Unit("mac", 0.8),  # In place of a load, for a weight-only B.
+    "stream.line": Unit("mac", 0.6),  # What a dot product's loads of both operands add.
     "stream.mac": Unit("mac", 1.0),
     "stream.broadcast": Unit("mac", 2.0),
     "stream.sum": Unit("merge", 2.0),

@@ -83,6 +83,9 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             counts["stream.widen"] = groups * loads
         elif problem.b.transposed:
             loads = columns * ceil_div(k, lanes)
+            # Four columns share a load of A. Most loads straddle cache lines if lines are ragged.
+            straddling = 2 if k % lanes else 1
+            counts["stream.line"] = straddling * (groups + rows / 4) * loads
             counts["stream.dot"] = rows * columns
         else:  # Sums are stored after each group of B's rows, and each element of A is broadcast.
             loads, passes = vectors * k, 1 + sum(divmod(k, stream_depth(min(rows, STREAM_ROWS))))
