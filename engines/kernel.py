@@ -131,10 +131,9 @@ class Plan(Generic[ProblemT, DetailT]):
     def is_one_launch(self) -> bool:
         """Whether `Kernel.launch_for` can run all of it."""
         problem = self.problem
-        is_whole = self.slices == 1 and all(
-            map(ge, self.window_shape, (problem.batch, problem.m, problem.n))
-        )
-        return is_whole and self.kernel.launches and not getattr(problem, "top_k", 0)
+        if not self.kernel.launches or self.slices > 1 or getattr(problem, "top_k", 0):
+            return False
+        return all(map(ge, self.window_shape, (problem.batch, problem.m, problem.n)))
 
     def windows(self) -> Iterator[Window]:
         problem, (batches, rows, columns) = self.problem, self.window_shape

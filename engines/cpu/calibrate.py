@@ -60,7 +60,7 @@ def measure_rates(host: Host) -> Rates:
     # In passes, so that a busy moment on the machine spoils only one timing of a plan.
     passes = [[each for group in groups for each in _time(group)] for _ in range(PASSES)]
     size = host.team.size
-    counts = [job_counts(x.problem, x.window_shape, x.threads, x.detail, size) for x in plans]
+    counts = [job_counts(x.problem, x.window_shape, x.detail, x.threads, size) for x in plans]
     typical = np.array([unit.typical_cycles for unit in UNITS.values()])
     shares = np.array([[each.get(name, 0) for name in UNITS] for each in counts]) * typical
     factors = _fit(shares / (np.median(passes, axis=0) * hertz)[:, None])

@@ -154,7 +154,7 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
             return rates.total(window_counts(problem, window, split, threads)) / math.prod(window)
 
         window, split = min(ways, key=cycles_per_output)
-        terms = rates.terms(job_counts(problem, window, threads, split, self.engine.team.size))
+        terms = rates.terms(job_counts(problem, window, split, threads, self.engine.team.size))
         scratch = split.scratch_bytes(threads) + split.job_bytes
         return Plan(
             self, problem, self.tiles(split), threads, scratch, terms, window, split,
@@ -212,7 +212,7 @@ def window_counts(problem: Problem, window: Box, split: Split, threads: int) -> 
 
 
 def job_counts(
-    problem: Problem, window: Box, threads: int, split: Split, team_size: int
+    problem: Problem, window: Box, split: Split, threads: int, team_size: int
 ) -> dict[str, float]:
     """A whole job's counts, from those of one full window."""
     share, windows = 1.0, split.slices

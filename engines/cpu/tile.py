@@ -35,10 +35,9 @@ class Tile(Routine):
     vectors. There are variants for counts of rows and of vectors, so edges waste no work, and
     nothing outside the tile is read from or written to `sums`.
 
-    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, unless that is 0,
-    and at each step
-    for a line of each of `b_streams` runs of B. They follow each other from `b_ahead` on, and
-    advance by `b_ahead_step` bytes. Memory delivers several runs faster than one.
+    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
+    at each step for a line of each of `b_streams` runs of B. They follow each other from `b_ahead`
+    on, and advance by `b_ahead_step` bytes. Memory delivers several runs faster than one.
     """
 
     arithmetic: Arithmetic
@@ -86,9 +85,8 @@ class Tile(Routine):
             with code.loop(0, done * word, CACHE_LINE) as line:
                 fetch_a(line)
                 with code.loop(line, line + CACHE_LINE, UNROLLED_STEPS * word) as offset:
-                    self._steps(
-                        totals, starts, [offset + j * word for j in range(UNROLLED_STEPS)], reader
-                    )
+                    offsets = [offset + j * word for j in range(UNROLLED_STEPS)]
+                    self._steps(totals, starts, offsets, reader)
         place = Variable(done * word)
         with code.loop(done, steps, line_steps) as first:
             fetch_a(place.value)
