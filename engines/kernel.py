@@ -131,7 +131,8 @@ class Plan(Generic[ProblemT, DetailT]):
     def is_one_launch(self) -> bool:
         """Whether `Kernel.launch_for` can run all of it."""
         problem = self.problem
-        if not self.kernel.launches or self.slices > 1 or getattr(problem, "top_k", 0):
+        is_ranked = isinstance(problem, GemmProblem) and problem.top_k > 0
+        if not self.kernel.launches or self.slices > 1 or is_ranked:
             return False
         return all(map(ge, self.window_shape, (problem.batch, problem.m, problem.n)))
 
