@@ -1,12 +1,11 @@
 """Draws what `benchmarks.layers --json` measured: `python -m benchmarks.roofline IN OUT.svg`."""
 
-import argparse
-import json
-from pathlib import Path
 from statistics import median
 
 import matplotlib.pyplot as plt
 import numpy as np
+
+from benchmarks.drawing import panels, read_arguments
 
 STYLES = {
     "ours": ("#0b62d6", "o"),
@@ -28,25 +27,18 @@ def draw(axes: plt.Axes, dtype: str, points: list[dict]) -> None:
             axes.scatter(shifted, rates, 14, color, marker=marker, label=name, alpha=0.8, lw=0)
     axes.set(xscale="log", yscale="log", xlabel="operations per byte of B")
     axes.set_title(f"{dtype}: {bandwidth:.0f} GB/s, {peak:.0f} G op/s", fontsize=10)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measured", type=Path)
-    parser.add_argument("picture", type=Path)
-    arguments = parser.parse_args()
-    points = json.loads(arguments.measured.read_text())["points"]
+    measured, picture = read_arguments(__doc__)
+    points = measured["points"]
     dtypes = list(dict.fromkeys(each["dtype"] for each in points))
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, (row,) = plt.subplots(
-        1, len(dtypes), figsize=(3.6 * len(dtypes), 3.4), sharey=True, squeeze=False
-    )
+    figure, row = panels(len(dtypes), 3.6, 3.4)
     for axes, dtype in zip(row, dtypes, strict=True):
         draw(axes, dtype, [each for each in points if each["dtype"] == dtype])
     row[0].set_ylabel("G op/s")
     row[0].legend(frameon=False, loc="lower right")
-    figure.savefig(arguments.picture, bbox_inches="tight")
+    figure.savefig(picture, bbox_inches="tight")
 
 
 if __name__ == "__main__":

@@ -71,10 +71,8 @@ class Arithmetic:
 
     def load_b(self, row: Value, index: int) -> Value:
         """That vector of a panel's row."""
-        lanes, offset = (
-            self.words_per_vector * self.depth,
-            index * self.row_bytes // ISA.tile_vectors,
-        )
+        lanes = self.words_per_vector * self.depth
+        offset = index * self.row_bytes // ISA.tile_vectors
         if not self.widens_b:
             return row.code.load(self.vector, row, offset)
         raw = row.code.load(Vector(STORAGE[self.b], lanes), row, offset)

@@ -90,15 +90,11 @@ def walk_alone(address: int, worker: int) -> int:
 @compiled
 def _pack_window(work: Any, own: int) -> int:
     """Pack with the other threads. Return where the whole of a prepared B would begin."""
-    offset, parts = (
-        batch_offset(work.b_runs, work.first_batch),
-        ceil_div(work.columns, work.pack_columns),
-    )
+    offset = batch_offset(work.b_runs, work.first_batch)
+    parts = ceil_div(work.columns, work.pack_columns)
     skipped, _ = _prepared_block(work, 0, offset, work.first_k_block, work.first_column)
-    prepared, tasks = (
-        work.scratch + SHARED_AT - skipped,
-        parts * (work.stop_k_block - work.first_k_block),
-    )
+    prepared = work.scratch + SHARED_AT - skipped
+    tasks = parts * (work.stop_k_block - work.first_k_block)
     while True:
         task = atomic_add(work.scratch + PACKING, 1)
         if task >= tasks:
@@ -134,10 +130,8 @@ def walk_prepared(address: int, worker: int) -> int:
     while task < tasks:
         first_batch, batches, row, rows, first_column, columns = task_box(work, task)
         # Near the end, a task that was claimed early would wait while other threads stand idle.
-        stop, claims_early = (
-            first_column + columns,
-            task + 3 * work.threads < tasks and batches == 1,
-        )
+        claims_early = task + 3 * work.threads < tasks and batches == 1
+        stop = first_column + columns
         for batch in range(first_batch, first_batch + batches):
             offset = batch_offset(work.b_runs, batch)
             for column in range(first_column, stop, work.block_columns):
