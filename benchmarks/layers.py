@@ -17,7 +17,7 @@ from rich.table import Table
 
 from benchmarks import prepared_peers as peers
 from benchmarks.cpu import operands, ours
-from benchmarks.peak import bandwidth_timer, peak_timer
+from benchmarks.peak import bandwidth_timers, peak_timer
 from benchmarks.peers import give_numpy_its_best, hold_to_avx2, is_held_to_avx2
 from benchmarks.turns import Timer, console, report, take_turns
 from engines.cpu.engine import CpuEngine
@@ -78,9 +78,10 @@ class Bench:
             weights, operations = self.copies(b, m), 2 * m * n * k
             timers = {"ours": self.ours(config, a, weights)}
             timers |= {name: peer(a, weights) for name, peer in rivals.items()}
-            timers["memory"] = bandwidth_timer(self.engine, b.nbytes)
+            readers = bandwidth_timers(self.engine, b.nbytes)
             timers["peak"] = peak_timer(self.engine, operations, dtype)
-            seconds = take_turns(timers, rounds=5, turn=0.04, settle=0.06)
+            seconds = take_turns(timers | readers, rounds=5, turn=0.04, settle=0.06)
+            seconds["memory"] = min(seconds.pop(name) for name in readers)
             ratios[group].append(min(seconds[name] for name in rivals) / seconds["ours"])
             floor = max(seconds["peak"], seconds["memory"] * (m <= 16))
             bandwidths += [seconds["memory"] / seconds["ours"]] * (m == 1)

@@ -1,6 +1,8 @@
 """The machine's measured limits, on every thread: multiply-adds that touch no memory, and reads."""
 
 import ctypes
+import os
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -80,7 +82,19 @@ def _native(host: Host, routine: Routine) -> Callable[[int, int], None]:
     return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(host.compiler.routine(routine))
 
 
-def _total_rate(host: Host, rate: Callable[[int], float]) -> float:
+def _total_rate(host: Host, work: Callable[[int], float]) -> float:
+    """`work` takes a thread's number, and returns how much it did.
+
+    All start together, each on a CPU of its own: one that ran alone would have the memory to itself.
+    """
+    cpus, line = sorted(os.sched_getaffinity(0)), threading.Barrier(host.team.size)
+
+    def rate(thread: int) -> float:
+        os.sched_setaffinity(0, [cpus[thread]])
+        line.wait()
+        started = time.perf_counter()
+        return work(thread) / (time.perf_counter() - started)
+
     with ThreadPoolExecutor(host.team.size) as threads:
         return sum(threads.map(rate, range(host.team.size)))
 
@@ -93,16 +107,15 @@ def peak_timer(host: Host, operations: float, dtype: str = "float32") -> Timer:
         routine = _native(host, MatrixMultiplyAdds(arithmetic))
         vectors, turns = 4 * amx.SIDE**2, TURNS // 4
 
-    def rate(seed: int) -> float:
-        count = (2 + CHAINS) * ISA.vector_bytes // arithmetic.word_bytes
-        cells = np.random.default_rng(seed).uniform(-1, 1, count)
-        cells = cells.astype(np.float64 if dtype == "float64" else np.float32)
-        started = time.perf_counter()
-        routine(cells.ctypes.data, turns)
-        products = turns * vectors * arithmetic.words_per_vector * arithmetic.depth
-        return 2 * products / (time.perf_counter() - started)
+    count = host.team.size, (2 + CHAINS) * ISA.vector_bytes // arithmetic.word_bytes
+    starts = np.random.default_rng(0).uniform(-1, 1, count)
 
-    return lambda: operations / _total_rate(host, rate)
+    def multiply(thread: int) -> float:
+        cells = starts[thread].astype(np.float64 if dtype == "float64" else np.float32)
+        routine(cells.ctypes.data, turns)
+        return 2.0 * turns * vectors * arithmetic.words_per_vector * arithmetic.depth
+
+    return lambda: operations / _total_rate(host, multiply)
 
 
 @cache
@@ -112,18 +125,17 @@ def _far_memory(threads: int, size: int) -> Array:
     return parts
 
 
-def bandwidth_timer(host: Host, size: float) -> Timer:
-    """A contender that reads that many bytes from memory, in the fastest of a few ways."""
+def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
+    """Contenders that read that many bytes from memory, each in its own way."""
     parts = _far_memory(host.team.size, L3_MULTIPLE * host.caches.l3 // host.team.size >> 12 << 12)
 
-    def total_rate(streams: int) -> float:
+    def timer(streams: int) -> Timer:
         routine = _native(host, Read(streams))
 
-        def rate(thread: int) -> float:
-            started = time.perf_counter()
+        def read(thread: int) -> float:
             routine(parts[thread].ctypes.data, parts.shape[1])
-            return float(parts.shape[1] / (time.perf_counter() - started))
+            return float(parts.shape[1])
 
-        return _total_rate(host, rate)
+        return lambda: size / _total_rate(host, read)
 
-    return lambda: size / max(map(total_rate, (1, 4, 8)))
+    return {f"memory, {streams} streams": timer(streams) for streams in (1, 4, 8)}

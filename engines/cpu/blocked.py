@@ -78,6 +78,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     operations = ("gemm", "gemmlowp")
     packs_a: ClassVar[bool]
     strip_rows: ClassVar[int] = TILE_ROWS
+    hurried_rows: ClassVar[int] = 3 * TILE_ROWS
 
     def _arithmetics(self, problem: GemmProblem) -> Iterable[Arithmetic]:
         return vector_arithmetics(problem)
@@ -151,8 +152,9 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
 
         work.strip_rows, work.step_unit = self.strip_rows, arithmetic.step_unit
         work.b_word_bytes = arithmetic.b_word_bytes
-        # With so few strips, one line at each step would not fetch a prepared panel in time.
-        is_hurried = plan.prepares and blocking.task[1] <= 2 * self.strip_rows
+        # With so few strips, one line at each step would leave gaps in the next panel. That is
+        # worse than no prefetching, since it throws the hardware's own off the trail.
+        is_hurried = is_prepared and blocking.task[1] <= self.hurried_rows
         work.b_streams = B_STREAMS if is_hurried else 1
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic)
@@ -242,6 +244,7 @@ class Hybrid(_Blocked):
 
 class Amx(_Blocked):
     name, packs_a, strip_rows = "amx", True, 2 * AMX_SIDE
+    hurried_rows = 2 * strip_rows
     registers = amx.Registers
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
