@@ -85,7 +85,7 @@ def _native(host: Host, routine: Routine) -> Callable[[int, int], None]:
 def _total_rate(host: Host, work: Callable[[int], float]) -> float:
     """`work` takes a thread's number, and returns how much it did.
 
-    All start together, each on a CPU of its own: one that ran alone would have the memory to itself.
+    All start together on CPUs of their own: one that ran alone would have the memory to itself.
     """
     cpus, line = sorted(os.sched_getaffinity(0)), threading.Barrier(host.team.size)
 

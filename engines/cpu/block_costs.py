@@ -61,7 +61,8 @@ class BlockCosts:
         }
 
         # A thread packs a block again for each of its tasks, unless its slot still holds it.
-        packings: float = row_tasks if blocks.slice_blocks > 1 else min(row_tasks, threads)
+        visitors = min(row_tasks, threads, 1 + threads / column_tasks)
+        packings: float = row_tasks if blocks.slice_blocks > 1 else visitors
         if is_prepared:
             packings = self.packing_share
         b_steps = packings * depth.total_steps
@@ -91,8 +92,8 @@ class BlockCosts:
             fetched = row_tasks * panels * depth.blocks * blocks.panel_bytes
             hidden = macs * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
             hidden /= AMX_SPEED if arithmetic.is_amx else 1
-            # Nothing hides the block that begins a thread's first task, or its last ones.
-            beginnings = min(row_tasks * column_tasks, 3 * threads) / batches
+            # Nothing hides the block that begins a thread's run, or a task from another's.
+            beginnings = min(row_tasks * column_tasks, 2 * threads) / batches
             first = beginnings * sharing.columns / arithmetic.panel_columns * blocks.panel_bytes
             exposed = math.hypot(fetched - first, hidden) - hidden + first
             if blocks.prepared:

@@ -75,9 +75,8 @@ UNITS = {
     # Lines that another core wrote last: of a B that all packed together, and of results.
     "line.shared": Unit("transfer", 20.0),
     "line.moved": Unit("transfer", 8.0),
-    # A thread's tasks; all tasks, since threads claim them one at a time; and waiting for all.
+    # A thread's tasks, and waiting for all threads.
     "task": Unit("launch", 300.0),
-    "claim": Unit("launch", 100.0),
     "barrier": Unit("launch", 3e3),
     # What the whole team loses, for each typical cycle of its arithmetic and of its transfers, by
     # sharing cores, power and memory.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from engines.cpu.arithmetic import Arithmetic, arithmetic_for
+from engines.cpu.claims import claim
 from engines.cpu.code import Code, Value, Variable
 from engines.cpu.costs import finish_counts, line_counts
 from engines.cpu.epilogue import describe_epilogue, finish_box, finish_for, only_copies
@@ -13,7 +14,6 @@ from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.native import call
 from engines.cpu.work import (
     batch_offset,
-    claim,
     field,
     out_address,
     own_scratch,
@@ -88,8 +88,8 @@ def _walk(address: int, worker: int) -> int:
     tasks, own = task_count(work), own_scratch(work, worker)
     stride = work.task_columns * work.sum_size if work.finish else work.out_row_stride
     while True:
-        task = claim(work)
-        if task >= tasks:
+        task = claim(work, worker, tasks)
+        if task < 0:
             break
         first_batch, batches, row, rows, column, columns = task_box(work, task)
         for batch in range(first_batch, first_batch + batches):

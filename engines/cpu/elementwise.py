@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from engines.cpu import elements
+from engines.cpu.claims import claim
 from engines.cpu.code import F64, I32, I64, Code, Type, Value
 from engines.cpu.costs import line_counts
 from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as, store_as
@@ -11,7 +12,7 @@ from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
 from engines.cpu.native import call
-from engines.cpu.work import batch_offset, claim, field, out_address, task_box, task_count, work_at
+from engines.cpu.work import batch_offset, field, out_address, task_box, task_count, work_at
 from engines.kernel import Plan
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES
@@ -83,8 +84,8 @@ def _walk(address: int, worker: int) -> int:
     work = work_at(address)
     tasks = task_count(work)
     while True:
-        task = claim(work)
-        if task >= tasks:
+        task = claim(work, worker, tasks)
+        if task < 0:
             break
         first_batch, batches, row, rows, column, columns = task_box(work, task)
         a = work.a + row * work.a_row_stride + column * work.a_column_stride

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engines.cpu import machine
+from engines.cpu.claims import COUNTER_BYTES
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import TYPICAL_RATES, Counts
 from engines.cpu.jit import Compiler
@@ -88,7 +89,7 @@ class Split:
 
     def scratch_bytes(self, threads: int) -> int:
         shared, own = self.scratch
-        return shared + threads * own
+        return shared + threads * (COUNTER_BYTES + own)
 
 
 @dataclass
@@ -207,7 +208,7 @@ def window_counts(problem: Problem, window: Box, split: Split, threads: int) -> 
     counts = {**split.counts, "task": tasks / threads}
     if threads > 1:
         results = problem.out_bytes * math.prod(window) / (problem.batch * problem.m * problem.n)
-        counts |= {"claim": tasks, "line.moved": results / CACHE_LINE / threads}
+        counts["line.moved"] = results / CACHE_LINE / threads
     return counts
 
 

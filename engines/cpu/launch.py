@@ -4,6 +4,7 @@ import ctypes
 
 from engines import memory
 from engines.cpu import native
+from engines.cpu.claims import open_claims
 from engines.cpu.jit import Compiler
 from engines.cpu.native import read, write
 from engines.cpu.team import Team, run_body
@@ -22,7 +23,7 @@ def _launch(team: int, address: int, arrays: int, scratch: int) -> int:
     for place in range(work.array_count):
         array = read(arrays + ITEMS_AT + 8 * place)
         write(address + work.array_fields[place], read(array + DATA_AT))
-    work.scratch, work.packing_ticks = read(scratch + DATA_AT), 0
+    work.scratch, work.packing_ticks = open_claims(work, read(scratch + DATA_AT)), 0
     native.clear(work.scratch, SHARED_AT)
     return run_body(team, work.body, address, work.threads)
 

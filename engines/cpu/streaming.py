@@ -6,13 +6,14 @@ Elements are widened to the accumulator's type as they are loaded, and zero poin
 from dataclasses import dataclass
 from functools import reduce
 
+from engines.cpu.claims import claim
 from engines.cpu.code import I32, Code, Value, Variable, Vector, size_of
 from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as
 from engines.cpu.epilogue import finish_box
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
 from engines.cpu.native import call
-from engines.cpu.work import batch_offset, claim, field, own_scratch, task_box, task_count, work_at
+from engines.cpu.work import batch_offset, field, own_scratch, task_box, task_count, work_at
 from engines.ops.dtypes import DTYPES
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
@@ -182,8 +183,8 @@ def walk_streams(address: int, worker: int) -> int:
     sums, stride = own_scratch(work, worker), work.task_columns * work.sum_size
     tasks = task_count(work)
     while True:
-        task = claim(work)
-        if task >= tasks:
+        task = claim(work, worker, tasks)
+        if task < 0:
             break
         first_batch, batches, first_row, row_count, column, columns = task_box(work, task)
         for batch in range(first_batch, first_batch + batches):

@@ -1,6 +1,6 @@
 """The thread team.
 
-The caller works too, and workers join in as they wake. A body claims its tasks from a counter and
+The caller works too, and workers join in as they wake. A body claims its tasks as it goes and
 needs no particular number of threads, so a worker that is late or descheduled delays nobody.
 Between jobs workers spin for a moment, then sleep: an idle service uses no CPU.
 """

@@ -7,21 +7,20 @@ B. Many threads may instead pack a window's part together, and then treat it as 
 from typing import Any
 
 from engines.cpu.blocks import multiply_block, pack_block
+from engines.cpu.claims import COUNTER_BYTES, claim, run_of
 from engines.cpu.native import atomic_add, call, compiled, ticks, wait_until_at_least
 from engines.cpu.work import (
-    COUNTER_BYTES,
     batch_offset,
     ceil_div,
-    claim,
     own_scratch,
     task_box,
     task_count,
     work_at,
 )
 
-# Counters, after the one that tasks are claimed from: parts of B that are claimed, and packed.
-PACKING, PACKED = COUNTER_BYTES, 2 * COUNTER_BYTES
-SHARED_AT = 3 * COUNTER_BYTES
+# The shared scratch begins with counters: parts of B that are claimed, and that are packed.
+PACKING, PACKED = 0, COUNTER_BYTES
+SHARED_AT = 2 * COUNTER_BYTES
 
 
 @compiled
@@ -48,8 +47,8 @@ def prepare_all(address: int, worker: int) -> int:
     _switch(work, 1)
     own, tasks = own_scratch(work, worker), task_count(work)
     while True:
-        task = claim(work)
-        if task >= tasks:
+        task = claim(work, worker, tasks)
+        if task < 0:
             break
         first_batch, batches, _, _, column, columns = task_box(work, task)
         for matrix in range(first_batch, first_batch + batches):
@@ -67,8 +66,8 @@ def walk_alone(address: int, worker: int) -> int:
     own, tasks = own_scratch(work, worker), task_count(work)
     in_slot = (-1, -1, -1)
     while True:
-        task = claim(work)
-        if task >= tasks:
+        task = claim(work, worker, tasks)
+        if task < 0:
             break
         first_batch, batches, row, rows, column, columns = task_box(work, task)
         for batch in range(first_batch, first_batch + batches):
@@ -126,11 +125,12 @@ def walk_prepared(address: int, worker: int) -> int:
         prepared = _pack_window(work, own)
         if worker == 0:
             work.packing_ticks = ticks() - started
-    task = claim(work)
-    while task < tasks:
+    own_first, own_stop = run_of(work, worker, tasks)
+    while True:
+        task = claim(work, worker, tasks)
+        if task < 0:
+            break
         first_batch, batches, row, rows, first_column, columns = task_box(work, task)
-        # Near the end, a task that was claimed early would wait while other threads stand idle.
-        claims_early = task + 3 * work.threads < tasks and batches == 1
         stop = first_column + columns
         for batch in range(first_batch, first_batch + batches):
             offset = batch_offset(work.b_runs, batch)
@@ -145,13 +145,10 @@ def walk_prepared(address: int, worker: int) -> int:
                         after, _ = _prepared_block(
                             work, prepared, offset, work.first_k_block, beside
                         )
-                    elif claims_early:
-                        task = claim(work)
-                        after = _first_block(work, prepared, task)
+                    elif own_first <= task < own_stop - 1 and batches == 1:
+                        after = _first_block(work, prepared, task + 1)
                     multiply_block(
                         address, work, own, block, after, stride, batch, k_index, row, rows,
                         column, min(beside, stop) - column,
                     )  # fmt: skip
-        if not claims_early:
-            task = claim(work)
     return _switch(work, 0)

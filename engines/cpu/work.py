@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engines.cpu.code import F64, I64, Value
-from engines.cpu.native import atomic_add, compiled, record_reader
+from engines.cpu.native import compiled, record_reader
 from engines.kernel import Window
 from engines.ops.problem import MAX_BATCH_RUNS, Stack
 from engines.ops.quantized import FORMATS, PANEL_COLUMNS
@@ -16,7 +16,7 @@ _INTEGERS = (
     # The window, and addresses that change with every run.
     "first_batch", "batches", "first_row", "rows", "first_column", "columns",
     "first_k_block", "stop_k_block",
-    *OPERANDS, "sums", "out", "scratch",
+    *OPERANDS, "sums", "out", "claims", "scratch",
     # The launch.
     "body", "threads", "scratch_bytes", "array_count",
     # The problem. Strides are in bytes, and 0 along a broadcast axis.
@@ -84,9 +84,6 @@ class Work(ctypes.Structure):
 
 work_at = record_reader(Work)
 
-# The scratch begins with counters that threads share, a cache line or two apart. They start at 0.
-COUNTER_BYTES = 128
-
 
 def field(work: Value, name: str) -> Value:
     """Read a field from inside a routine."""
@@ -106,11 +103,6 @@ def batch_offset(runs: Any, batch: int) -> int:
 @compiled
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
-
-
-@compiled
-def claim(work: Any) -> int:
-    return atomic_add(work.scratch, 1)
 
 
 @compiled

@@ -1,0 +1,48 @@
+"""How threads take tasks.
+
+Each has a run of neighbouring tasks, and takes them from the front. So it reads B straight through,
+and shares no cache line of the result. Then it helps the others, from the back of their runs.
+"""
+
+from typing import Any
+
+from engines.cpu.native import atomic_add, atomic_read, compiled, write
+
+COUNTER_BYTES = 128  # Counters are a cache line or two apart.
+BACK_BITS = 32  # A run's counter has the tasks that went from its back above those from its front.
+
+
+@compiled
+def open_claims(work: Any, counters: int) -> int:
+    """Start a counter for each thread at that address, and return where they end."""
+    work.claims = counters
+    for worker in range(work.threads):
+        write(counters + worker * COUNTER_BYTES, 0)
+    return int(counters + work.threads * COUNTER_BYTES)
+
+
+@compiled
+def run_of(work: Any, worker: int, tasks: int) -> tuple[int, int]:
+    """Its first task and its stop. The caller starts first, so its run is never the shorter."""
+    first, stop = tasks * worker + work.threads - 1, tasks * (worker + 1) + work.threads - 1
+    return first // work.threads, stop // work.threads
+
+
+@compiled
+def _ends(counter: int) -> tuple[int, int]:
+    return counter & (1 << BACK_BITS) - 1, counter >> BACK_BITS
+
+
+@compiled
+def claim(work: Any, worker: int, tasks: int) -> int:
+    """Return a task that no other thread will get, or −1 once all are taken."""
+    for turn in range(work.threads):
+        owner = (worker + turn) % work.threads
+        counter = work.claims + owner * COUNTER_BYTES
+        first, stop = run_of(work, owner, tasks)
+        front, back = _ends(atomic_read(counter))  # Cheaper than adding, where it is too late.
+        if front + back < stop - first:
+            front, back = _ends(atomic_add(counter, 1 << BACK_BITS if turn else 1))
+            if front + back < stop - first:
+                return stop - 1 - back if turn else first + front
+    return -1
