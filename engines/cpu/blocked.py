@@ -96,7 +96,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
 
     def window_units(self, problem: GemmProblem) -> tuple[int, int, float]:
         # Packing B again costs more than reading A again, so windows are tall.
-        return self.strip_rows, 4 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
+        return self.strip_rows, 2 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Blocking]:
         for blocks, share in self._blocks(problem):

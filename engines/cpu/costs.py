@@ -11,14 +11,12 @@ from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple
 
-from engines.cpu.epilogue import finish_for, only_copies
+from engines.cpu.epilogue import TRANSCENDENTAL, finish_for, only_copies
 from engines.cpu.machine import Caches
 from engines.kernel import Terms
 from engines.ops.problem import FloatEpilogue, GemmProblem
 
 Counts = Mapping[str, float]
-
-_TRANSCENDENTAL = {"soft_relu", "elu", "logistic", "tanh", "swish", "gelu", "gelu_tanh"}
 
 
 class Unit(NamedTuple):
@@ -123,7 +121,7 @@ def finish_counts(problem: GemmProblem, vectors: float) -> dict[str, float]:
         return {}
     epilogue = problem.epilogue
     if isinstance(epilogue, FloatEpilogue):
-        costly = epilogue.activation in _TRANSCENDENTAL
+        costly = epilogue.activation in TRANSCENDENTAL
     else:
         costly = epilogue.stage is not None
     return {"finish.costly" if costly else "finish": vectors}

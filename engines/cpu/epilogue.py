@@ -17,6 +17,8 @@ from engines.ops.activations import ACTIVATIONS
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import FloatEpilogue, GemmProblem, StageKind
 
+TRANSCENDENTAL = {"soft_relu", "elu", "logistic", "tanh", "swish", "gelu", "gelu_tanh"}
+
 Loader = Callable[[str, str], Value]  # (operand, dtype) to the lanes that match the sums.
 
 
@@ -32,12 +34,17 @@ class _Finish(Routine):
     bias: bool
     ranked: bool
 
+    @property
+    def lanes(self) -> int:
+        """Of the sums that are finished at once."""
+        return lanes_of(STORAGE[self.accumulator])
+
     def emit(
         self, code: Code, work: Value, sums: Value, sums_stride: Value, out: Value, c: Value,
         column: Value, rows: Value, columns: Value,
     ) -> None:  # fmt: skip
         element, width = STORAGE[self.accumulator], elements.lanes_per_element(self.accumulator)
-        lanes = lanes_of(element)
+        lanes = self.lanes
         out_stride, c_stride = field(work, "out_row_stride"), field(work, "c_row_stride")
         starts = {
             name: field(work, name) + column * DTYPES[self.accumulator].size
@@ -72,6 +79,12 @@ class FloatFinish(_Finish):
     c_is_column: bool
     activation: str
 
+    @property
+    def lanes(self) -> int:
+        # A polynomial is one long chain, so those of two vectors are interleaved.
+        has_polynomial = self.accumulator == "float32" and self.activation in TRANSCENDENTAL
+        return super().lanes * (2 if has_polynomial else 1)
+
     def _prepare(self, code: Code, work: Value) -> Callable[[Loader], Value]:
         dtype = self.accumulator
         names = (
@@ -83,7 +96,7 @@ class FloatFinish(_Finish):
             "activation_b",
         )
         element = STORAGE[dtype]
-        scalars = {name: field(work, name).to(element).splat(lanes_of(element)) for name in names}
+        scalars = {name: field(work, name).to(element).splat(self.lanes) for name in names}
 
         def scaled(x: Value, name: str, kind: str | None) -> Value:
             real, imaginary = scalars[f"{name}_real"], scalars[f"{name}_imaginary"]

@@ -1,14 +1,14 @@
 """The functions that activations are made of, on vectors.
 
-float32 has polynomials that are good to a few units in the last place. float64 calls the C library
-lane by lane. Both pass NaN through.
+float32 has polynomials that are good to a few units in the last place; where erfc is under 0.001,
+its error is under 1e-9 instead. float64 calls the C library lane by lane. Both pass NaN through.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import Chebyshev
+from numpy.polynomial import Chebyshev, Polynomial
 
 from engines.cpu.code import F32, F64, I32, Code, Value
 
@@ -16,13 +16,26 @@ LN2_HIGH = 355 / 512  # So few bits that its multiples are exact.
 # Below this, e^x counts as 0. Subnormal numbers, here or in what follows, take Intel's cores
 # a hundred times as long.
 LEAST_EXPONENT = -80
+ERFC_END = 6  # From here on it is under 3e-17, and counts as 0.
 ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 
 
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """Near-minimax coefficients on [low, high], constant term first."""
     series = Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-    return [float(each) for each in series.convert(kind=np.polynomial.Polynomial).coef]
+    return [float(each) for each in series.convert(kind=Polynomial).coef]
+
+
+def _erfc_exponent() -> list[float]:
+    """Coefficients of log2(erfc z) / z, fitted most closely where erfc is large."""
+    z = np.linspace(0, ERFC_END, 400)[1:]
+    values = np.vectorize(math.erfc)(z)
+    series = Polynomial.fit(z, np.log2(values) / z, 9, w=z * np.sqrt(values))
+    return [float(each) for each in series.convert().coef]
+
+
+def _exp2_slope(x: float) -> float:
+    return math.expm1(x * math.log(2)) / x
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:
@@ -70,15 +83,13 @@ class DoubleMath:
 
 class SingleMath(DoubleMath):
     def _reduce(self, x: Value) -> tuple[Value, Value]:
-        """Return (n, q) with e^x = 2^n · (1 + q)."""
+        """Return (n, q) with e^x = 2^n · (1 + q). Only the low bits of n count."""
         shifted = self.code.lanewise("fmuladd", x, math.log2(math.e), ROUNDER)
         n = shifted - ROUNDER
         r = self.code.lanewise("fmuladd", n, -LN2_HIGH, x)
         r = self.code.lanewise("fmuladd", n, LN2_HIGH - math.log(2), r)
         tail = _fit(lambda t: sum(t**i / math.factorial(i + 2) for i in range(12)), -0.35, 0.35, 4)
-        return shifted.view(I32) - 0x4B400000, self.code.lanewise(
-            "fmuladd", r * r, _horner(r, tail), r
-        )
+        return shifted.view(I32), self.code.lanewise("fmuladd", r * r, _horner(r, tail), r)
 
     @staticmethod
     def _power_of_two(n: Value) -> Value:
@@ -103,13 +114,12 @@ class SingleMath(DoubleMath):
         return self.code.lanewise("copysign", e / (e + 2), x)
 
     def erfc(self, x: Value) -> Value:
-        def smooth_part(t: float) -> float:
-            z = 2.5 / t - 2.5
-            return math.erfc(z) * math.exp(z * z) / t
-
         z = self.abs(x)
-        t = 2.5 / (z + 2.5)
-        upper = self.exp(-z * z) * t * _horner(t, _fit(smooth_part, 0.2, 1, 8))
+        near = self.where(z > ERFC_END, ERFC_END, z)
+        exponent = near * _horner(near, _erfc_exponent())
+        shifted = exponent + ROUNDER
+        fraction = _horner(exponent - (shifted - ROUNDER), [1, *_fit(_exp2_slope, -0.5, 0.5, 5)])
+        upper = self.where(z > ERFC_END, 0, fraction * self._power_of_two(shifted.view(I32)))
         return self.where(x < 0, 2 - upper, upper)
 
 
