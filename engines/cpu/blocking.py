@@ -16,7 +16,7 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, IntegerEpilogue
 from engines.planner.tiling import balance, ceil_div, round_up
 
-FEWEST_PANELS = 5  # That a block has room for, so that a strip is fetched for several tiles.
+FEWEST_PANELS = 4  # That a block has room for, so that a strip is fetched for several tiles.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Few read the least, and many end the most evenly.
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.

@@ -24,6 +24,17 @@ class _Reader(NamedTuple):
     step: Value
     gap: Value  # From one run of B to the next.
     a_ahead: Value
+    sums: Variable  # The next row to ask for.
+    sums_stride: Value
+    sums_stop: Value
+
+
+def _fetch_row_of_sums(reader: _Reader, vectors: int) -> None:
+    code, row = reader.gap.code, reader.sums
+    with code.when(row.value < reader.sums_stop):
+        for line in range(0, vectors * ISA.vector_bytes, CACHE_LINE):
+            code.prefetch(row.value, line)
+        row.value += reader.sums_stride
 
 
 @dataclass(frozen=True)
@@ -57,9 +68,14 @@ class Tile(Routine):
         for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
             zero = code.constant(self.arithmetic.vector, 0)
             totals = [[Variable(zero) for _ in range(width)] for _ in range(height)]
-            for i, line in product(range(height), range(0, width * ISA.vector_bytes, CACHE_LINE)):
-                code.prefetch(sums + sums_stride * i, line)
-            reader = _Reader(Variable(panel), Variable(b_ahead), b_ahead_step, gap, a_ahead)
+            reader = _Reader(
+                Variable(panel), Variable(b_ahead), b_ahead_step, gap, a_ahead, Variable(sums),
+                sums_stride, sums + sums_stride * height,
+            )  # fmt: skip
+            # All at once, their misses would hold up B's. So each waits its turn, if there is time.
+            is_brief = sections * steps * self.arithmetic.word_bytes < height * CACHE_LINE
+            with code.when(is_brief), code.loop(0, height):
+                _fetch_row_of_sums(reader, width)
             with code.loop(0, sections) as section:
                 entry = table + section * (TILE_ROWS * 8)
                 starts = [code.load(I64, entry, 8 * i) for i in range(height)]
@@ -73,7 +89,8 @@ class Tile(Routine):
         code, word = steps.code, self.arithmetic.word_bytes
         line_steps, done = CACHE_LINE // word, code.constant(I64, 0)
 
-        def fetch_a(offset: Value) -> None:
+        def fetch_ahead(offset: Value) -> None:
+            _fetch_row_of_sums(reader, len(totals[0]))
             with code.when(reader.a_ahead.differs(0)):
                 for start in starts:
                     code.prefetch(start, offset + reader.a_ahead, level=2)
@@ -83,13 +100,13 @@ class Tile(Routine):
         if (len(totals), len(totals[0]), self.b_streams) == (TILE_ROWS, ISA.tile_vectors, 1):
             done = code.where(a_step.equals(word), steps // line_steps * line_steps, 0)
             with code.loop(0, done * word, CACHE_LINE) as line:
-                fetch_a(line)
+                fetch_ahead(line)
                 with code.loop(line, line + CACHE_LINE, UNROLLED_STEPS * word) as offset:
                     offsets = [offset + j * word for j in range(UNROLLED_STEPS)]
                     self._steps(totals, starts, offsets, reader)
         place = Variable(done * word)
         with code.loop(done, steps, line_steps) as first:
-            fetch_a(place.value)
+            fetch_ahead(place.value)
             with code.loop(0, code.least(steps - first, line_steps)):
                 self._steps(totals, starts, [place.value], reader)
                 place.value += a_step
