@@ -114,7 +114,9 @@ def time_appends(url: str, http: httpx.Client, appends: int, rounds: int) -> Non
     """`table` grows, and takes turns with `control`, which began with the same rows."""
     query = unit_rows(1)
     timers = {x: timed(Caller(url, query, x, **SEARCH).call) for x in ("table", "control")}
-    before = take_turns(timers, rounds, turn=0.5)
+    # Query by query, since the difference is smaller than the machine's changes of mood.
+    alternate = partial(take_turns, timers, 16 * rounds, turn=0, settle=0)
+    before = alternate()
 
     def append() -> float:
         body = raw(npy_file(unit_rows(APPENDED_ROWS)), NPY)
@@ -126,7 +128,7 @@ def time_appends(url: str, http: httpx.Client, appends: int, rounds: int) -> Non
     report("  Their median, in ms", statistics.median(extra) * 1000, 50, at_most=True)
     for _ in range(appends - watched):
         append()
-    after = take_turns(timers, rounds, turn=0.5)
+    after = alternate()
     slowdown = after["table"] / after["control"] / (before["table"] / before["control"])
     growth = http.get("/v1/tensors", params={"prefix": "table"}).json()["tensors"][0]["shape"][0]
     growth /= growth - appends * APPENDED_ROWS
