@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
 from engines import memory
@@ -15,6 +17,7 @@ from engines.tensors import Intermediate
 
 NO_PHASES: Seconds = Phases()
 TOO_LATE = "timeout_ms passed before the result was complete"
+TURNS_AHEAD = 64  # That are set up together. After a window has swept the caches, Python is slow.
 
 
 class Piece(NamedTuple):
@@ -23,6 +26,14 @@ class Piece(NamedTuple):
     plan: Plan[Any, Any]
     operands: Operands
     first_column: int = 0
+
+
+class _Turn(NamedTuple):
+    plan: Plan[Any, Any]
+    operands: Operands
+    window: Window
+    out: Operand
+    slice_index: int
 
 
 def compile_plan(plan: Plan[Any, Any]) -> None:
@@ -50,21 +61,20 @@ class Job:
         self._results = {"out": self.result}
         self._phases = NO_PHASES
         self._spec = out
-        self._windows: Iterator[_Turn]
+        self._groups: Iterator[list[_Turn]]
         problem = plan.problem
         if top_k := getattr(problem, "top_k", 0):
             self._results = {"values": self.result, "indices": memory.empty(out.shape, "int64")}
         if not self.result.size:
-            self._out, self._windows = Operand(self.result), iter(())
+            self._out, self._groups = Operand(self.result), iter(())
         elif top_k:
             self._out = ranking = Ranking(problem.batch, problem.m, top_k)
-            self._windows = _ranked_windows(pieces, ranking, self.results)
+            self._groups = _ranked_turns(pieces, ranking, self.results)
         else:
             self._out = Operand(self.result.reshape(problem.batch, problem.m, problem.n))
             self._out.may_stay = may_stay
-            self._windows = _written_windows(pieces, self._out)
-        self._next: _Turn | None = next(self._windows, None)
-        self.done = self._next is None
+            self._groups = _written_turns(pieces, self._out)
+        self._set_up_turns()
         self.seconds = time.perf_counter() - started  # Spent computing, not waiting or compiling.
 
     @classmethod
@@ -93,26 +103,32 @@ class Job:
 
     def step(self) -> None:
         """Compute the next window."""
-        if self._next is None:
+        if self.done:
             return
-        (plan, operands, _), window, out, index = self._next
-        if fault := plan.kernel.engine.fault:
-            raise DeviceError(fault)
-        compile_plan(plan)
-        with plan.kernel.engine.lock:
+        turn, launch, outputs = self._turns[0]
+        engine = turn.plan.kernel.engine
+        if engine.fault:
+            raise DeviceError(engine.fault)
+        compile_plan(turn.plan)
+        with engine.lock:
             started = time.perf_counter()
             if started > self.deadline:
                 raise DeadlineError(TOO_LATE)
-            before, preparing = self._phases, 0.0
-            if plan.prepares and not any(axis.start for axis in window):
-                plan.kernel.prepare(plan, operands["b"])
-                preparing = time.perf_counter() - started
-            pack, transfer, kernel = plan.kernel.run_slice(plan, operands, window, out, index)
-        self._phases = before[0] + preparing + pack, before[1] + transfer, before[2] + kernel
-        self._computed += math.prod(map(len, window)) / plan.slices
-        self._next = next(self._windows, None)
-        self.done = self._next is None
+            pack, transfer, kernel = launch() if launch else _run(turn)
+        before = self._phases
+        self._phases = before[0] + pack, before[1] + transfer, before[2] + kernel
+        self._computed += outputs
+        self._turns.popleft()
+        if not self._turns:
+            self._set_up_turns()
         self.seconds += time.perf_counter() - started
+
+    def _set_up_turns(self) -> None:
+        self._turns: deque[tuple[_Turn, Callable[[], Seconds] | None, float]] = deque(
+            (x, x.plan.kernel.set_up(*x), math.prod(map(len, x.window)) / x.plan.slices)
+            for x in next(self._groups, ())
+        )
+        self.done = not self._turns
 
     def finish(self) -> Array:
         while not self.done:
@@ -120,26 +136,43 @@ class Job:
         return self.result
 
 
-_Turn = tuple[Piece, Window, Operand, int]  # The last is the slice.
+def _run(turn: _Turn) -> Seconds:
+    plan, preparing = turn.plan, 0.0
+    if plan.prepares and not any(axis.start for axis in turn.window):
+        started = time.perf_counter()
+        plan.kernel.prepare(plan, turn.operands["b"])
+        preparing = time.perf_counter() - started
+    pack, transfer, kernel = plan.kernel.run_slice(*turn)
+    return preparing + pack, transfer, kernel
 
 
-def _written_windows(pieces: Iterable[Piece], out: Operand) -> Iterator[_Turn]:
+def _turns(piece: Piece, out: Operand) -> Iterator[_Turn]:
+    for window in piece.plan.windows():
+        for index in range(piece.plan.slices):
+            yield _Turn(piece.plan, piece.operands, window, out, index)
+
+
+def _grouped(turns: Iterator[_Turn]) -> Iterator[list[_Turn]]:
+    while group := [*islice(turns, TURNS_AHEAD)]:
+        yield group
+
+
+def _written_turns(pieces: Iterable[Piece], out: Operand) -> Iterator[list[_Turn]]:
+    """The next group is asked for only when the last is done."""
     batch, m, n = out.host.shape
     for piece in pieces:
         width = piece.plan.problem.n
         target = out if width == n else Operand(memory.empty((batch, m, width), out.host.dtype))
-        for window in piece.plan.windows():
-            for index in range(piece.plan.slices):
-                yield piece, window, target, index
+        yield from _grouped(_turns(piece, target))
         if target is not out:
             out.host[..., piece.first_column : piece.first_column + width] = target.host
 
 
-def _ranked_windows(
+def _ranked_turns(
     pieces: Iterable[Piece], ranking: Ranking, results: dict[str, Array]
-) -> Iterator[_Turn]:
-    for piece in pieces:
-        ranking.first_index = piece.first_column
-        for window in piece.plan.windows():
-            yield piece, window, ranking, 0
+) -> Iterator[list[_Turn]]:
+    by_piece = (_turns(piece, ranking.counting_from(piece.first_column)) for piece in pieces)
+    # Pieces that are not made yet cost time and memory, so none is asked for early.
+    for turns in [chain.from_iterable(by_piece)] if isinstance(pieces, Sequence) else by_piece:
+        yield from _grouped(turns)
     ranking.write(**results)

@@ -52,6 +52,13 @@ class Operand:
             return self.form(key, make)
         return self.form(key, lambda: shelf.fetch(origin, key, size, make))
 
+    def finds_form(self, shelf: Shelf, key: Hashable) -> bool:
+        """Whether it has that form, or has now taken it from the shelf."""
+        if key not in self.forms and self.origin:
+            found = shelf.find(*self.origin, key)
+            self.forms |= {} if found is None else {key: found}
+        return key in self.forms
+
     def twin(self) -> Self:
         """Another handle on the same array, with no forms."""
         twin = copy.copy(self)
@@ -191,6 +198,16 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
     ) -> Seconds:  # fmt: skip
         """Add the terms of that slice of K to the window's sums, which wait in `out`."""
         return self.run(plan, operands, window, out)
+
+    def set_up(
+        self, plan: Plan[ProblemT, DetailT], operands: Operands, window: Window, out: Operand,
+        index: int,
+    ) -> Callable[[], Seconds] | None:  # fmt: skip
+        """What stands in for `prepare` and `run_slice`, if nothing has to be made first.
+
+        It is asked for without the engine's lock, and before earlier windows have run.
+        """
+        return None
 
     def launch_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Launch:
         """Like `run` on the whole of a compiled plan, for bare arrays: those named, then `out`.

@@ -1,5 +1,8 @@
 """The best scores so far of each row, which stand in for the result when `top_k` is given."""
 
+import copy
+from typing import Self
+
 import numpy as np
 
 from engines.kernel import Operand, Window
@@ -35,6 +38,12 @@ class Ranking(Operand):
         super().__init__(np.empty((batch, m, 1 + k, 2), np.int64))
         self.host[:, :, 0], self.host[:, :, 1:] = 0, (NAN_KEY, NO_INDEX)
         self.first_index = 0  # Of the problem's first column, where B comes in pieces.
+
+    def counting_from(self, first_index: int) -> Self:
+        """Another handle on the same entries and forms."""
+        other = copy.copy(self)
+        other.first_index = first_index
+        return other
 
     @staticmethod
     def nbytes(rows: int, k: int) -> int:

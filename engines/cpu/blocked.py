@@ -142,7 +142,6 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         if plan.prepares:
             compiler.loop(walks.prepare_all)  # Now, while the engine's lock is not held.
         work = self.new_work(plan, walk)
-        work.stop_k_block = blocking.blocks.depth.blocks
         work.b_prepared = is_prepared
         work.k, work.sections, work.depth = problem.k, problem.sections, arithmetic.depth
         work.a_size, work.b_size = DTYPES[a.dtype].size, DTYPES[problem.b.dtype].size
@@ -207,11 +206,10 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         problem, engine, size = plan.problem, self.engine, plan.detail.blocks.prepared_bytes
 
         def pack() -> Array:
-            work, packed = Work.from_buffer_copy(plan.program.work), memory.lasting(size)
+            whole = Window(range(problem.b.count), range(1), range(problem.n))
+            work, packed = plan.program.work.covering(["b", "out"], whole), memory.lasting(size)
             work.body = engine.compiler.loop(walks.prepare_all).address
             work.task_columns = 4 * work.panel_columns
-            work.expect_arrays(["b", "out"])
-            work.cover(Window(range(problem.b.count), range(1), range(problem.n)))
             engine.launcher.bind(work)((b.host, packed))
             return packed
 
@@ -223,15 +221,12 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     def run_slice(
         self, plan: BlockedPlan, operands: Operands, window: Window, out: Operand, index: int
     ) -> Seconds:
-        work = plan.program.work
-        work.first_k_block = index * work.slice_blocks
-        work.stop_k_block = min(work.first_k_block + work.slice_blocks, work.k_blocks)
         if size := plan.detail.waiting_bytes:
             sums = out.form("sums", lambda: Operand(memory.empty((size,))))
             operands = {**operands, "sums": sums}
             if index == plan.slices - 1:
                 del out.forms["sums"]
-        return self.run(plan, operands, window, out)
+        return self.bound(plan, operands, window, out, index)()
 
 
 class Interleaved(_Blocked):

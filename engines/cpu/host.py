@@ -96,7 +96,6 @@ class Split:
 class Program:
     work: Work  # Filled in once, but for the window and the addresses.
     constants: tuple[object, ...] = ()  # Arrays that `work` points into.
-    names: tuple[str, ...] = ()  # Of the arrays that `work` expects.
 
 
 SplitT = TypeVar("SplitT", bound=Split)
@@ -177,24 +176,36 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
     def run(
         self, plan: Plan[ProblemT, SplitT], operands: Operands, window: Window, out: Operand
     ) -> Seconds:
-        work, arrays = plan.program.work, {name: each.host for name, each in operands.items()}
+        return self.bound(plan, operands, window, out, 0)()
+
+    def set_up(
+        self, plan: Plan[ProblemT, SplitT], operands: Operands, window: Window, out: Operand,
+        index: int,
+    ) -> Callable[[], Seconds] | None:  # fmt: skip
+        if not plan.program or plan.detail.job_bytes:
+            return None
+        shelf = self.engine.shelf
+        if plan.prepares and not operands["b"].finds_form(shelf, self.prepared_form(plan)):
+            return None
+        return self.bound(plan, operands, window, out, index)
+
+    def bound(
+        self, plan: Plan[ProblemT, SplitT], operands: Operands, window: Window, out: Operand,
+        index: int,
+    ) -> Callable[[], Seconds]:  # fmt: skip
+        arrays = {name: each.host for name, each in operands.items()}
         if plan.prepares:
             arrays["b"] = cast(Array, operands["b"].forms[self.prepared_form(plan)])
         if plain := plan.detail.staged_a:
             copy = partial(stage, plan.problem.a, plain, arrays["a"])
             arrays["a"] = operands["a"].form(plain, copy)
-        if (names := (*arrays, "out")) != plan.program.names:
-            plan.program.names = names
-            work.expect_arrays(names)
-        work.cover(window)
+        work = plan.program.work.covering([*arrays, "out"], window, index)
         if isinstance(out, Ranking):
             work.first_index = out.first_index
-        return self.engine.launcher.bind(work)((*arrays.values(), out.host))
+        return partial(self.engine.launcher.bind(work), (*arrays.values(), out.host))
 
     def launch_for(self, plan: Plan[ProblemT, SplitT], names: Sequence[str]) -> Launch:
-        work = Work.from_buffer_copy(plan.program.work)
-        work.expect_arrays([*names, "out"])
-        work.cover(next(plan.windows()))
+        work = plan.program.work.covering([*names, "out"], next(plan.windows()))
         launch = self.engine.launcher.bind(work)
         if not (plain := plan.detail.staged_a):
             return launch

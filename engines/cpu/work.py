@@ -58,13 +58,16 @@ class Work(ctypes.Structure):
         ("array_fields", ctypes.c_int64 * (len(OPERANDS) + 2)),  # Where each address goes.
     )
 
-    def expect_arrays(self, names: Sequence[str]) -> None:
-        self.array_count = len(names)
-        self.array_fields[: len(names)] = [getattr(Work, name).offset for name in names]
-
-    def cover(self, window: Window) -> None:
-        self.first_batch, self.first_row, self.first_column = (axis.start for axis in window)
-        self.batches, self.rows, self.columns = map(len, window)
+    def covering(self, arrays: Sequence[str], window: Window, slice_index: int = 0) -> "Work":
+        """A copy for one launch, which will be given the arrays of those names."""
+        work = Work.from_buffer_copy(self)
+        work.array_count = len(arrays)
+        work.array_fields[: len(arrays)] = [getattr(Work, name).offset for name in arrays]
+        work.first_batch, work.first_row, work.first_column = (axis.start for axis in window)
+        work.batches, work.rows, work.columns = map(len, window)
+        work.first_k_block = slice_index * work.slice_blocks
+        work.stop_k_block = min(work.first_k_block + work.slice_blocks, work.k_blocks)
+        return work
 
     def describe(self, name: str, stack: Stack) -> None:
         """Fill in the strides of operand `name`, by its logical rows and columns."""

@@ -1,0 +1,15 @@
+"""The conformance suite allows an absolute error, which would hide a wrong tail."""
+
+import math
+
+import numpy as np
+
+from engines.ops.configs import Gemm
+
+
+def test_gelu_keeps_its_digits_where_it_is_small(cpu):
+    x = np.linspace(-12, 12, 48_001, dtype=np.float32)
+    exact = np.array([each * math.erfc(-each / math.sqrt(2)) / 2 for each in x.tolist()])
+    [y] = cpu.run(Gemm(gemm_info={"activation": "gelu"}), a=np.ones((1, 1), x.dtype), b=x[None])
+    np.testing.assert_allclose(y[x > -2], exact[x > -2], rtol=1e-6)
+    np.testing.assert_allclose(y, exact, rtol=5e-6, atol=1e-10)
