@@ -72,16 +72,18 @@ class Bench:
         rivals = peers.peers_for(dtype)
         names = "ours", *rivals
         table = Table("M×N×K", *names, "× fastest", "of roofline", title=f"{dtype}, G op/s")
-        ratios, bandwidths = defaultdict(list), []
+        ratios, bandwidths, reading = defaultdict(list), [], {}
         for group, (m, n, k) in _layer_shapes(self.sizes):
             a, b = operands(m, n, k, dtype, b_dtype).values()
             weights, operations = self.copies(b, m), 2 * m * n * k
             timers = {"ours": self.ours(config, a, weights)}
             timers |= {name: peer(a, weights) for name, peer in rivals.items()}
-            readers = bandwidth_timers(self.engine, b.nbytes)
             timers["peak"] = peak_timer(self.engine, operations, dtype)
-            seconds = take_turns(timers | readers, rounds=5, turn=0.04, settle=0.06)
-            seconds["memory"] = min(seconds.pop(name) for name in readers)
+            readers = bandwidth_timers(self.engine, b.nbytes) if m == 1 else {}
+            seconds = take_turns(timers | readers, rounds=9, turn=0.03, settle=0.06)
+            if readers:
+                reading[n, k] = min(seconds.pop(name) for name in readers)
+            seconds["memory"] = reading[n, k]
             ratios[group].append(min(seconds[name] for name in rivals) / seconds["ours"])
             floor = max(seconds["peak"], seconds["memory"] * (m <= 16))
             bandwidths += [seconds["memory"] / seconds["ours"]] * (m == 1)
@@ -119,7 +121,7 @@ class Bench:
                 "ours": self.ours(config, a, [b], bias=bias),
                 "oneDNN": peers.onednn_products(a, [b], bias),
                 "onnxruntime": peers.onnxruntime_products(a, [b], bias),
-            })  # fmt: skip
+            }, rounds=15)  # fmt: skip
             ratios.append(_show(f"{m}×{n}×{k} with bias and GELU", seconds))
         report("Bias and GELU, over the fastest peer", geometric_mean(ratios), 1.1)
 

@@ -73,6 +73,8 @@ UNITS = {
     # Lines that another core wrote last: of a B that all packed together, and of results.
     "line.shared": Unit("transfer", 20.0),
     "line.moved": Unit("transfer", 8.0),
+    # Rows of results that another thread continues: prefetchers take lines from beyond the border.
+    "row.border": Unit("transfer", 100.0),
     # A thread's tasks, and waiting for all threads.
     "task": Unit("launch", 300.0),
     "barrier": Unit("launch", 3e3),

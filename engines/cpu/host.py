@@ -220,6 +220,8 @@ def window_counts(problem: Problem, window: Box, split: Split, threads: int) -> 
     if threads > 1:
         results = problem.out_bytes * math.prod(window) / (problem.batch * problem.m * problem.n)
         counts["line.moved"] = results / CACHE_LINE / threads
+        abreast = min(ceil_div(window[2], split.task[2]), ceil_div(threads, window[0]))
+        counts["row.border"] = window[0] * window[1] * 2 * (abreast - 1) / threads
     return counts
 
 
