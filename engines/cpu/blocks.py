@@ -172,6 +172,8 @@ def multiply_block(
     first_sums, stride = _sums_of_box(work, own, batch, first_row, column)
     height = work.strip_rows
     strips, panels = ceil_div(row_count, height), ceil_div(columns, work.panel_columns)
+    if work.b_streams > 1 and not work.pack_a:  # A short last strip would wait on its few sums.
+        height = ceil_div(row_count, strips)
     a_ahead = 0 if work.pack_a and not work.switch_amx else height * work.a_row_stride
     b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
     b_next, lines_ahead = _next_block(work, batch, k_index, column, columns)

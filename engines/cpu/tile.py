@@ -5,7 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from engines.cpu.arithmetic import Arithmetic
-from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, size_of
+from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, opposite, size_of
 from engines.cpu.elements import times_i
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA, TILE_ROWS
@@ -92,13 +92,15 @@ class Tile(Routine):
         def fetch_ahead(offset: Value) -> None:
             _fetch_row_of_sums(reader, len(totals[0]))
             with code.when(reader.a_ahead.differs(0)):
+                ahead = reader.a_ahead + opposite(offset, steps * word)
                 for start in starts:
-                    code.prefetch(start, offset + reader.a_ahead, level=2)
+                    code.prefetch(start, ahead, level=2)
 
-        # Where a core is shared, a step's few other instructions cost a tenth of its time. But
-        # unrolling every variant would take too long to compile.
-        if (len(totals), len(totals[0]), self.b_streams) == (TILE_ROWS, ISA.tile_vectors, 1):
-            done = code.where(a_step.equals(word), steps // line_steps * line_steps, 0)
+        if self._is_unrolled(len(totals), len(totals[0])):
+            is_even = a_step.equals(word)
+            if self.b_streams > 1:  # A lone strip waits for memory, and gains by asking often.
+                is_even &= reader.step * UNROLLED_STEPS < CACHE_LINE
+            done = code.where(is_even, steps // line_steps * line_steps, 0)
             with code.loop(0, done * word, CACHE_LINE) as line:
                 fetch_ahead(line)
                 with code.loop(line, line + CACHE_LINE, UNROLLED_STEPS * word) as offset:
@@ -111,15 +113,24 @@ class Tile(Routine):
                 self._steps(totals, starts, [place.value], reader)
                 place.value += a_step
 
+    def _is_unrolled(self, height: int, width: int) -> bool:
+        """Where a core is shared, a step's few other instructions cost a tenth of its time.
+
+        But unrolling every variant would take too long to compile.
+        """
+        if self.b_streams > 1:  # With wider rows, every step must prefetch.
+            return self.arithmetic.row_bytes <= CACHE_LINE
+        return (height, width) == (TILE_ROWS, ISA.tile_vectors)
+
     def _steps(
         self, totals: Totals, starts: list[Value], offsets: list[Value], reader: _Reader
     ) -> None:
         code, row_bytes = reader.gap.code, self.arithmetic.row_bytes
-        near_step = CACHE_LINE * (1 if self.b_streams > 1 else 2)
+        near_step = CACHE_LINE * (1 if self.b_streams > 1 or row_bytes <= CACHE_LINE else 2)
         read_bytes = len(totals[0]) * row_bytes // ISA.tile_vectors
         for stream in range(self.b_streams):
             code.prefetch(reader.wanted.value, reader.gap * stream, level=2)
-        if len(offsets) > 1:
+        if len(offsets) > 1 and self.b_streams == 1:
             with code.when(reader.step > CACHE_LINE // len(offsets)):
                 for j in range(1, len(offsets)):
                     code.prefetch(reader.wanted.value, reader.step * j, level=2)

@@ -11,14 +11,15 @@ from engines.cpu.work import field
 from engines.ops.quantized import PANEL_COLUMNS, Format
 
 LANES = lanes_of(F32)
-WIDTH = 4 * LANES  # Columns that are streamed at a time.
-UNROLLED_ROWS = 8
+QUAD = 4 * LANES  # The columns that one vector of bytes holds.
+UNROLLED_LOADS = 32
+LOOKS_UP = ISA.name == "avx512"
 AHEAD_BYTES = 2048  # Hardware prefetchers stop at each page, and arithmetic leaves them no slack.
 
 
 def _nibbles(words: Value, byte: int = 0) -> list[Value]:
     """Both integers in that byte of each 32-bit lane, as float32."""
-    if ISA.name != "avx512":
+    if not LOOKS_UP:
         return [(words << shift - 8 * byte >> 28).to(F32) for shift in (28, 24)]
     # A permutation looks up the low four bits of each lane, which masks, extends and converts.
     table = words.code.constant(Vector(F32, 16), [*range(8), *range(-8, 0)])
@@ -36,9 +37,9 @@ def _rows(form: Format, start: Value, count: int) -> list[Value]:
 
 @dataclass(frozen=True)
 class StreamWeights(Stream):
-    """Sums of a group's integers stay in four vectors to a row, and are scaled once.
+    """Sums of a group's integers stay in registers, and are scaled once.
 
-    For int4, vector j has the columns j, j + 4 and so on: they are byte j of each lane of a load.
+    For int4, vector j of a quad has the columns j, j + 4 and so on: byte j of each lane of a load.
     """
 
     form: Format
@@ -47,42 +48,46 @@ class StreamWeights(Stream):
         self, code: Code, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value
     ) -> None:
         k, depth = field(work, "k"), self.form.group or 2**31
-        with code.loop(0, columns, WIDTH) as first:
+        # Where a panel takes several passes, only the first overlaps with memory.
+        width = min(2 * QUAD, PANEL_COLUMNS) if len(rows) == 1 else QUAD
+        order, whole = self._columns(width), Vector(F32, width)
+        with code.loop(0, columns, width) as first:
             within, sums = first & PANEL_COLUMNS - 1, [row.sums + first * 4 for row in rows]
             group = Variable(b + (first - within) * field(work, "b_column_stride"))
             for start in sums:
-                code.store(code.constant(Vector(F32, WIDTH), 0), start)
+                code.store(code.constant(whole, 0), start)
             with code.loop(0, k, depth) as done:
-                factors = [row.a + done * 4 for row in rows]
-                self._add_group(factors, sums, group.value, within, code.least(k - done, depth))
+                factors, count = [row.a + done * 4 for row in rows], code.least(k - done, depth)
+                self._add_group(factors, sums, group.value, within, count, order)
                 group.value += self.form.group_bytes(0)
-            order = sorted(range(WIDTH), key=self._columns().__getitem__)
             for start in sums:
-                code.store(code.load(Vector(F32, WIDTH), start).pick(order), start)
+                code.store(code.load(whole, start).pick(map(order.index, range(width))), start)
 
-    def _columns(self) -> list[int]:
-        """Those of the four vectors, lane by lane."""
-        return sorted(range(WIDTH), key=lambda column: column % 4 * (self.form.per_byte - 1))
+    def _columns(self, width: int) -> list[int]:
+        """Those of the vectors, lane by lane."""
+        return sorted(range(width), key=lambda x: (x // QUAD, x % 4 * (self.form.per_byte - 1)))
 
     def _add_group(
-        self, factors: list[Value], sums: list[Value], group: Value, within: Value, depth: Value
-    ) -> None:
+        self, factors: list[Value], sums: list[Value], group: Value, within: Value, depth: Value,
+        columns: list[int],
+    ) -> None:  # fmt: skip
         code, form, row_bytes = group.code, self.form, PANEL_COLUMNS // self.form.per_byte
-        totals = [[Variable(code.constant(self.vector, 0)) for _ in range(4)] for _ in sums]
+        vectors = range(len(columns) // LANES)
+        totals = [[Variable(code.constant(self.vector, 0)) for _ in vectors] for _ in sums]
 
         def add_rows(first: Value, count: int, is_last: bool = True) -> None:
             start = group + form.scales_bytes + within + first * row_bytes
             for line in range(0, count * row_bytes, CACHE_LINE):
                 code.prefetch(start, AHEAD_BYTES + line)
-            for j in range(4):
-                for d, y in enumerate(self._vector(start, j, count, is_last)):
+            for j in vectors:
+                for d, y in enumerate(self._vector(start + j // 4 * QUAD, j % 4, count, is_last)):
                     for a, row in zip(factors, totals, strict=True):
                         x = broadcast_as(F32, "float32", LANES, a, (first + d) * 4)
                         row[j].value = code.lanewise("fmuladd", x, y, row[j].value)
 
         for line in range(0, form.scales_bytes, CACHE_LINE):
             code.prefetch(group, AHEAD_BYTES + line)
-        unrolled = UNROLLED_ROWS if len(sums) == 1 else 2
+        unrolled = UNROLLED_LOADS // len(vectors) if len(sums) == 1 else 2
         whole = depth // unrolled * unrolled
         with code.loop(0, whole, unrolled) as first:
             for pair in range(0, unrolled, 2):
@@ -90,19 +95,20 @@ class StreamWeights(Stream):
         for first, rest in code.chunks(depth - whole, 2):
             add_rows(whole + first, 2 if rest is None else 1)
 
-        scales, columns = load_as(F32, form.scale_dtype, WIDTH, group, within), self._columns()
-        for j in range(4):
+        scales = load_as(F32, form.scale_dtype, len(columns), group, within)
+        for j in vectors:
             scale, at = scales.pick(columns[j * LANES : (j + 1) * LANES]), j * ISA.vector_bytes
             for start, row in zip(sums, totals, strict=True):
                 before = code.load(self.vector, start, at)
                 code.store(code.lanewise("fmuladd", row[j].value, scale, before), start, at)
 
-    def _vector(self, start: Value, j: int, count: int, is_last: bool) -> list[Value]:
+    def _vector(self, quad: Value, j: int, count: int, is_last: bool) -> list[Value]:
         if self.form.per_byte == 1:
-            return _rows(self.form, start + j * LANES, count)
-        # Loading from byte j on saves a shift, but reaches into the next row.
-        offset = 0 if is_last else j
-        return _nibbles(start.code.load(Vector(I32, LANES), start, offset), j - offset)[:count]
+            return _rows(self.form, quad + j * LANES, count)
+        # A load that has byte j at the right end of each lane saves a shift. The lookup wants it
+        # lowest, which reaches into the next row; shifts want it highest.
+        offset = j - 3 if not LOOKS_UP else 0 if is_last else j
+        return _nibbles(quad.code.load(Vector(I32, LANES), quad, offset), j - offset)[:count]
 
 
 @dataclass(frozen=True)
