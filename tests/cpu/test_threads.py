@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from engines.cpu.engine import CpuEngine
+from engines.cpu.machine import Caches
 from engines.cpu.team import Team
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request, TensorSpec
@@ -24,6 +25,7 @@ def crowded(cpu, monkeypatch):
     assert isinstance(engine, CpuEngine)
     team = Team(engine.compiler, THREADS)
     monkeypatch.setattr(engine.launcher, "team", team)
+    monkeypatch.setattr(engine, "caches", Caches(l2=1 << 20))  # They decide which splits exist.
     yield cpu
     team.close()
 
