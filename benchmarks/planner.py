@@ -17,24 +17,28 @@ import numpy as np
 from rich.table import Table
 
 from benchmarks.turns import console, report, take_turns
+from engines.cpu.probes import product
 from engines.job import compile_plan
 from engines.kernel import Plan
-from engines.ops.configs import Gemm
-from engines.ops.request import Arrays, Request, TensorSpec
+from engines.ops.request import Request
 from engines.planner.choice import Verdict
 from engines.planner.probe import random_operands
 from engines.runtime import Runtime
+from engines.shelf import Segment
+from engines.tensors import Stored, Tensors
 
 SECONDS_PER_PLAN = 0.01
 HOPELESS = 6  # A candidate estimated at this many times the chosen one's seconds is not timed.
 
 
-def random_request(rng: np.random.Generator) -> Request:
+def random_request(rng: np.random.Generator, dtype: str, stored: bool) -> Request:
     m, n, k = (round(math.exp(rng.uniform(math.log(low), math.log(4096)))) for low in (1, 8, 8))
-    transposed = bool(rng.random() < 0.3)
-    b = TensorSpec("float32", (n, k) if transposed else (k, n))
-    config = Gemm.model_validate({"gemm_info": {"transpose_b": transposed}})
-    return Request.of(config, {"a": TensorSpec("float32", (m, k)), "b": b})
+    return product(m, n, k, dtype, stored=stored, transpose_b=bool(rng.random() < 0.3))
+
+
+def tensors_for(request: Request, stored: bool) -> Tensors:
+    a, b = random_operands(request).values()
+    return {"a": a, "b": Stored(b.shape, (Segment(b),)) if stored else b}
 
 
 def name_of(plan: Plan[Any, Any]) -> str:
@@ -47,7 +51,7 @@ def hopeful(verdict: Verdict) -> list[Plan[Any, Any]]:
     return [plan for plan in verdict.plans if plan.seconds < HOPELESS * verdict.plans[0].seconds]
 
 
-def run(runtime: Runtime, verdict: Verdict, arrays: Arrays) -> float:
+def run(runtime: Runtime, verdict: Verdict, arrays: Tensors) -> float:
     job = runtime.start(verdict, arrays)
     job.finish()
     return job.seconds
@@ -57,11 +61,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", type=int, default=50)
+    parser.add_argument("--dtype", default="float32", help="of A; uint8 meets an int8 B")
+    parser.add_argument("--stored", action="store_true", help="B is a stored tensor")
     arguments = parser.parse_args()
     runtime, rng = Runtime.open(), np.random.default_rng(arguments.seed)
     table = Table("M×N×K", "chosen", "estimate µs", "took µs", "best", "over best")
     regrets, errors = [], []
-    requests = [random_request(rng) for _ in range(arguments.shapes)]
+    requests = [
+        random_request(rng, arguments.dtype, arguments.stored) for _ in range(arguments.shapes)
+    ]
     with ThreadPoolExecutor() as threads:  # A GPU's compiler takes longer than all the timing.
         list(
             threads.map(
@@ -69,7 +77,7 @@ def main() -> None:
             )
         )
     for request in requests:
-        verdict, arrays = runtime.judge(request), random_operands(request)
+        verdict, arrays = runtime.judge(request), tensors_for(request, arguments.stored)
         chosen = verdict.plans[0]
         timers = {
             f"{place} {name_of(plan)}": partial(

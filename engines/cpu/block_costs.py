@@ -13,7 +13,7 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import IntegerEpilogue
 from engines.planner.tiling import ceil_div, round_up
 
-SUMS_IN_FLIGHT = 6  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
+SUMS_IN_FLIGHT = 8  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
 BYTES_HIDDEN_BY_A_MAC = 2.5  # What memory delivers to a core in the time of one multiply-add.
 AMX_SPEED = 6  # Over vector tiles, step for step.
 
@@ -30,17 +30,24 @@ class BlockCosts:
         self.vectors = ceil_div(columns, arithmetic.words_per_vector)
         if arithmetic.widens_b:
             self.vectors = round_up(self.vectors, ISA.tile_vectors)
-        self.macs_per_step = sum(
-            max(height * width, SUMS_IN_FLIGHT) * down * across
-            for height, down in _pieces(rows, TILE_ROWS)
-            for width, across in _pieces(self.vectors, ISA.tile_vectors)
-        )
+        self.macs_per_step, self.idle_per_step = rows * self.vectors, self._idle_slots(rows)
         if arithmetic.is_amx:
             self.macs_per_step = round_up(rows, AMX_SIDE) * round_up(self.vectors, 2)
         zero_point = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.b_zero_point
         self.sums_rows = zero_point or packing_shift(problem.b.dtype, arithmetic.b) != 0
         self.finishing = finish_counts(problem, rows * self.vectors)
         self.footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
+
+    def _idle_slots(self, rows: int) -> int:
+        """In tiles that wait on their own sums. Widening fills them, and 16-bit sums never wait."""
+        arithmetic = self.blocks.arithmetic
+        if arithmetic.is_amx or arithmetic.name == "int16":
+            return 0
+        return sum(
+            max(SUMS_IN_FLIGHT - (height + 2 * arithmetic.widens_b) * width, 0) * down * across
+            for height, down in _pieces(rows, TILE_ROWS)
+            for width, across in _pieces(self.vectors, ISA.tile_vectors)
+        )
 
     def counts(self, sharing: Sharing) -> dict[str, float]:
         task, is_prepared, _ = sharing
@@ -50,11 +57,12 @@ class BlockCosts:
         row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
         column_blocks = ceil_div(columns, sharing.columns)
         panels, passes = ceil_div(vectors, ISA.tile_vectors), self.strips * column_blocks
-        summing = 4 * AMX_SIDE if arithmetic.is_amx else SUMS_IN_FLIGHT
+        summing = 4 * AMX_SIDE if arithmetic.is_amx else TILE_ROWS
         macs = self.macs_per_step + self.sums_rows * passes * summing
         counts = self.finishing | {
             f"mac.{arithmetic.name}": macs * round_up(depth.total_steps, arithmetic.step_unit),
             "mac.step": self.strips * panels * depth.total_steps / arithmetic.step_unit,
+            "mac.idle": self.idle_per_step * depth.total_steps,
             "mac.widen": arithmetic.widens_b * self.strips * vectors * depth.total_steps,
             "call": depth.blocks * (self.strips * panels + passes * (1 + depth.sections)),
             "merge": rows * vectors * depth.blocks,
@@ -90,7 +98,8 @@ class BlockCosts:
         counts |= line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
         if is_prepared:
             fetched = row_tasks * panels * depth.blocks * blocks.panel_bytes
-            hidden = macs * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
+            busy = macs + self.idle_per_step + arithmetic.widens_b * self.strips * vectors
+            hidden = busy * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
             hidden /= AMX_SPEED if arithmetic.is_amx else 1
             # Nothing hides the block that begins a thread's run, or a task from another's.
             beginnings = min(row_tasks * column_tasks, 2 * threads) / batches

@@ -265,9 +265,22 @@ class Code:
         if size_of(kind.element) >= ISA.masked_bytes:
             mask, name = self.lanes_below(count, kind.count), f"llvm.masked.load.{suffix(kind)}.p0"
             return self.call(name, kind, pointer, self.constant(I32, 1), mask, zero)
+        if size_of(kind) % ISA.masked_bytes == 0:
+            return self._load_by_words(kind, base + offset, count)
         bounce = cgutils.alloca_once_value(self.builder, zero.ir)
         self._copy(bounce, pointer.ir, count, kind)
         return Value(self, self.builder.load(bounce))
+
+    def _load_by_words(self, kind: Type, start: Value, count: Value) -> Value:
+        """Mask whole words, and put in the last elements one by one. A copy would stall loads."""
+        size = size_of(kind.element)
+        lanes = self.constant(Vector(I8, kind.count), [*range(kind.count)])
+        words = self.load(Vector(I32, size_of(kind) // 4), start, 0, count * size >> 2)
+        value, harmless = words.view(kind.element), self.reserve(size)
+        for lane in (count - back for back in range(1, 4 // size)):
+            element = self.load(kind.element, self.where(lane < 0, harmless, start + lane * size))
+            value = self.where(lanes.equals(lane.to(I8)), element, value)
+        return value
 
     def store(
         self, value: Value, base: Value, offset: Value | int = 0, count: Value | None = None

@@ -32,7 +32,8 @@ UNITS = {
     "mac.bfloat16": Unit("mac", 1.0),
     "mac.int8": Unit("mac", 0.8),
     "mac.int16": Unit("mac", 1.2),
-    "mac.step": Unit("mac", 2.0),  # What a tile's loop does beside them.
+    "mac.step": Unit("mac", 1.0),  # What a tile's loop does beside them.
+    "mac.idle": Unit("mac", 0.4),  # The place of one, in a tile of too few sums.
     "mac.widen": Unit("mac", 0.8),  # A vector of a narrow panel.
     # The matrix unit's work, in vectors of sums and steps.
     "mac.amx.bfloat16": Unit("mac", 0.11),
@@ -126,4 +127,6 @@ def finish_counts(problem: GemmProblem, vectors: float) -> dict[str, float]:
         costly = epilogue.activation in TRANSCENDENTAL
     else:
         costly = epilogue.stage is not None
+    if not costly and problem.out_dtype == "bfloat16":  # It is rounded by integer arithmetic.
+        return {"finish": 4 * vectors}
     return {"finish.costly" if costly else "finish": vectors}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from engines.cpu.host import Host
-from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, Mul
+from engines.ops.configs import Gemm, GemmLowp, Mul
 from engines.ops.quantized import FormatName
 from engines.ops.request import Request, TensorSpec
 
@@ -20,9 +20,9 @@ def product(
 ) -> Request:  # fmt: skip
     a = TensorSpec(dtype, (k, m) if info.get("transpose_a") else (m, k))
     b = TensorSpec(dtype, (n, k) if info.get("transpose_b") else (k, n), False, stored, quantize)
-    config: Config = Gemm(gemm_info=GemmInfo.model_validate(info))
     if dtype == "uint8":
-        config, b = GemmLowp(), b._replace(dtype="int8")
+        b = b._replace(dtype="int8")
+    config = (GemmLowp if dtype == "uint8" else Gemm).model_validate({"gemm_info": info})
     return Request.of(config, {"a": a, "b": b})
 
 
