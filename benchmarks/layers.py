@@ -69,7 +69,9 @@ class Bench:
 
     def stored(self, dtype: str) -> None:
         config, b_dtype = (GemmLowp(), "int8") if dtype == "uint8" else (Gemm(), dtype)
-        rivals = peers.peers_for(dtype)
+        if not (rivals := peers.peers_for(dtype)):
+            console.print(f"No peer multiplies {dtype} on this CPU")
+            return
         names = "ours", *rivals
         table = Table("M×N×K", *names, "× fastest", "of roofline", title=f"{dtype}, G op/s")
         ratios, bandwidths, reading = defaultdict(list), [], {}

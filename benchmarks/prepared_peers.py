@@ -96,7 +96,9 @@ def torch_batch(a: Array, b: Array) -> Timer:
 
 def peers_for(dtype: str) -> dict[str, Callable[[Array, Weights], Timer]]:
     """NumPy has a BLAS for float32 only, and onnxruntime no bfloat16 product on x86."""
-    peers: dict[str, Callable[[Array, Weights], Timer]] = {"oneDNN": onednn_products}
+    peers: dict[str, Callable[[Array, Weights], Timer]] = {}
+    if dtype != "bfloat16" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        peers["oneDNN"] = onednn_products
     if dtype != "bfloat16" and not is_held_to_avx2():
         peers["onnxruntime"] = onnxruntime_products
     if dtype == "float32":
