@@ -39,7 +39,7 @@ class BlockCosts:
         self.footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
 
     def _idle_slots(self, rows: int) -> int:
-        """In tiles that wait on their own sums. Widening fills them, and 16-bit sums never wait."""
+        """In tiles that wait on their own sums. Widening fills them, and `int16` never waits."""
         arithmetic = self.blocks.arithmetic
         if arithmetic.is_amx or arithmetic.name == "int16":
             return 0

@@ -316,14 +316,3 @@ class Code:
         """Ask for a cache line in L1 or L2. Any address will do: a prefetch never faults."""
         options = (self.constant(I32, each) for each in (0, 4 - level, 1))
         self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(base, offset), *options)
-
-
-def opposite(offset: Value, length: Value) -> Value:
-    """The place half a run on, or back, from which to prefetch the next rows.
-
-    Rows whose stride is a power of two share L1's sets place by place, and on some CPUs every
-    prefetch goes to L1. There it would evict the lines that are being read.
-    """
-    rounded = length + (CACHE_LINE - 1) & -CACHE_LINE
-    later = offset + (rounded >> 1 & -CACHE_LINE)
-    return offset.code.where(later < rounded, later, later - rounded)

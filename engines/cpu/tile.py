@@ -5,7 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from engines.cpu.arithmetic import Arithmetic
-from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, opposite, size_of
+from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, size_of
 from engines.cpu.elements import times_i
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA, TILE_ROWS
@@ -35,6 +35,17 @@ def _fetch_row_of_sums(reader: _Reader, vectors: int) -> None:
         for line in range(0, vectors * ISA.vector_bytes, CACHE_LINE):
             code.prefetch(row.value, line)
         row.value += reader.sums_stride
+
+
+def _opposite(offset: Value, length: Value) -> Value:
+    """The place half a run on, or back, from which to prefetch the next rows.
+
+    Rows whose stride is a power of two share L1's sets place by place, and on some CPUs every
+    prefetch goes to L1. There it would evict the lines that are being read.
+    """
+    rounded = length + (CACHE_LINE - 1) & -CACHE_LINE
+    later = offset + (rounded >> 1 & -CACHE_LINE)
+    return offset.code.where(later < rounded, later, later - rounded)
 
 
 @dataclass(frozen=True)
@@ -92,7 +103,7 @@ class Tile(Routine):
         def fetch_ahead(offset: Value) -> None:
             _fetch_row_of_sums(reader, len(totals[0]))
             with code.when(reader.a_ahead.differs(0)):
-                ahead = reader.a_ahead + opposite(offset, steps * word)
+                ahead = reader.a_ahead + _opposite(offset, steps * word)
                 for start in starts:
                     code.prefetch(start, ahead, level=2)
 
