@@ -59,11 +59,12 @@ class BlockCosts:
         panels, passes = ceil_div(vectors, ISA.tile_vectors), self.strips * column_blocks
         summing = 4 * AMX_SIDE if arithmetic.is_amx else TILE_ROWS
         macs = self.macs_per_step + self.sums_rows * passes * summing
+        widened = arithmetic.widens_b * self.strips * vectors
         counts = self.finishing | {
             f"mac.{arithmetic.name}": macs * round_up(depth.total_steps, arithmetic.step_unit),
             "mac.step": self.strips * panels * depth.total_steps / arithmetic.step_unit,
             "mac.idle": self.idle_per_step * depth.total_steps,
-            "mac.widen": arithmetic.widens_b * self.strips * vectors * depth.total_steps,
+            "mac.widen": widened * depth.total_steps,
             "call": depth.blocks * (self.strips * panels + passes * (1 + depth.sections)),
             "merge": rows * vectors * depth.blocks,
         }
@@ -98,7 +99,7 @@ class BlockCosts:
         counts |= line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
         if is_prepared:
             fetched = row_tasks * panels * depth.blocks * blocks.panel_bytes
-            busy = macs + self.idle_per_step + arithmetic.widens_b * self.strips * vectors
+            busy = macs + self.idle_per_step + widened
             hidden = busy * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
             hidden /= AMX_SPEED if arithmetic.is_amx else 1
             # Nothing hides the block that begins a thread's run, or a task from another's.

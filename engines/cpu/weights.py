@@ -105,7 +105,7 @@ class StreamWeights(Stream):
     def _vector(self, quad: Value, j: int, count: int, is_last: bool) -> list[Value]:
         if self.form.per_byte == 1:
             return _rows(self.form, quad + j * LANES, count)
-        # A load that has byte j at the right end of each lane saves a shift. The lookup wants it
+        # A load that has byte j at one end of each lane saves a shift. The lookup wants it
         # lowest, which reaches into the next row; shifts want it highest.
         offset = j - 3 if not LOOKS_UP else 0 if is_last else j
         return _nibbles(quad.code.load(Vector(I32, LANES), quad, offset), j - offset)[:count]
