@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from engines.cpu.bands import AddBands, walk_bands
+from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import finish_counts, line_counts
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
@@ -16,6 +19,7 @@ from engines.cpu.streaming import (
     stream_depth,
     walk_streams,
 )
+from engines.cpu.walks import SHARED_AT
 from engines.cpu.weights import StreamWeights
 from engines.kernel import Plan
 from engines.ops.configs import KernelInfo, LhsInfo
@@ -26,8 +30,20 @@ from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, round_up
 
 RUN_BYTES = 384  # Starting on a part of a row of B takes as long as reading this much.
+BAND_UNIT = 32  # Rows of B.
 
 GemvPlan = Plan[GemmProblem, Split]
+
+
+@dataclass(frozen=True)
+class Banded(Split):
+    """Each task takes one band of K. `sums_bytes` are those of all bands, which threads share."""
+
+    depth: int = 0
+
+    @property
+    def scratch(self) -> tuple[int, int]:
+        return SHARED_AT + self.sums_bytes, 0
 
 
 class Gemv(CpuKernel[GemmProblem, Split]):
@@ -69,6 +85,28 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             plain = staged_stack(problem.a, problem.a.dtype)
             counts |= staging_counts(problem, window, plain)
             yield Split(task, counts, round_up(STREAM_ROWS * task[2] * size, 128), staged_a=plain)
+        if threads > 1 and batches == 1 and not (problem.b.transposed or problem.b.quantize):
+            yield from self._bands(problem, window, threads, widest)
+
+    def _bands(
+        self, problem: GemmProblem, window: Box, threads: int, widest: int
+    ) -> Iterator[Banded]:
+        (_, rows, columns), size = window, DTYPES[problem.accumulator].size
+        width = balance(columns, widest, CACHE_LINE // size)
+        across = ceil_div(columns, width)
+        wanted = threads // math.gcd(threads, across)  # So that all have as many tasks.
+        depth = round_up(ceil_div(problem.k, wanted), BAND_UNIT)
+        bands = ceil_div(problem.k, depth)
+        sums_bytes = bands * rows * across * width * size
+        if bands == 1 or sums_bytes > threads * self.engine.caches.l2 // 4:
+            return
+        share = busiest_share(bands * across, threads) * bands * depth / problem.k
+        own = self._counts(problem, rows, columns, width, 1)
+        counts = {name: count * share for name, count in own.items()}
+        counts |= {"barrier": 1, "line.shared": sums_bytes / CACHE_LINE / threads}
+        plain = staged_stack(problem.a, problem.a.dtype)
+        counts |= staging_counts(problem, window, plain)
+        yield Banded((1, rows, width), counts, sums_bytes, staged_a=plain, depth=depth)
 
     def _counts(
         self, problem: GemmProblem, rows: int, columns: int, width: int, threads: int
@@ -104,7 +142,12 @@ class Gemv(CpuKernel[GemmProblem, Split]):
 
     def compile(self, plan: GemvPlan) -> Program:
         problem, compiler = plan.problem, self.engine.compiler
-        work = self.new_work(plan, walk_streams)
+        if isinstance(plan.detail, Banded):
+            work = self.new_work(plan, walk_bands)
+            work.k_block = plan.detail.depth
+            work.add_bands = compiler.routine(AddBands(problem.accumulator))
+        else:
+            work = self.new_work(plan, walk_streams)
         work.k, work.sum_size = problem.k, DTYPES[problem.accumulator].size
         epilogue, zero_points = problem.epilogue, (False, False)
         if isinstance(epilogue, IntegerEpilogue):

@@ -26,7 +26,7 @@ def stream_depth(rows: int) -> int:
 
 @dataclass(frozen=True)
 class Stream(Routine):
-    """sums[:rows, :columns] = A @ B over all of K, for up to STREAM_ROWS rows.
+    """sums[:rows, :columns] = A[:, :k] @ B[:k], for up to STREAM_ROWS rows.
 
     `row` and `column` are the box's place in the output. `sums` has room for whole vectors.
     """
@@ -43,7 +43,7 @@ class Stream(Routine):
 
     def emit(
         self, code: Code, work: Value, a: Value, b: Value, sums: Value, sums_stride: Value,
-        row: Value, column: Value, rows: Value, columns: Value,
+        row: Value, column: Value, rows: Value, columns: Value, k: Value,
     ) -> None:  # fmt: skip
         a_stride, b_points = field(work, "a_row_stride"), field(work, "b_zero_point") + column * 4
         for height in code.cases(rows, {count: count for count in range(1, STREAM_ROWS + 1)}):
@@ -56,10 +56,10 @@ class Stream(Routine):
                 )
                 for i in range(height)
             ]
-            self._multiply(code, work, lines, b, b_points, columns)
+            self._multiply(work, lines, b, b_points, columns, k)
 
     def _multiply(
-        self, code: Code, work: Value, rows: "list[Row]", b: Value, b_points: Value, columns: Value
+        self, work: Value, rows: "list[Row]", b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
         raise NotImplementedError
 
@@ -80,9 +80,9 @@ class StreamAcross(Stream):
     """For a row-major B: add several of its rows at a time into sums that wait in L1."""
 
     def _multiply(
-        self, code: Code, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value
+        self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
-        vector, k, stride = self.vector, field(work, "k"), field(work, "b_row_stride")
+        code, vector, stride = work.code, self.vector, field(work, "b_row_stride")
         element, lanes, size = vector.element, vector.count, size_of(vector.element)
         with code.loop(0, columns, lanes) as first:
             for row in rows:
@@ -125,9 +125,9 @@ class StreamAlong(Stream):
     """For a transposed B: dot products of the rows with a few columns at a time."""
 
     def _multiply(
-        self, code: Code, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value
+        self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
-        vector, k, stride = self.vector, field(work, "k"), field(work, "b_column_stride")
+        code, vector, stride = work.code, self.vector, field(work, "b_column_stride")
         element, lanes = vector.element, vector.count
 
         def dot_columns(column: Value, width: int) -> None:
@@ -192,7 +192,7 @@ def walk_streams(address: int, worker: int) -> int:
             a = work.a + batch_offset(work.a_runs, batch)
             for row in range(first_row, first_row + row_count, STREAM_ROWS):
                 rows = min(STREAM_ROWS, first_row + row_count - row)
-                start = a + row * work.a_row_stride
-                call(work.tile, address, start, b, sums, stride, row, column, rows, columns)
+                start, k = a + row * work.a_row_stride, work.k
+                call(work.tile, address, start, b, sums, stride, row, column, rows, columns, k)
                 finish_box(address, work, sums, stride, batch, row, column, rows, columns)
     return 0

@@ -45,9 +45,9 @@ class StreamWeights(Stream):
     form: Format
 
     def _multiply(
-        self, code: Code, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value
+        self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
-        k, depth = field(work, "k"), self.form.group or 2**31
+        code, depth = work.code, self.form.group or 2**31
         # Where a panel takes several passes, only the first overlaps with memory.
         width = min(2 * QUAD, PANEL_COLUMNS) if len(rows) == 1 else QUAD
         order, whole = self._columns(width), Vector(F32, width)

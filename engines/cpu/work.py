@@ -37,7 +37,7 @@ _INTEGERS = (
     # Offsets in a worker's scratch, which starts at shared_bytes + worker · worker_bytes.
     "shared_bytes", "worker_bytes", "strips_at", "slot_at", "sums_at",
     # Routines; 0 where there is nothing to do.
-    "tile", "pack_a", "pack_b", "subtract_zero_points", "finish", "switch_amx",
+    "tile", "pack_a", "pack_b", "subtract_zero_points", "add_bands", "finish", "switch_amx",
     # Zero points: which sums they need, and ones in the dtypes of A and B to take them with.
     "needs_row_sums", "needs_column_sums", "a_ones", "b_ones",
     "offset", "shift_by", "zero_a", "zero_b", "zero_out",

@@ -54,6 +54,25 @@ def test_float_splits(crowded, kernel, dtype, batch):
         oracle.assert_close(result, *expected, "float32")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 321, 33), (1, 7001, 161), (3, 79, 1500), (9, 130, 319)]
+)
+def test_bands_of_k_finish_once(crowded, dtype, m, n, k):
+    arrays = tensors(dtype, a=(m, k), b=(k, n), c=(m, n), bias=(n,))
+    document = {"alpha": 0.5, "gemm_info": {"activation": "relu"}}
+    expected = oracle.gemm(document, **arrays)
+    for result in every_split(crowded, Gemm(**document, kernel="gemv"), arrays):
+        oracle.assert_close(result, *expected, "float64" if dtype == "float64" else "float32")
+
+
+def test_bands_of_k_subtract_zero_points(crowded):
+    arrays, document = bytes_pair((5, 1001), (1001, 203)), {"a_zero_point": 9, "b_zero_point": 4}
+    expected = oracle.gemmlowp(document, **arrays)
+    for result in every_split(crowded, GemmLowp(**document, kernel="gemv"), arrays):
+        np.testing.assert_array_equal(result, expected)
+
+
 def every_sliced_way(runtime, config, arrays, seconds):
     verdict = runtime.judge(Request.of(config, arrays))
     plan = verdict.plans[0]
