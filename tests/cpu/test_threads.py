@@ -66,6 +66,13 @@ def test_bands_of_k_finish_once(crowded, dtype, m, n, k):
         oracle.assert_close(result, *expected, "float64" if dtype == "float64" else "float32")
 
 
+def test_bands_of_k_are_ranked_whole(crowded):
+    arrays = bytes_pair((3, 500), (500, 333))
+    values, _ = oracle.top_k(oracle.gemmlowp({}, **arrays), 7)
+    for result in every_split(crowded, GemmLowp(top_k=7, kernel="gemv"), arrays):
+        np.testing.assert_array_equal(result, values)
+
+
 def test_bands_of_k_subtract_zero_points(crowded):
     arrays, document = bytes_pair((5, 1001), (1001, 203)), {"a_zero_point": 9, "b_zero_point": 4}
     expected = oracle.gemmlowp(document, **arrays)
