@@ -11,7 +11,7 @@ export COMPILER_PATH := $(abspath tools)
 export LINKER_PYTHON := $(abspath $(BIN))/python
 endif
 
-.PHONY: help run test lint format example test-isa test-install test-oclgrind test-ptx test-cluster test-console test-monitoring fuzz bench image docs constraints
+.PHONY: help run test lint format example test-isa test-install test-oclgrind test-ptx test-pocl5 test-cluster test-console test-monitoring fuzz bench image docs constraints
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
@@ -48,6 +48,10 @@ test-oclgrind: $(VENV)/.dev  ## Check the OpenCL kernels for stray accesses and 
 test-ptx: $(VENV)/.dev  ## Assemble the tensor-core kernels, with no GPU (needs clang-19 and libclc-19)
 	$(INSTALL) --no-deps nvidia-cuda-nvcc==13.5.37
 	$(BIN)/python -m pytest tests/opencl/ptx_check.py tests/opencl/dialect_check.py
+
+test-pocl5: $(VENV)/.dev  ## Run `top_k` on Ubuntu 24.04's PoCL, whose compiler is brittle (needs micromamba)
+	test -d build/pocl5 || micromamba create -qy -p $(abspath build/pocl5) -c conda-forge pocl-cpu=5
+	OCL_ICD_VENDORS=$(abspath build/pocl5)/etc/OpenCL/vendors $(BIN)/python -m pytest tests/opencl/pocl5_check.py
 
 test-cluster: $(VENV)/.dev  ## Run the conformance suite on a scheduler and two workers
 	$(BIN)/python -m pytest --engine cluster tests/engines/*conformance.py

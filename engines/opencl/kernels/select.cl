@@ -55,17 +55,16 @@ void select_best(const Selection s, global const score *restrict scores,
     const int shift = 8 * (byte >= 4 ? byte - 4 : byte);
     for (uint i = item; i < 256; i += THREADS) counts[i] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (byte >= 4) {
-      _Pragma("unroll 8") for (uint i = item; i < length; i += THREADS) {
-        const score key = KEY(i);
-        if ((key & known.key) == bar.key) atomic_inc(&counts[key >> shift & 255]);
-      }
-    } else {
-      for (uint i = item; i < length; i += THREADS) {
-        const uint place = ~COLUMN(i);
-        if (KEY(i) == bar.key && (place & known.place) == bar.place)
-          atomic_inc(&counts[place >> shift & 255]);
-      }
+    // One of these loops is empty. A branch between them crashes the compiler of PoCL 5.
+    const uint keys = byte >= 4 ? length : 0, places = length - keys;
+    _Pragma("unroll 8") for (uint i = item; i < keys; i += THREADS) {
+      const score key = KEY(i);
+      if ((key & known.key) == bar.key) atomic_inc(&counts[key >> shift & 255]);
+    }
+    for (uint i = item; i < places; i += THREADS) {
+      const uint place = ~COLUMN(i);
+      if (KEY(i) == bar.key && (place & known.place) == bar.place)
+        atomic_inc(&counts[place >> shift & 255]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     if (item < 16) {
