@@ -18,6 +18,7 @@ from service.observation import HUNG_UP, PHASES
 from service.scheduling.budget import Reservation
 from service.wire.body import Body, Message, parse_aside
 from service.wire.call import Call
+from service.wire.connection import ON_HANG_UP
 from service.wire.decoders import DECODERS
 from service.wire.forms import Form, request_form
 from service.wire.sources import Lookup
@@ -71,19 +72,18 @@ class Exchange:
     async def while_wanted(self) -> AsyncIterator[None]:
         """Cancel the block when the deadline passes or the caller hangs up."""
         left = self.deadline - time.perf_counter()
+        on_hang_up = self.scope[ON_HANG_UP]
         try:
             async with asyncio.timeout(left if left < MAX_TIMEOUT_SECONDS else None) as timeout:
-                watcher = asyncio.create_task(self._expire_on_hang_up(timeout))
+                on_hang_up(partial(self._give_up, timeout))
                 try:
                     yield
                 finally:
-                    watcher.cancel()
+                    on_hang_up(None)
         except TimeoutError:
             raise DeadlineError("timeout_ms passed before the result was complete") from None
 
-    async def _expire_on_hang_up(self, timeout: asyncio.Timeout) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+    def _give_up(self, timeout: asyncio.Timeout) -> None:
         self.scope[HUNG_UP] = True
         if not timeout.expired():
             timeout.reschedule(0)

@@ -1,7 +1,10 @@
-"""Uvicorn's HTTP/1.1 connection, with three additions.
+"""Uvicorn's HTTP/1.1 connection, with four additions.
 
 An application may have the socket fill its buffer. Through ASGI's events, every byte of a body is
 copied four more times on the way.
+
+An application may be called back when its caller hangs up. Through ASGI it would keep a second task
+waiting for each request.
 
 An offer to upgrade is ignored, as HTTP allows. Java's client and `curl --http2` make one by
 default, and the parser would take it for the end of the request and lose the body.
@@ -12,6 +15,7 @@ A caller that stalls is dropped, so that it cannot keep what it has reserved.
 import asyncio
 import socket
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -28,6 +32,8 @@ from service.errors import HttpError, problem
 # A key of the ASGI scope. Its value takes a view as long as what remains of a body that has a
 # Content-Length, fills it, and returns False if the caller hung up first.
 READ_INTO = "gemm.read_into"
+# Another. Its value takes what to call once the caller has hung up, or None to take that back.
+ON_HANG_UP = "gemm.on_hang_up"
 
 MAX_HEAD_BYTES = 64 << 10
 LEAST_PROGRESS_BYTES = 4 << 10  # In `stall_seconds`. A trickle holds memory as silence does.
@@ -41,6 +47,7 @@ class Connection(HttpToolsProtocol):
         self._head_start: int | None = 0  # In `received`, while a head is awaited.
         self._is_in_body = False
         self._requests = 0  # That have begun.
+        self._hang_up_callback: Callable[[], None] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -53,6 +60,15 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.cancel()
         super().connection_lost(exc)
+        if self._hang_up_callback:
+            self._hang_up_callback()
+
+    def _on_hang_up(self, callback: Callable[[], None] | None) -> None:
+        self._hang_up_callback = callback
+        if callback and self.transport.is_closing():
+            callback()
+        elif callback:
+            self.flow.resume_reading()  # Only reading finds the end.
 
     def _watch(self, owed: int | None, received: int) -> None:
         """One timer for the connection costs its requests nothing, where one for each would."""
@@ -92,6 +108,7 @@ class Connection(HttpToolsProtocol):
             # The cycle holds the scope, so a strong reference would leave both to the collector.
             read_into = partial(self._read_into, weakref.proxy(self.cycle))
             self.scope[READ_INTO] = read_into  # type: ignore[literal-required]
+            self.scope[ON_HANG_UP] = self._on_hang_up  # type: ignore[literal-required]
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()

@@ -49,6 +49,18 @@ def test_a_long_wait_is_refused_and_small_work_still_passes(http):
     assert samples(http)["gemm_requests_total", "/v1/gemm", "499"] >= 1
 
 
+@pytest.mark.parametrize("stays", [False, True], ids=["while_decoded", "while_computed"])
+def test_a_caller_is_seen_to_leave_after_a_body_that_paused_reading(http, stays):
+    filters = {"dtype": "float32", "shape": [160, 160, 1, 2], "data": [1] * 51_200}
+    info = {"convolution": {"padding": [0, 4000] * 2}}
+    body = json.dumps({"a": [[[[1]]]], "b": filters, "engine": "cpu", "gemm_info": info}).encode()
+    left = "gemm_requests_total", "/v1/gemm", "499"
+    before = samples(http).get(left, 0)
+    with begun(str(http.base_url), "/v1/gemm", {"Content-Length": len(body)}, body):
+        until(lambda: not stays or queue_length(http))
+    until(lambda: samples(http).get(left, 0) > before and not queue_length(http))
+
+
 def test_endless_work_is_refused(http):
     body = long_job(filter_size=2000, out_size=8000, channels=8)
     assert refusal(http.post("/v1/gemm", **raw(body, SAFETENSORS)), 413)["code"] == "work.too_large"
