@@ -2,6 +2,7 @@
 
 Reading B is most of what a product of a few rows costs, so company is nearly free. Each group has
 one product in flight. Whoever arrives meanwhile goes with the next; nobody waits for company.
+A crowd goes in two halves, so that one is answered while the other is multiplied.
 Only the event loop calls this, so it needs no lock.
 """
 
@@ -21,7 +22,10 @@ from engines.ops.dtypes import DTYPES, Array, name_of
 from engines.ops.request import Arrays, Request, Shape, TensorSpec
 from engines.planner.choice import Verdict
 from engines.tensors import Stored, Tensor, Tensors
-from service.scheduling.scheduler import Judged, Scheduler, Work
+from service.scheduling.scheduler import HOP_SECONDS, Judged, Scheduler, Work
+
+ANSWER_SECONDS = 200e-6  # Of the event loop's time for a member, which a product can hide.
+PRODUCT_SECONDS = 3 * HOP_SECONDS  # Stacking, handing over and cutting.
 
 
 class Group(NamedTuple):
@@ -97,9 +101,7 @@ class Merger:
         if not (members := self._first_that_fit(waiting)):
             del self._waiting[group], self._latest_seconds[group]
             return
-        # Together they may pass a limit that each is within.
-        while (verdict := self._judge(group, members)).violations:
-            members = members[: len(members) // 2]
+        members, verdict = self._next_product(group, members)
         for member in members:
             waiting.remove(member)
         self._latest_seconds[group] = verdict.chosen[0].seconds
@@ -120,6 +122,19 @@ class Merger:
         members = [member for member in waiting if not member.future.cancelled()]
         totals = accumulate(len(member.rows) for member in members)
         return members[: len(list(takewhile(lambda rows: rows <= self._max_rows, totals)))]
+
+    def _next_product(self, group: Group, members: list[_Member]) -> tuple[list[_Member], Verdict]:
+        """The first of those members, if not all, and the verdict on their rows."""
+        # Together they may pass a limit that each is within.
+        while (whole := self._judge(group, members)).violations:
+            members = members[: len(members) // 2]
+        seconds, half = whole.chosen[0].seconds, members[: (len(members) + 1) // 2]
+        hidden = min(len(half) * ANSWER_SECONDS, seconds / 2)
+        if hidden > PRODUCT_SECONDS and not (verdict := self._judge(group, half)).violations:
+            parts = _stacked_shape(members)[0] / _stacked_shape(half)[0]
+            if parts * verdict.chosen[0].seconds + PRODUCT_SECONDS < seconds + hidden:
+                return half, verdict
+        return members, whole
 
     def _judge(self, group: Group, members: list[_Member]) -> Verdict:
         if len(members) == 1:

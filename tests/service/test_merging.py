@@ -109,6 +109,15 @@ def test_the_first_goes_alone_and_those_who_wait_go_together(together):
         assert_array_equal(outcome.results["out"], 2 * a @ B + BIAS, strict=True)
 
 
+@pytest.mark.parametrize(("side", "second_product"), [(16, 60), (3072, 30)])
+def test_a_crowd_goes_in_halves_if_its_product_is_long(together, side, second_product):
+    weight = whole_numbers(side, side)
+    b, rows = stored(weight), [whole_numbers(4, side, seed=seed) for seed in range(61)]
+    outcomes = together([(Gemm(), {"a": a, "b": b}) for a in rows])
+    assert merged(outcomes)[: 1 + second_product] == [1] + [second_product] * second_product
+    assert_array_equal([outcome.results["out"] for outcome in outcomes], rows @ weight)
+
+
 def test_top_k_of_an_integer_product(together):
     table = whole_numbers(N, K, dtype=np.int8)
     config, b = GemmLowp(a_zero_point=2, top_k=4, gemm_info={"transpose_b": True}), stored(table)
