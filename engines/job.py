@@ -114,9 +114,8 @@ class Job:
             started = time.perf_counter()
             if started > self.deadline:
                 raise DeadlineError(TOO_LATE)
-            pack, transfer, kernel = launch() if launch else _run(turn)
-        before = self._phases
-        self._phases = before[0] + pack, before[1] + transfer, before[2] + kernel
+            phases = launch() if launch else _run(turn)
+        self._phases = added(self._phases, phases)
         self._computed += outputs
         self._turns.popleft()
         if not self._turns:
@@ -134,6 +133,10 @@ class Job:
         while not self.done:
             self.step()
         return self.result
+
+
+def added(first: Seconds, second: Seconds) -> Seconds:
+    return first[0] + second[0], first[1] + second[1], first[2] + second[2]
 
 
 def _run(turn: _Turn) -> Seconds:

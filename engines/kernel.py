@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import ge
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 from engines.ops.configs import KernelInfo
@@ -135,13 +134,10 @@ class Plan(Generic[ProblemT, DetailT]):
         return self.cycles / self.kernel.engine.hertz
 
     @property
-    def is_one_launch(self) -> bool:
-        """Whether `Kernel.launch_for` can run all of it."""
-        problem = self.problem
-        is_ranked = isinstance(problem, GemmProblem) and problem.top_k > 0
-        if not self.kernel.launches or self.slices > 1 or is_ranked:
-            return False
-        return all(map(ge, self.window_shape, (problem.batch, problem.m, problem.n)))
+    def steps(self) -> int:
+        sizes = self.problem.batch, self.problem.m, self.problem.n
+        across = (-(-size // step) for size, step in zip(sizes, self.window_shape, strict=True))
+        return self.slices * math.prod(across)
 
     def windows(self) -> Iterator[Window]:
         problem, (batches, rows, columns) = self.problem, self.window_shape
@@ -158,7 +154,6 @@ class Plan(Generic[ProblemT, DetailT]):
 class Kernel(ABC, Generic[ProblemT, DetailT]):
     name: ClassVar[str]
     operations: ClassVar[tuple[str, ...]]  # The `op` of each config that it serves.
-    launches: ClassVar[bool] = False  # Whether it has `launch_for` and `prepared_form`.
     engine: "Engine"
 
     def validate(self, problem: ProblemT) -> Iterator[Violation]:
@@ -209,8 +204,12 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
         """
         return None
 
-    def launch_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Launch:
-        """Like `run` on the whole of a compiled plan, for bare arrays: those named, then `out`.
+    def has_launches(self, plan: Plan[ProblemT, DetailT]) -> bool:
+        """Whether `launches_for` and `prepared_form` may be asked."""
+        return False
+
+    def launches_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Sequence[Launch]:
+        """One for each step of a compiled plan. They take bare arrays: those named, then `out`.
 
         If the plan `prepares`, its `prepared_form` stands in for `b`.
         """

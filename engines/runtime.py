@@ -104,7 +104,7 @@ class Runtime:
         started = time.perf_counter()
         plan.kernel.engine.expect(plan)
         pieces = bind(verdict, tensors, self.shelf) if 0 not in out.shape else ()
-        if plan.shortcut is None and plan.program and plan.is_one_launch:
+        if plan.shortcut is None and plan.program and plan.kernel.has_launches(plan):
             pieces = [*pieces]
             plan.shortcut = shortcut_for(plan, tensors, pieces, out, self.shelf) or False
         job = Job(plan, pieces, out, deadline, may_stay)

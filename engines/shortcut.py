@@ -1,4 +1,4 @@
-"""A short way from tensors to a result, for a plan of one window that has been bound before.
+"""A short way from tensors to a result, for a plan of few steps that has been bound before.
 
 Binding takes longer than a small product does. For the same request it only finds the same arrays
 again, so the first job's binding is kept as a list of where to look.
@@ -12,7 +12,7 @@ import numpy as np
 
 from engines import memory
 from engines.errors import DeadlineError
-from engines.job import NO_PHASES, TOO_LATE, Job, Piece
+from engines.job import NO_PHASES, TOO_LATE, Job, Piece, added
 from engines.kernel import Operand, Plan
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.request import TensorSpec
@@ -45,7 +45,7 @@ class Shortcut:
         self._constants = [*constants.values()]
         self._allocate = memory.allocator(out.shape, DTYPES[out.dtype].numpy)
         names = [*constants, *(name for name, _, _ in (*inline, *kept))]
-        self.launch = plan.kernel.launch_for(plan, names)
+        self.launches = plan.kernel.launches_for(plan, names)
 
     def start(self, tensors: Tensors, deadline: float) -> Job | None:
         """None if a tensor is laid out otherwise this time, or a form has gone."""
@@ -69,7 +69,7 @@ class Shortcut:
 
 
 class ShortJob(Job):
-    done, _phases = False, NO_PHASES
+    done, _phases, _steps_taken = False, NO_PHASES, 0
 
     def __init__(
         self, shortcut: Shortcut, arrays: tuple[Array, ...], deadline: float, started: float
@@ -82,19 +82,26 @@ class ShortJob(Job):
     def results(self) -> dict[str, Array]:
         return {"out": self.result}
 
+    @property
+    def progress(self) -> float:
+        return self._steps_taken / len(self._shortcut.launches)
+
     def intermediate(self, name: str = "out") -> Intermediate:
         return Intermediate(self._shortcut.out, Operand(self.result))
 
     def step(self) -> None:
         if self.done:
             return
-        shortcut = self._shortcut
+        shortcut, taken = self._shortcut, self._steps_taken
         with shortcut.lock:
             started = perf_counter()
             if started > self.deadline:
                 raise DeadlineError(TOO_LATE)
-            self._phases = shortcut.launch(self._arrays)
-        self.done, self._arrays = True, ()
+            phases = shortcut.launches[taken](self._arrays)
+        self._phases = added(self._phases, phases) if taken else phases
+        self._steps_taken = taken = taken + 1
+        if taken == len(shortcut.launches):
+            self.done, self._arrays = True, ()
         self.seconds += perf_counter() - started
 
 

@@ -107,7 +107,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     ) -> Iterator[tuple[Box, Blocking]]:
         """Over all of K a window is so small that packing B and reading A cost a fifth more."""
         for whole, share in self._blocks(problem):
-            if whole.depth.blocks > 1 and not (problem.top_k or whole.prepared):
+            if whole.depth.blocks > 1 and not problem.top_k:
                 count = max(int(whole.depth.blocks * WINDOW_SECONDS / seconds), 1)
                 blocks = replace(whole, most_in_slice=count)
                 window = window_shape(problem, seconds / blocks.slices, *self.window_units(problem))
@@ -209,7 +209,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             whole = Window(range(problem.b.count), range(1), range(problem.n))
             work, packed = plan.program.work.covering(["b", "out"], whole), memory.lasting(size)
             work.body = engine.compiler.loop(walks.prepare_all).address
-            work.task_columns = 4 * work.panel_columns
+            work.task_columns, work.stop_k_block = 4 * work.panel_columns, work.k_blocks
+            work.threads = plan.threads
             engine.launcher.bind(work)((b.host, packed))
             return packed
 

@@ -52,6 +52,7 @@ class Layout(NamedTuple):
     section_block: int
     k_blocks: int
     slice_blocks: int
+    packed_blocks: int
     panel_bytes: int
     strip_bytes: int
     strips_per_pack: int
@@ -79,6 +80,11 @@ class Blocks:
     @cached_property
     def slices(self) -> int:
         return ceil_div(self.depth.blocks, self.slice_blocks)
+
+    @cached_property
+    def packed_blocks(self) -> int:
+        """Blocks of K in one panel of a packed B."""
+        return self.depth.blocks if self.prepared else self.slice_blocks
 
     @cached_property
     def form(self) -> str:
@@ -131,9 +137,8 @@ class Blocks:
         return self.problem.b.count * self._packed_bytes(self.problem.n)
 
     def _packed_bytes(self, columns: int) -> int:
-        return (
-            ceil_div(columns, self.arithmetic.panel_columns) * self.slice_blocks * self.panel_bytes
-        )
+        panels = ceil_div(columns, self.arithmetic.panel_columns)
+        return panels * self.packed_blocks * self.panel_bytes
 
     def sharings(self, window: Box, threads: int) -> Iterator[Sharing]:
         (batches, rows, columns), width = window, self.arithmetic.panel_columns
@@ -199,7 +204,8 @@ class Blocks:
         shared_bytes = self._packed_bytes(window[2]) * (sharing.pack_columns > 0)
         return Layout(
             columns, sharing.pack_columns, depth.elements, depth.sections, depth.blocks,
-            self.slice_blocks, self.panel_bytes, strip_bytes, strips, self.sums_in_out, strips_at,
-            slot_at, sums_at, round_up(sums_at + sums * arithmetic.word_bytes, 2 * CACHE_LINE),
+            self.slice_blocks, self.packed_blocks, self.panel_bytes, strip_bytes, strips,
+            self.sums_in_out, strips_at, slot_at, sums_at,
+            round_up(sums_at + sums * arithmetic.word_bytes, 2 * CACHE_LINE),
             SHARED_AT + shared_bytes,
         )  # fmt: skip

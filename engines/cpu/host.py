@@ -37,8 +37,12 @@ from engines.ops.problem import Problem, Stack
 from engines.planner.tiling import ceil_div, window_shape
 from engines.ranking import Ranking
 
+Box = tuple[int, int, int]  # Batches, rows and columns.
+
 TEAM_EFFICIENCY = 0.85
 ALL_THREADS_SECONDS = 0.0005  # Beside a job so long, waking a thread is nothing.
+
+MOST_LAUNCHES = 16  # That a plan keeps. Beside more, setting them up anew is nothing.
 
 
 class Host(Engine):
@@ -70,7 +74,7 @@ class Host(Engine):
 class Split:
     """How threads divide a window, and what that costs the busiest one."""
 
-    task: tuple[int, int, int]  # Batches, rows and columns.
+    task: Box
     counts: Counts
     sums_bytes: int = 0  # Of a thread's scratch.
     staged_a: Stack | None = None  # The copy that is read in place of A.
@@ -87,6 +91,10 @@ class Split:
         """What a job holds from one window to the next."""
         return self.staged_a.nbytes if self.staged_a else 0
 
+    def task_count(self, window: Box) -> int:
+        """No more threads are called: one with no task takes another's, whose cache was warm."""
+        return math.prod(map(ceil_div, window, self.task))
+
     def scratch_bytes(self, threads: int) -> int:
         shared, own = self.scratch
         return shared + threads * (COUNTER_BYTES + own)
@@ -99,11 +107,9 @@ class Program:
 
 
 SplitT = TypeVar("SplitT", bound=Split)
-Box = tuple[int, int, int]
 
 
 class CpuKernel(Kernel[ProblemT, SplitT]):
-    launches = True
     engine: Host
 
     def __init__(self, engine: Host) -> None:
@@ -167,7 +173,8 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         work.out_row_stride = work.n * work.out_size
         work.task_batches, work.task_rows, work.task_columns = split.task
         work.shared_bytes, work.worker_bytes = split.scratch
-        work.body, work.threads = self.engine.compiler.loop(body).address, plan.threads
+        work.body = self.engine.compiler.loop(body).address
+        work.threads = min(plan.threads, split.task_count(plan.window_shape))
         work.scratch_bytes = split.scratch_bytes(plan.threads)
         work.describe("a", split.staged_a or problem.a)
         work.describe("b", problem.b)
@@ -204,19 +211,26 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
             work.first_index = out.first_index
         return partial(self.engine.launcher.bind(work), (*arrays.values(), out.host))
 
-    def launch_for(self, plan: Plan[ProblemT, SplitT], names: Sequence[str]) -> Launch:
-        work = plan.program.work.covering([*names, "out"], next(plan.windows()))
-        launch = self.engine.launcher.bind(work)
+    def has_launches(self, plan: Plan[ProblemT, SplitT]) -> bool:
+        """They carry nothing from one step to the next but the result."""
+        most = 1 if plan.detail.job_bytes else MOST_LAUNCHES
+        return plan.steps <= most and not getattr(plan.problem, "top_k", 0)
+
+    def launches_for(self, plan: Plan[ProblemT, SplitT], names: Sequence[str]) -> Sequence[Launch]:
+        launches = [
+            self.engine.launcher.bind(plan.program.work.covering([*names, "out"], window, index))
+            for window in plan.windows()
+            for index in range(plan.slices)
+        ]
         if not (plain := plan.detail.staged_a):
-            return launch
-        a, copy = names.index("a"), partial(stage, plan.problem.a, plain)
-        return lambda arrays: launch((*arrays[:a], copy(arrays[a]), *arrays[a + 1 :]))
+            return launches
+        (launch,), a, copy = launches, names.index("a"), partial(stage, plan.problem.a, plain)
+        return [lambda arrays: launch((*arrays[:a], copy(arrays[a]), *arrays[a + 1 :]))]
 
 
 def window_counts(problem: Problem, window: Box, split: Split, threads: int) -> dict[str, float]:
     """The split's own counts, and those of handing out its tasks."""
-    tasks = math.prod(map(ceil_div, window, split.task)) * split.slices
-    counts = {**split.counts, "task": tasks / threads}
+    counts = {**split.counts, "task": split.task_count(window) * split.slices / threads}
     if threads > 1:
         results = problem.out_bytes * math.prod(window) / (problem.batch * problem.m * problem.n)
         counts["line.moved"] = results / CACHE_LINE / threads

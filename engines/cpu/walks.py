@@ -37,8 +37,8 @@ def _prepared_block(
     """A prepared B is [matrix][panel][block of K]. Return a block's address and panel stride."""
     matrix = b_offset // (work.sections * work.k * work.n * work.b_size)
     panel = matrix * ceil_div(work.n, work.panel_columns) + column // work.panel_columns
-    address = prepared + (panel * work.slice_blocks + k_index) * work.panel_bytes
-    return address, work.slice_blocks * work.panel_bytes
+    address = prepared + (panel * work.packed_blocks + k_index) * work.panel_bytes
+    return address, work.packed_blocks * work.panel_bytes
 
 
 def prepare_all(address: int, worker: int) -> int:

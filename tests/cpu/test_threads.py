@@ -14,7 +14,7 @@ from engines.cpu.team import Team
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request, TensorSpec
 from tests import oracle
-from tests.engines.harness import bytes_pair, tensors
+from tests.engines.harness import bytes_pair, stored, tensors
 
 THREADS = 5
 
@@ -85,18 +85,19 @@ def every_sliced_way(runtime, config, arrays, seconds):
     plan = verdict.plans[0]
     ways = list(plan.kernel.sliced(plan.problem, seconds, THREADS))
     together = {bool(split.sharing.pack_columns) for _, split in ways}
-    assert together == {False, True}
+    assert together == ({False} if plan.prepares else {False, True})
     for window, split in ways:
         assert split.slices > 1
         variant = replace(
             plan, threads=THREADS, window_shape=window, detail=split, slices=split.slices,
             program=None,
         )  # fmt: skip
-        job = runtime.start(replace(verdict, plans=(variant,)), arrays)
-        job.result[...] = 99
-        job.step()
-        assert 0 < job.progress < 1
-        yield job.finish()
+        for _ in range(3):  # The last may take a shortcut.
+            job = runtime.start(replace(verdict, plans=(variant,)), arrays)
+            job.result[...] = 99
+            job.step()
+            assert 0 < job.progress < 1
+            yield job.finish()
 
 
 @pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
@@ -111,9 +112,21 @@ def test_slices_of_k_finish_once(crowded, kernel, dtype, seconds):
         oracle.assert_close(result, *expected, "float32")
 
 
-def test_slices_of_k_subtract_their_own_zero_points(crowded):
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("seconds", [0.025, 0.2], ids=["several blocks", "several windows"])
+def test_slices_of_a_prepared_b(crowded, kernel, dtype, seconds):
+    arrays = tensors(dtype, a=(151, 4100), b=(4100, 301), bias=(301,))
+    expected, given = oracle.gemm({}, **arrays), arrays | {"b": stored(arrays["b"])}
+    for result in every_sliced_way(crowded, Gemm(kernel=kernel), given, seconds):
+        oracle.assert_close(result, *expected, "float32")
+
+
+@pytest.mark.parametrize("keep", [np.asarray, stored])
+def test_slices_of_k_subtract_their_own_zero_points(crowded, keep):
     arrays, document = bytes_pair((151, 9000), (9000, 201)), {"a_zero_point": 9, "b_zero_point": 4}
     expected = oracle.gemmlowp(document, **arrays)
+    arrays["b"] = keep(arrays["b"])
     for result in every_sliced_way(crowded, GemmLowp(**document, kernel="hybrid"), arrays, 0.1):
         np.testing.assert_array_equal(result, expected)
 

@@ -80,7 +80,8 @@ class Subject:
             plan = replace(plan, window_shape=self.window_shape or plan.window_shape)
             job = self._finished(replace(verdict, plans=(plan,)), arrays)
             result = job.result
-            for _ in range(2 * plan.is_one_launch):  # One job finds the shortcut, and one takes it.
+            # One job finds the shortcut, and one takes it.
+            for _ in range(2 * plan.kernel.has_launches(plan)):
                 again = self._finished(replace(verdict, plans=(plan,)), arrays)
                 assert again.result.tobytes() == result.tobytes()
             assert (result.dtype.name, result.shape) == verdict.out[:2]

@@ -1,6 +1,7 @@
 """Later jobs of a plan skip binding. They must notice whatever differs from the first."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -75,6 +76,22 @@ def test_results_do_not_share_memory(cpu):
     arrays = tensors(a=(200, 200), b=(200, 200))
     verdict = practised(cpu, Mul(), arrays)
     assert not np.shares_memory(*(cpu.start(verdict, arrays).finish() for _ in range(2)))
+
+
+def test_jobs_of_one_plan_may_take_turns(cpu):
+    first, second = (tensors(a=(30, 50), b=(50, 600), seed=seed) for seed in (1, 2))
+    verdict = cpu.judge(Request.of(Gemm(), first))
+    verdict = replace(verdict, plans=(replace(verdict.plans[0], window_shape=(1, 18, 256)),))
+    for _ in range(2):
+        cpu.start(verdict, first).finish()
+    jobs = [cpu.start(verdict, arrays) for arrays in (first, second)]
+    for job in jobs * 6:
+        assert isinstance(job, ShortJob)
+        assert not job.done
+        job.step()
+    for job, arrays in zip(jobs, (first, second), strict=True):
+        assert job.progress == 1
+        oracle.assert_close(job.result, *oracle.gemm({}, **arrays), "float32")
 
 
 def test_the_deadline_holds(cpu):
