@@ -111,11 +111,15 @@ class Rates:
 TYPICAL_RATES = Rates(3e9, {name: unit.typical_cycles for name, unit in UNITS.items()})
 
 
+def share_beyond(cache: int, footprint: float) -> float:
+    """Of the lines that are used again, the part that has left a cache of that size."""
+    return min(max(2 * footprint / cache - 1, 0), 1)
+
+
 def line_counts(caches: Caches, footprint: float, moved: float, way: str = "") -> dict[str, float]:
     """Split `moved` bytes by where they come from, given the `footprint` of the whole job."""
-    beyond_l2 = min(max(2 * footprint / caches.l2 - 1, 0), 1)
     beyond_l3 = min(max(2 * footprint / caches.l3 - 0.75, 0), 1)
-    lines = moved / 64 * beyond_l2
+    lines = moved / 64 * share_beyond(caches.l2, footprint)
     return {f"line.l3{way}": lines * (1 - beyond_l3), f"line.memory{way}": lines * beyond_l3}
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from engines.cpu.bands import AddBands, walk_bands
 from engines.cpu.code import CACHE_LINE
-from engines.cpu.costs import finish_counts, line_counts
+from engines.cpu.costs import finish_counts, line_counts, share_beyond
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
 from engines.cpu.machine import ISA
 from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.streaming import (
+    SKEW_BYTES,
     STREAM_ROWS,
     Stream,
     StreamAcross,
@@ -40,6 +41,10 @@ class Banded(Split):
     """Each task takes one band of K. `sums_bytes` are those of all bands, which threads share."""
 
     depth: int = 0
+    bands: int = 0
+
+    def task_count(self, window: Box) -> int:
+        return self.bands * super().task_count(window)
 
     @property
     def scratch(self) -> tuple[int, int]:
@@ -84,7 +89,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             counts = {name: count * share for name, count in own.items()}
             plain = staged_stack(problem.a, problem.a.dtype)
             counts |= staging_counts(problem, window, plain)
-            yield Split(task, counts, round_up(STREAM_ROWS * task[2] * size, 128), staged_a=plain)
+            sums_bytes = round_up(STREAM_ROWS * (task[2] * size + SKEW_BYTES), 128)
+            yield Split(task, counts, sums_bytes, staged_a=plain)
         if threads > 1 and batches == 1 and not (problem.b.transposed or problem.b.quantize):
             yield from self._bands(problem, window, threads, widest)
 
@@ -106,7 +112,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         counts |= {"barrier": 1, "line.shared": sums_bytes / CACHE_LINE / threads}
         plain = staged_stack(problem.a, problem.a.dtype)
         counts |= staging_counts(problem, window, plain)
-        yield Banded((1, rows, width), counts, sums_bytes, staged_a=plain, depth=depth)
+        yield Banded((1, rows, width), counts, sums_bytes, staged_a=plain, depth=depth, bands=bands)
 
     def _counts(
         self, problem: GemmProblem, rows: int, columns: int, width: int, threads: int
@@ -133,7 +139,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         counts["call"] = 2 * groups * across
 
         column_bytes = problem.b.nbytes / (problem.b.count * problem.n)
-        rereads = groups if width * column_bytes > caches.l2 else min(groups, threads)
+        firsts = min(groups, threads)
+        rereads = firsts + (groups - firsts) * share_beyond(caches.l2, 1.5 * width * column_bytes)
         moved = rereads * columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
         if across > 1 and not (problem.b.transposed or problem.b.quantize):
             moved += rereads * across * k * RUN_BYTES

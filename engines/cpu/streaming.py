@@ -17,6 +17,9 @@ from engines.cpu.work import batch_offset, field, own_scratch, task_box, task_co
 from engines.ops.dtypes import DTYPES
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
+SKEW_BYTES = (
+    320  # Between rows of sums, so that they and B's rows do not all meet in one set of L1.
+)
 
 
 def stream_depth(rows: int) -> int:
@@ -180,7 +183,7 @@ def _fold(x: Value) -> Value:
 
 def walk_streams(address: int, worker: int) -> int:
     work = work_at(address)
-    sums, stride = own_scratch(work, worker), work.task_columns * work.sum_size
+    sums, stride = own_scratch(work, worker), work.task_columns * work.sum_size + SKEW_BYTES
     tasks = task_count(work)
     while True:
         task = claim(work, worker, tasks)
