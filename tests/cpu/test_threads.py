@@ -13,7 +13,9 @@ from engines.cpu.machine import Caches
 from engines.cpu.team import Team
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request, TensorSpec
+from engines.runtime import Runtime
 from tests import oracle
+from tests.cpu.amx_emulation import AMX, with_amx
 from tests.engines.harness import bytes_pair, stored, tensors
 
 THREADS = 5
@@ -112,13 +114,17 @@ def test_slices_of_k_finish_once(crowded, kernel, dtype, seconds):
         oracle.assert_close(result, *expected, "float32")
 
 
-@pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", AMX])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("seconds", [0.025, 0.2], ids=["several blocks", "several windows"])
 def test_slices_of_a_prepared_b(crowded, kernel, dtype, seconds):
-    arrays = tensors(dtype, a=(151, 4100), b=(4100, 301), bias=(301,))
+    # Rounded already, so that `fast_math` changes nothing.
+    arrays = tensors("bfloat16", a=(151, 4100), b=(4100, 301), bias=(301,))
+    arrays = {name: array.astype(dtype) for name, array in arrays.items()}
+    runtime = Runtime([with_amx(crowded.engines[0])])
+    config = Gemm(kernel=kernel, gemm_info={"fast_math": kernel == "amx"})
     expected, given = oracle.gemm({}, **arrays), arrays | {"b": stored(arrays["b"])}
-    for result in every_sliced_way(crowded, Gemm(kernel=kernel), given, seconds):
+    for result in every_sliced_way(runtime, config, given, seconds):
         oracle.assert_close(result, *expected, "float32")
 
 
