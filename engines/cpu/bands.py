@@ -67,17 +67,18 @@ def walk_bands(address: int, worker: int) -> int:
         _multiply_band(address, work, task // across, task % across * work.task_columns, stride)
         atomic_add(work.scratch + MULTIPLIED, 1)
     wait_until_at_least(work.scratch + MULTIPLIED, bands * across)
-    width = ceil_div(work.columns, work.threads * RUN_UNIT) * RUN_UNIT
+    height = ceil_div(work.rows, work.threads)
+    down = ceil_div(work.rows, height)
+    width = ceil_div(work.columns, work.threads // down * RUN_UNIT) * RUN_UNIT
     while True:
-        first = atomic_add(work.scratch + ADDING, width)
+        run, part = divmod(atomic_add(work.scratch + ADDING, 1), down)
+        first, place = run * width, part * height
         if first >= work.columns:
             return 0
-        sums = work.scratch + SHARED_AT + first * work.sum_size
-        column, columns = work.first_column + first, min(width, work.columns - first)
-        for row in range(work.rows):
+        sums = work.scratch + SHARED_AT + place * stride + first * work.sum_size
+        rows, columns = min(height, work.rows - place), min(width, work.columns - first)
+        for row in range(rows):
             size = columns * work.sum_size
             call(work.add_bands, sums + row * stride, size, work.rows * stride, bands)
-        finish_box(
-            address, work, sums, stride, work.first_batch, work.first_row, column, work.rows,
-            columns,
-        )  # fmt: skip
+        row, column = work.first_row + place, work.first_column + first
+        finish_box(address, work, sums, stride, work.first_batch, row, column, rows, columns)

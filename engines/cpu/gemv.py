@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from engines.cpu.bands import AddBands, walk_bands
+from engines.cpu.bands import RUN_UNIT, AddBands, walk_bands
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import finish_counts, line_counts, share_beyond
 from engines.cpu.epilogue import describe_epilogue, finish_for
@@ -109,7 +109,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         share = busiest_share(bands * across, threads) * bands * depth / problem.k
         own = self._counts(problem, rows, columns, width, 1)
         counts = {name: count * share for name, count in own.items()}
-        counts |= {"barrier": 1, "line.shared": sums_bytes / CACHE_LINE / threads}
+        adders = min(threads, rows * ceil_div(columns, RUN_UNIT))
+        counts |= {"barrier": 1, "line.shared": sums_bytes / CACHE_LINE / adders}
         plain = staged_stack(problem.a, problem.a.dtype)
         counts |= staging_counts(problem, window, plain)
         yield Banded((1, rows, width), counts, sums_bytes, staged_a=plain, depth=depth, bands=bands)
