@@ -62,7 +62,10 @@ UNITS = {
     # Cache lines that come from L3, and from memory, without arithmetic to hide behind.
     "line.l3": Unit("transfer", 2.0),
     "line.memory": Unit("transfer", 10.0),
-    # The same for B as it is packed, in short runs.
+    # What the first line of a part of a row adds, since no prefetcher foresaw it.
+    "line.l3.first": Unit("transfer", 12.0),
+    "line.memory.first": Unit("transfer", 90.0),
+    # Lines of B as it is packed, in short runs.
     "line.l3.packed": Unit("transfer", 5.0),
     "line.memory.packed": Unit("transfer", 20.0),
     # The same for strips of A and of sums, which tiles mostly hide.

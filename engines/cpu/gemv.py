@@ -30,7 +30,6 @@ from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, round_up
 
-RUN_BYTES = 384  # Starting on a part of a row of B takes as long as reading this much.
 BAND_UNIT = 32  # Rows of B.
 
 GemvPlan = Plan[GemmProblem, Split]
@@ -143,9 +142,9 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         firsts = min(groups, threads)
         rereads = firsts + (groups - firsts) * share_beyond(caches.l2, 1.5 * width * column_bytes)
         moved = rereads * columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
-        if across > 1 and not (problem.b.transposed or problem.b.quantize):
-            moved += rereads * across * k * RUN_BYTES
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
+        if across > 1 and not (problem.b.transposed or problem.b.quantize):
+            counts |= line_counts(caches, footprint, rereads * across * k * CACHE_LINE, ".first")
         return counts | line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
 
     def compile(self, plan: GemvPlan) -> Program:
