@@ -18,6 +18,7 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 
 AMX_SIDE = 16  # Rows, and words in a row, of a matrix register.
+NARROW_FROM_STEPS = 512  # A shallower panel stays in L2, padding and all.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Arithmetic:
     a: str  # The packed dtypes.
     b: str
     accumulator: str
+    panel_vectors: int = ISA.tile_vectors
 
     @cached_property
     def word_bytes(self) -> int:
@@ -41,7 +43,7 @@ class Arithmetic:
 
     @cached_property
     def panel_columns(self) -> int:
-        return ISA.tile_vectors * self.words_per_vector
+        return self.panel_vectors * self.words_per_vector
 
     @cached_property
     def is_amx(self) -> bool:
@@ -69,10 +71,20 @@ class Arithmetic:
     def widens_b(self) -> bool:
         return self.b_word_bytes < self.word_bytes
 
+    def fitted(self, problem: GemmProblem) -> "Arithmetic":
+        """With narrower panels, for a deep B that would fill at most half of one."""
+        least = max(
+            problem.n, ISA.vector_bytes // self.b_word_bytes
+        )  # Packers write whole vectors.
+        vectors, steps = self.panel_vectors, problem.sections * problem.k // self.depth
+        while steps >= NARROW_FROM_STEPS and vectors // 2 * self.words_per_vector >= least:
+            vectors //= 2
+        return self if vectors == self.panel_vectors else replace(self, panel_vectors=vectors)
+
     def load_b(self, row: Value, index: int) -> Value:
         """That vector of a panel's row."""
         lanes = self.words_per_vector * self.depth
-        offset = index * self.row_bytes // ISA.tile_vectors
+        offset = index * self.row_bytes // self.panel_vectors
         if not self.widens_b:
             return row.code.load(self.vector, row, offset)
         raw = row.code.load(Vector(STORAGE[self.b], lanes), row, offset)

@@ -29,7 +29,7 @@ class BlockCosts:
         self.strips = ceil_div(rows, arithmetic.strip_rows)
         self.vectors = ceil_div(columns, arithmetic.words_per_vector)
         if arithmetic.widens_b:
-            self.vectors = round_up(self.vectors, ISA.tile_vectors)
+            self.vectors = round_up(self.vectors, arithmetic.panel_vectors)
         self.macs_per_step, self.idle_per_step = rows * self.vectors, self._idle_slots(rows)
         if arithmetic.is_amx:
             self.macs_per_step = round_up(rows, AMX_SIDE) * round_up(self.vectors, 2)
@@ -46,7 +46,7 @@ class BlockCosts:
         return sum(
             max(SUMS_IN_FLIGHT - (height + 2 * arithmetic.widens_b) * width, 0) * down * across
             for height, down in _pieces(rows, TILE_ROWS)
-            for width, across in _pieces(self.vectors, ISA.tile_vectors)
+            for width, across in _pieces(self.vectors, arithmetic.panel_vectors)
         )
 
     def counts(self, sharing: Sharing) -> dict[str, float]:
@@ -56,17 +56,18 @@ class BlockCosts:
         problem, arithmetic, depth = blocks.problem, blocks.arithmetic, blocks.depth
         row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
         column_blocks = ceil_div(columns, sharing.columns)
-        panels, passes = ceil_div(vectors, ISA.tile_vectors), self.strips * column_blocks
+        panels, passes = ceil_div(vectors, arithmetic.panel_vectors), self.strips * column_blocks
         summing = 4 * AMX_SIDE if arithmetic.is_amx else TILE_ROWS
         macs = self.macs_per_step + self.sums_rows * passes * summing
         widened = arithmetic.widens_b * self.strips * vectors
+        visits = depth.blocks + blocks.has_tails
         counts = self.finishing | {
             f"mac.{arithmetic.name}": macs * round_up(depth.total_steps, arithmetic.step_unit),
             "mac.step": self.strips * panels * depth.total_steps / arithmetic.step_unit,
             "mac.idle": self.idle_per_step * depth.total_steps,
             "mac.widen": widened * depth.total_steps,
-            "call": depth.blocks * (self.strips * panels + passes * (1 + depth.sections)),
-            "merge": rows * vectors * depth.blocks,
+            "call": visits * (self.strips * panels + passes * (1 + depth.sections)),
+            "merge": rows * vectors * visits,
         }
 
         # A thread packs a block again for each of its tasks, unless its slot still holds it.
@@ -81,7 +82,7 @@ class BlockCosts:
         a_along, b_along = not problem.a.transposed, problem.b.transposed
         a_vectors = a_steps * STRIP_PITCH / arithmetic.words_per_vector
         counts["pack.along"] = a_along * a_vectors + b_along * b_steps * vectors
-        b_vectors = b_steps * panels * ISA.tile_vectors
+        b_vectors = b_steps * panels * arithmetic.panel_vectors
         counts["pack.across"] = (not a_along) * a_steps + (not b_along) * b_vectors
 
         k = problem.sections * problem.k

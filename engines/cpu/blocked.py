@@ -81,17 +81,20 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     hurried_rows: ClassVar[int] = 3 * TILE_ROWS
 
     def _arithmetics(self, problem: GemmProblem) -> Iterable[Arithmetic]:
-        return vector_arithmetics(problem)
+        return (each.fitted(problem) for each in vector_arithmetics(problem))
 
-    def _staged_a(self, problem: GemmProblem, arithmetic: Arithmetic) -> Stack | None:
-        return None if self.packs_a else staged_stack(problem.a, arithmetic.a, arithmetic.depth)
+    def _staged_a(self, blocks: Blocks) -> Stack | None:
+        if self.packs_a or blocks.has_tails:
+            return None
+        return staged_stack(blocks.problem.a, blocks.arithmetic.a, blocks.arithmetic.depth)
 
     def tiles(self, split: Blocking) -> KernelInfo:
         arithmetic = split.blocks.arithmetic
+        widest = ISA.tile_vectors * arithmetic.words_per_vector  # The same for all pieces of a B.
         return KernelInfo(
             name=self.name,
             lhs_info=LhsInfo(m0=self.strip_rows, k0=arithmetic.depth),
-            rhs_info=RhsInfo(n0=arithmetic.panel_columns, k0=arithmetic.depth),
+            rhs_info=RhsInfo(n0=widest, k0=arithmetic.depth),
         )
 
     def window_units(self, problem: GemmProblem) -> tuple[int, int, float]:
@@ -125,7 +128,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         self, blocks: Blocks, share: float, window: Box, threads: int
     ) -> Iterator[Blocking]:
         costs = BlockCosts(blocks, window, threads, share)
-        plain = self._staged_a(blocks.problem, blocks.arithmetic)
+        plain = self._staged_a(blocks)
         staging = staging_counts(blocks.problem, window, plain)
         for sharing in blocks.sharings(window, threads):
             yield Blocking(
@@ -142,7 +145,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         if plan.prepares:
             compiler.loop(walks.prepare_all)  # Now, while the engine's lock is not held.
         work = self.new_work(plan, walk)
-        work.b_prepared = is_prepared
+        work.b_prepared, work.has_tails = is_prepared, blocking.blocks.has_tails
         work.k, work.sections, work.depth = problem.k, problem.sections, arithmetic.depth
         work.a_size, work.b_size = DTYPES[a.dtype].size, DTYPES[problem.b.dtype].size
         work.sum_size, work.panel_columns = arithmetic.word_bytes, arithmetic.panel_columns
@@ -154,7 +157,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         # With so few strips, one line at each step would leave gaps in the next panel. That is
         # worse than no prefetching, since it throws the hardware's own off the trail.
         is_hurried = is_prepared and blocking.task[1] <= self.hurried_rows
-        work.b_streams = B_STREAMS if is_hurried else 1
+        is_full = problem.n > work.panel_columns - arithmetic.words_per_vector  # As its tiles are.
+        work.b_streams = B_STREAMS if is_hurried and is_full else 1
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic)
         finish = finish_for(problem)
@@ -254,8 +258,8 @@ class Amx(_Blocked):
     def _arithmetics(self, problem: GemmProblem) -> Iterable[Arithmetic]:
         return filter(None, [amx_arithmetic(problem)])
 
-    def _staged_a(self, problem: GemmProblem, arithmetic: Arithmetic) -> Stack | None:
-        return staged_stack(problem.a, problem.a.dtype)
+    def _staged_a(self, blocks: Blocks) -> Stack | None:
+        return staged_stack(blocks.problem.a, blocks.problem.a.dtype)
 
     def _choose_tile(self, work: Work, a: Stack, arithmetic: Arithmetic) -> None:
         routine = self.engine.compiler.routine

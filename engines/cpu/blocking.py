@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from engines.cpu.arithmetic import Arithmetic
-from engines.cpu.blocks import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT
+from engines.cpu.blocks import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT, TAIL_READ_BYTES
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.host import Box
 from engines.cpu.machine import Caches
@@ -91,8 +91,16 @@ class Blocks:
         """All that a prepared B depends on, given its bytes. Without N, so that pieces share it."""
         problem, arithmetic, epilogue = self.problem, self.arithmetic, self.problem.epilogue
         has_sums = isinstance(epilogue, IntegerEpilogue) and epilogue.a_zero_point
-        facts = arithmetic.name, arithmetic.b, problem.b.transposed, problem.k, problem.sections
-        return f"cpu {facts} {has_sums}"  # A string remembers its hash.
+        words = arithmetic.name, arithmetic.b, arithmetic.panel_vectors
+        shape = problem.b.transposed, problem.k, problem.sections
+        return f"cpu {words} {shape} {has_sums}"  # A string remembers its hash.
+
+    @cached_property
+    def has_tails(self) -> bool:
+        """Whether A is read where it lies, though its rows end within a word."""
+        problem, a, arithmetic = self.problem, self.problem.a, self.arithmetic
+        is_plain = a.dtype == arithmetic.a and not (self.packs_a or a.transposed or problem.patches)
+        return is_plain and problem.k >= TAIL_READ_BYTES and problem.k % arithmetic.depth > 0
 
     @cached_property
     def strip_step_bytes(self) -> int:
@@ -190,7 +198,7 @@ class Blocks:
         yield from sharings
 
     def layout(self, sharing: Sharing, window: Box) -> Layout:
-        """A worker's scratch is [row sums][table][packed strips][slot][waiting sums]."""
+        """A worker's scratch is [row sums][tails][table][packed strips][slot][waiting sums]."""
         rows, columns, depth = sharing.task[1], sharing.columns, self.depth
         arithmetic = self.arithmetic
         width, height = arithmetic.panel_columns, arithmetic.strip_rows

@@ -4,7 +4,11 @@ A block is some columns of B over one block of K, as panels of [step][panel_colu
 panel ends with one more row, for its column sums. A *strip* is the few rows of A that meet
 every panel of the block in turn; the block stays in L2 while the strips pass.
 
-A worker's scratch begins with a strip's row sums, and then a table of addresses.
+A row of A that is read in place may end within a word. That *tail* is copied, padded with zeros, and
+multiplied in a step of its own.
+
+A worker's scratch begins with a strip's row sums, its tails and their addresses, and then a table
+of addresses.
 """
 
 from typing import Any
@@ -13,10 +17,11 @@ from engines.cpu.amx import ROWS_AHEAD
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.epilogue import finish_box
 from engines.cpu.machine import ISA, TILE_ROWS
-from engines.cpu.native import call, clear, compiled, write
+from engines.cpu.native import call, clear, compiled, read, write
 from engines.cpu.work import batch_offset, ceil_div, out_address
 
-TABLE_AT = 128
+TAILS_AT, TAIL_TABLE_AT, TABLE_AT = 128, 192, 256
+TAIL_READ_BYTES = 8  # A tail is cut from the last of its row.
 STRIP_PITCH = 8  # Words from one step of a packed strip to the next.
 SUMS_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
 
@@ -131,6 +136,23 @@ def _pack_strip(
 
 
 @compiled
+def _copy_tails(work: Any, own: int, rows: int, k: int) -> None:
+    """Of the rows in the table, which have `k` elements."""
+    bits = 8 * work.a_size * (k % work.depth)
+    for i in range(rows):
+        last = read(read(own + TABLE_AT + 8 * i) + k * work.a_size - TAIL_READ_BYTES)
+        write(own + TAILS_AT + 8 * i, last >> 64 - bits & (1 << bits) - 1)
+        write(own + TAIL_TABLE_AT + 8 * i, own + TAILS_AT + 8 * i)
+
+
+@compiled
+def _add_tails(
+    work: Any, own: int, rows: int, columns: int, b: int, sums: int, stride: int
+) -> None:
+    call(work.tile, rows, columns, own + TAIL_TABLE_AT, 1, 1, 0, b, sums, stride, 1, 0, b, 0)
+
+
+@compiled
 def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) -> tuple[int, int]:
     """Where the next block of K lies in B, and its cache lines to a step; none if not worth it."""
     if work.b_along or work.b_quantized or work.b_prepared or k_index == work.stop_k_block - 1:
@@ -165,6 +187,9 @@ def multiply_block(
     section, sections, first, k = k_range(work, k_index)
     table, a = own + TABLE_AT, work.a + batch_offset(work.a_runs, batch)
     runs, steps, a_step = sections, ceil_div(k, work.depth), work.sum_size
+    has_tails = work.has_tails and k % work.depth
+    if has_tails:
+        steps -= 1
     if work.pack_a:
         runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
     if work.switch_amx:
@@ -184,10 +209,14 @@ def multiply_block(
         _point_at_rows(work, table, a, row, rows, section, sections, first)
         if work.pack_a:
             _pack_strip(work, own, strip, a, row, rows_left, sections, first, k)
+        if has_tails:
+            _copy_tails(work, own, rows, k)
         sums = first_sums + strip * height * stride * (work.sums_in_out or work.k_blocks > 1)
         if work.needs_row_sums:
             ones = work.b_ones
             call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0)
+            if has_tails:
+                _add_tails(work, own, rows, 1, ones, own, 4)
 
         for index in range(panels):
             panel, within = block + index * panel_stride, index * work.panel_columns
@@ -209,6 +238,9 @@ def multiply_block(
                 work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, k_index,
                 next_rows, ahead, step,
             )  # fmt: skip
+            if has_tails:
+                last_step = panel + steps * work.panel_columns * work.b_word_bytes
+                _add_tails(work, own, rows, count, last_step, tile, stride)
             if work.subtract_zero_points:
                 call(
                     work.subtract_zero_points, address, tile, stride, row, column + within, rows,

@@ -70,10 +70,10 @@ class Tile(Routine):
         a_step: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
         a_ahead: Value, b_ahead: Value, b_ahead_step: Value,
     ) -> None:  # fmt: skip
-        words = self.arithmetic.words_per_vector
+        words, most = self.arithmetic.words_per_vector, self.arithmetic.panel_vectors
         # Tiles that wait for memory are only of full width: a request may wait for their compiler.
-        least = ISA.tile_vectors if self.b_streams > 1 or self.arithmetic.widens_b else 1
-        shapes = product(range(1, TILE_ROWS + 1), range(least, ISA.tile_vectors + 1))
+        least = most if self.b_streams > 1 or self.arithmetic.widens_b else 1
+        shapes = product(range(1, TILE_ROWS + 1), range(least, most + 1))
         selector = rows * 8 + code.lanewise("smax", (columns + (words - 1)) // words, least)
         gap = b_ahead_step * sections * steps
         for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
@@ -131,14 +131,14 @@ class Tile(Routine):
         """
         if self.b_streams > 1:  # With wider rows, every step must prefetch.
             return self.arithmetic.row_bytes <= CACHE_LINE
-        return (height, width) == (TILE_ROWS, ISA.tile_vectors)
+        return (height, width) == (TILE_ROWS, self.arithmetic.panel_vectors)
 
     def _steps(
         self, totals: Totals, starts: list[Value], offsets: list[Value], reader: _Reader
     ) -> None:
         code, row_bytes = reader.gap.code, self.arithmetic.row_bytes
         near_step = CACHE_LINE * (1 if self.b_streams > 1 or row_bytes <= CACHE_LINE else 2)
-        read_bytes = len(totals[0]) * row_bytes // ISA.tile_vectors
+        read_bytes = len(totals[0]) * row_bytes // self.arithmetic.panel_vectors
         for stream in range(self.b_streams):
             code.prefetch(reader.wanted.value, reader.gap * stream, level=2)
         if len(offsets) > 1 and self.b_streams == 1:

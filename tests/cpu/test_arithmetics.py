@@ -64,6 +64,15 @@ def test_bfloat16(every_way, kernel):
         assert "bfloat16" in packed
 
 
+@pytest.mark.parametrize("k", [7, 9, 1025, 2049])
+def test_a_row_that_ends_within_a_word_takes_nothing_from_the_next(every_way, k):
+    arrays = tensors("bfloat16", a=(14, k), b=(k, 70))
+    expected = oracle.gemm({}, arrays["a"][::2], arrays["b"])
+    arrays["a"][1::2] = np.nan
+    for _, result in every_way(Gemm(kernel="hybrid"), arrays):
+        oracle.assert_close(result[::2], *expected, "float32")
+
+
 @pytest.mark.parametrize("kernel", ["interleaved", AMX])
 def test_fast_math_rounds_both_operands_to_bfloat16_or_neither(every_way, kernel):
     for m, n, k in SIZES:

@@ -102,6 +102,19 @@ def test_prepared_bytes(subject, kernel):
         )
 
 
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_narrow_panels(subject, kernel, prepared, transposed):
+    narrow, info = replace(subject(kernel), prepared=prepared), {"transpose_b": transposed}
+    points = {"a_zero_point": 3, "b_zero_point": 5}
+    for m, n, k in [(1, 1, 2051), (7, 4, 2561), (5, 9, 2050), (20, 16, 2049), (13, 17, 2304)]:
+        b = (n, k) if transposed else (k, n)
+        for dtype in ("float32", "float16", "bfloat16", "complex64"):
+            narrow.gemm({"gemm_info": info}, **tensors(dtype, a=(m, k), b=b))
+        narrow.gemmlowp({"gemm_info": info, **points}, **bytes_pair((m, k), b))
+
+
 @pytest.mark.parametrize("kernel", ["interleaved", "hybrid", AMX])
 def test_convolution(subject, kernel):
     document = {"gemm_info": {"convolution": {"padding": (1, 0, 0, 1)}}}
