@@ -43,6 +43,7 @@ from engines.ops.rules import Violation
 from engines.planner.tiling import window_shape
 
 B_STREAMS = 4
+FINISH_COLUMNS = 64  # Sums that are only converted gain by staying in L1, which a strip's outgrow.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +164,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         self._choose_tile(work, a, arithmetic)
         finish = finish_for(problem)
         work.finish = 0 if only_copies(finish) else compiler.routine(finish)
+        is_converted = not (work.sums_in_out or problem.top_k)
+        work.finish_columns = FINISH_COLUMNS if is_converted else problem.n
         describe_epilogue(work, problem, compiler)
         constants = [*self._describe_zero_points(work, problem, arithmetic)]
         if problem.patches:

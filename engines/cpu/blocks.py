@@ -195,6 +195,8 @@ def multiply_block(
     if work.switch_amx:
         a_step = own + work.strips_at  # Its tile takes the packed strip here.
     first_sums, stride = _sums_of_box(work, own, batch, first_row, column)
+    sums_wait = work.sums_in_out or work.k_blocks > 1  # Or else all take turns in one place.
+    sum_step, is_final = work.sum_size * sums_wait, work.finish and k_index == work.k_blocks - 1
     height = work.strip_rows
     strips, panels = ceil_div(row_count, height), ceil_div(columns, work.panel_columns)
     if work.b_streams > 1 and not work.pack_a:  # A short last strip would wait on its few sums.
@@ -211,7 +213,7 @@ def multiply_block(
             _pack_strip(work, own, strip, a, row, rows_left, sections, first, k)
         if has_tails:
             _copy_tails(work, own, rows, k)
-        sums = first_sums + strip * height * stride * (work.sums_in_out or work.k_blocks > 1)
+        sums, finished = first_sums + strip * height * stride * sums_wait, 0
         if work.needs_row_sums:
             ones = work.b_ones
             call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0)
@@ -220,7 +222,8 @@ def multiply_block(
 
         for index in range(panels):
             panel, within = block + index * panel_stride, index * work.panel_columns
-            count, tile = min(work.panel_columns, columns - within), sums + within * work.sum_size
+            count, run = min(work.panel_columns, columns - within), sums + finished * sum_step
+            tile = run + (within - finished) * work.sum_size
             # The last tiles fetch the next block's source, each a column of its cache lines.
             later = (strips - 1 - strip) * panels + index
             ahead, step = panel, 0
@@ -246,5 +249,7 @@ def multiply_block(
                     work.subtract_zero_points, address, tile, stride, row, column + within, rows,
                     count, own, panel + work.panel_bytes - SUMS_ROW_BYTES, sections * k,
                 )  # fmt: skip
-        if work.finish and k_index == work.k_blocks - 1:
-            finish_box(address, work, sums, stride, batch, row, column, rows, columns)
+            ready = within + count - finished
+            if is_final and (ready >= work.finish_columns or index == panels - 1):
+                finish_box(address, work, run, stride, batch, row, column + finished, rows, ready)
+                finished += ready

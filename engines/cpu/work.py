@@ -33,7 +33,7 @@ _INTEGERS = (
     "block_columns", "k_block", "section_block", "k_blocks", "slice_blocks", "packed_blocks",
     "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
     "strip_rows", "step_unit", "b_word_bytes", "b_streams", "pack_columns",
-    "a_along", "b_along", "sums_in_out", "has_tails",
+    "a_along", "b_along", "sums_in_out", "has_tails", "finish_columns",
     # Offsets in a worker's scratch, which starts at shared_bytes + worker · worker_bytes.
     "shared_bytes", "worker_bytes", "strips_at", "slot_at", "sums_at",
     # Routines; 0 where there is nothing to do.
