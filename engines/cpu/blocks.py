@@ -4,8 +4,8 @@ A block is some columns of B over one block of K, as panels of [step][panel_colu
 panel ends with one more row, for its column sums. A *strip* is the few rows of A that meet
 every panel of the block in turn; the block stays in L2 while the strips pass.
 
-A row of A that is read in place may end within a word. That *tail* is copied, padded with zeros, and
-multiplied in a step of its own.
+A row of A that is read in place may end within a word. That *tail* is copied, padded with zeros,
+and multiplied in a step of its own.
 
 A worker's scratch begins with a strip's row sums, its tails and their addresses, and then a table
 of addresses.

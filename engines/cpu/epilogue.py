@@ -152,10 +152,19 @@ def _round_once(x: Value, multiplier: Value, shift: Value) -> Value:
     return (x.to(I64) * multiplier.to(I64) + (1 << bits - 1)) >> bits
 
 
+def _doubled_high_half(x: Value, y: Value) -> Value:
+    """x · y / 2³¹, rounded and saturated. Even and odd lanes are multiplied where they lie."""
+    pairs, others = x.view(I64), y.view(I64)
+    even = (pairs << 32 >> 32) * (others << 32 >> 32) + 2**30 >> 31
+    odd = (pairs >> 32) * (others >> 32) + 2**30 << 1
+    high = even.view(I32).pick((i + i % 2 * x.lanes for i in range(x.lanes)), odd.view(I32))
+    return x.code.where(high.equals(-(2**31)), 2**31 - 1, high)  # Only an overflow gives that.
+
+
 def _round_twice(x: Value, multiplier: Value, shift: Value) -> Value:
     code = x.code
     left, right = code.lanewise("smax", -shift, 0), code.lanewise("smax", shift, 0)
-    high = code.least(((x << left).to(I64) * multiplier.to(I64) + 2**30) >> 31, 2**31 - 1).to(I32)
+    high = _doubled_high_half(x << left, multiplier)
     # Ties go away from zero, so a negative value needs one more to round up.
     mask = (1 << right) - 1
     threshold = (mask >> 1) - (high >> 31)
