@@ -1,5 +1,6 @@
 """The library's front door: it opens the engines, judges requests and starts jobs."""
 
+import itertools
 import math
 import os
 import time
@@ -105,8 +106,10 @@ class Runtime:
         plan.kernel.engine.expect(plan)
         pieces = bind(verdict, tensors, self.shelf) if 0 not in out.shape else ()
         if plan.shortcut is None and plan.program and plan.kernel.has_launches(plan):
-            pieces = [*pieces]
-            plan.shortcut = shortcut_for(plan, tensors, pieces, out, self.shelf) or False
+            rest = iter(pieces)
+            first = [*itertools.islice(rest, 2)]  # Two rule it out, and each may have to be made.
+            plan.shortcut = shortcut_for(plan, tensors, first, out, self.shelf) or False
+            pieces = itertools.chain(first, rest)
         job = Job(plan, pieces, out, deadline, may_stay)
         job.seconds = time.perf_counter() - started
         return job

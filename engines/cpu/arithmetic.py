@@ -73,9 +73,7 @@ class Arithmetic:
 
     def fitted(self, problem: GemmProblem) -> "Arithmetic":
         """With narrower panels, for a deep B that would fill at most half of one."""
-        least = max(
-            problem.n, ISA.vector_bytes // self.b_word_bytes
-        )  # Packers write whole vectors.
+        least = max(problem.n, ISA.vector_bytes // self.b_word_bytes)  # Packers write vectors.
         vectors, steps = self.panel_vectors, problem.sections * problem.k // self.depth
         while steps >= NARROW_FROM_STEPS and vectors // 2 * self.words_per_vector >= least:
             vectors //= 2

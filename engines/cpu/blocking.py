@@ -88,7 +88,7 @@ class Blocks:
 
     @cached_property
     def form(self) -> str:
-        """All that a prepared B depends on, given its bytes. Without N, so that pieces share it."""
+        """All that a prepared B depends on, given its bytes. Pieces of a table mostly share it."""
         problem, arithmetic, epilogue = self.problem, self.arithmetic, self.problem.epilogue
         has_sums = isinstance(epilogue, IntegerEpilogue) and epilogue.a_zero_point
         words = arithmetic.name, arithmetic.b, arithmetic.panel_vectors

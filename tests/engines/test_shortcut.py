@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from engines.errors import DeadlineError
+from engines.job import compile_plan
 from engines.ops.configs import Gemm, GemmLowp, Mul
 from engines.ops.request import Request
 from engines.runtime import Runtime
@@ -92,6 +93,17 @@ def test_jobs_of_one_plan_may_take_turns(cpu):
     for job, arrays in zip(jobs, (first, second), strict=True):
         assert job.progress == 1
         oracle.assert_close(job.result, *oracle.gemm({}, **arrays), "float32")
+
+
+def test_looking_for_one_does_not_quantize_a_whole_table(cpu):
+    a, table = tensors(a=(2, 70), table=(400, 70)).values()
+    config, b = Gemm(gemm_info={"transpose_b": True}), stored(table, (100, 200, 300), "int8")
+    verdict = cpu.judge(Request.of(config, {"a": a, "b": b}))
+    compile_plan(verdict.plans[0])
+    job = cpu.start(verdict, {"a": a, "b": b})
+    assert not b.segments[-1].forms
+    expected = oracle.gemm({}, a, oracle.dequantized(table.T, "int8"))
+    oracle.assert_close(job.finish(), *expected, "float32")
 
 
 def test_the_deadline_holds(cpu):
