@@ -139,7 +139,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         counts["call"] = 2 * groups * across
 
         column_bytes = problem.b.nbytes / (problem.b.count * problem.n)
-        firsts = min(groups, threads)
+        firsts = min(groups, threads)  # Later groups find B in L2, if it fills a third at most.
         rereads = firsts + (groups - firsts) * share_beyond(caches.l2, 1.5 * width * column_bytes)
         moved = rereads * columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes

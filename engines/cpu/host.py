@@ -41,7 +41,6 @@ Box = tuple[int, int, int]  # Batches, rows and columns.
 
 TEAM_EFFICIENCY = 0.85
 ALL_THREADS_SECONDS = 0.0005  # Beside a job so long, waking a thread is nothing.
-
 MOST_LAUNCHES = 16  # That a plan keeps. Beside more, setting them up anew is nothing.
 
 
@@ -92,7 +91,6 @@ class Split:
         return self.staged_a.nbytes if self.staged_a else 0
 
     def task_count(self, window: Box) -> int:
-        """No more threads are called: one with no task takes another's, whose cache was warm."""
         return math.prod(map(ceil_div, window, self.task))
 
     def scratch_bytes(self, threads: int) -> int:
@@ -174,6 +172,7 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         work.task_batches, work.task_rows, work.task_columns = split.task
         work.shared_bytes, work.worker_bytes = split.scratch
         work.body = self.engine.compiler.loop(body).address
+        # A thread with no task of its own would take another's, whose cache was warm.
         work.threads = min(plan.threads, split.task_count(plan.window_shape))
         work.scratch_bytes = split.scratch_bytes(plan.threads)
         work.describe("a", split.staged_a or problem.a)

@@ -17,9 +17,7 @@ from engines.cpu.work import batch_offset, field, own_scratch, task_box, task_co
 from engines.ops.dtypes import DTYPES
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
-SKEW_BYTES = (
-    320  # Between rows of sums, so that they and B's rows do not all meet in one set of L1.
-)
+SKEW_BYTES = 320  # Between rows of sums, or they and B's rows may all meet in one set of L1.
 
 
 def stream_depth(rows: int) -> int:
