@@ -2,7 +2,8 @@
 
 The caller works too, and workers join in as they wake. A body claims its tasks as it goes and
 needs no particular number of threads, so a worker that is late or descheduled delays nobody.
-Between jobs workers spin for a moment, then sleep: an idle service uses no CPU.
+Between jobs workers spin for a moment, then sleep: an idle service uses no CPU. Waking one takes as
+long as a small product, so the caller wakes only the first, and each that wakes does the later ones.
 """
 
 import ctypes
@@ -17,28 +18,50 @@ from engines.cpu import native
 from engines.cpu.jit import Compiler
 from engines.cpu.native import atomic_add, atomic_read, atomic_swap, compiled, ticks
 
-SPIN_SECONDS = 300e-6  # Long enough to bridge two windows, or a request's decoding.
+# A larger team takes longer to wake, and its spinning leaves the server less short of cores.
+SPIN_SECONDS_PER_THREAD, LONGEST_SPIN_SECONDS = 150e-6, 3e-3
 
 # Byte offsets in the team's memory. What workers poll and what they write are lines apart.
 ROUND, THREADS, BODY, ARGUMENT, SPIN_TICKS = 0, 8, 16, 24, 32
 INSIDE = 128
-SEATS, SEAT_BYTES = 256, 128
+WAKING = 256  # The threads last asked for, by a job that may have ended or not yet begun.
+SEATS, SEAT_BYTES = 384, 128
 ASLEEP, LOCK = 0, 8  # Within a seat.
 DISMISSED = -1  # As THREADS. It is 0 between jobs.
 
 
 @compiled
-def _await_round(team: int, seat: int, seen: int) -> int:
-    spins, since = 0, ticks()
+def _wake_if_asleep(team: int, worker: int) -> bool:
+    seat = team + SEATS + worker * SEAT_BYTES
+    if atomic_read(seat + ASLEEP) and atomic_swap(seat + ASLEEP, 0):
+        native.wake(atomic_read(seat + LOCK))
+        return True
+    return False
+
+
+@compiled
+def _start_waking(team: int, threads: int) -> None:
+    atomic_swap(team + WAKING, threads)
+    for worker in range(1, threads):
+        if _wake_if_asleep(team, worker):
+            return
+
+
+@compiled
+def _await_round(team: int, worker: int, seen: int) -> int:
+    seat, spins, since = team + SEATS + worker * SEAT_BYTES, 0, ticks()
     while atomic_read(team + ROUND) == seen:
         if ticks() - since < atomic_read(team + SPIN_TICKS):
             native.relax(spins)
             spins += 1
             continue
         atomic_swap(seat + ASLEEP, 1)
-        # Whoever clears the flag decides: if it was the caller, its wake-up must be consumed.
+        # Whoever clears the flag decides: if it was another, its wake-up must be consumed.
         if atomic_read(team + ROUND) == seen or not atomic_swap(seat + ASLEEP, 0):
             native.sleep_on(atomic_read(seat + LOCK))
+            wanted = max(atomic_read(team + WAKING), atomic_read(team + THREADS))
+            for later in range(worker + 1, wanted):
+                _wake_if_asleep(team, later)
         since = ticks()
     return atomic_read(team + ROUND)
 
@@ -46,7 +69,7 @@ def _await_round(team: int, seat: int, seen: int) -> int:
 def _serve(team: int, worker: int) -> int:
     seen = 0
     while atomic_read(team + THREADS) != DISMISSED:
-        seen = _await_round(team, team + SEATS + worker * SEAT_BYTES, seen)
+        seen = _await_round(team, worker, seen)
         if worker < atomic_read(team + THREADS):
             atomic_add(team + INSIDE, 1)
             if worker < atomic_read(team + THREADS):  # Still open, and now it must wait for us.
@@ -55,16 +78,8 @@ def _serve(team: int, worker: int) -> int:
     return 0
 
 
-@compiled
-def _wake_workers(team: int, threads: int) -> None:
-    for worker in range(1, threads):
-        seat = team + SEATS + worker * SEAT_BYTES
-        if atomic_read(seat + ASLEEP) and atomic_swap(seat + ASLEEP, 0):
-            native.wake(atomic_read(seat + LOCK))
-
-
 def _rouse(team: int, threads: int) -> int:
-    _wake_workers(team, threads)
+    _start_waking(team, threads)
     return ticks()
 
 
@@ -77,7 +92,7 @@ def run_body(team: int, body: int, argument: int, threads: int) -> int:
         native.write(team + ARGUMENT, argument)
         atomic_swap(team + THREADS, threads)
         atomic_add(team + ROUND, 1)
-        _wake_workers(team, threads)
+        _start_waking(team, threads)
     native.call(body, argument, 0)
     if threads > 1:
         atomic_swap(team + THREADS, 0)
@@ -109,7 +124,8 @@ class Team:
         started, first = time.perf_counter(), rouse(address, 0)
         time.sleep(0.002)
         self.tick_seconds = (time.perf_counter() - started) / max(rouse(address, 0) - first, 1)
-        words[SPIN_TICKS // 8] = SPIN_SECONDS / self.tick_seconds if first else 0
+        spin_seconds = min(size * SPIN_SECONDS_PER_THREAD, LONGEST_SPIN_SECONDS)
+        words[SPIN_TICKS // 8] = spin_seconds / self.tick_seconds if first else 0
 
         workers = []
         for worker in range(1, size):

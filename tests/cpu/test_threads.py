@@ -10,7 +10,7 @@ import pytest
 
 from engines.cpu.engine import CpuEngine
 from engines.cpu.machine import Caches
-from engines.cpu.team import Team
+from engines.cpu.team import SPIN_SECONDS_PER_THREAD, Team
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request, TensorSpec
 from engines.runtime import Runtime
@@ -152,22 +152,40 @@ def test_jobs_that_come_as_workers_fall_asleep(crowded):
     verdict = replace(verdict, plans=(replace(verdict.plans[0], threads=THREADS, program=None),))
     first = crowded.start(verdict, arrays).finish().copy()
     oracle.assert_close(first, *oracle.gemm({}, **arrays), "float32")
-    for pause in np.random.default_rng(0).uniform(0, 800e-6, 1000):
+    for pause in np.random.default_rng(0).uniform(0, 2 * THREADS * SPIN_SECONDS_PER_THREAD, 1000):
         time.sleep(pause)
         job = crowded.start(verdict, arrays)
         job.result[...] = 0
         np.testing.assert_array_equal(job.finish(), first)
 
 
-def test_idle_workers_sleep(crowded):
-    crowded.run(Gemm(), **tensors(a=(500, 500), b=(500, 500)))
-    workers = [t for t in threading.enumerate() if t.name.startswith("gemm-cpu")]
-    assert len(workers) >= THREADS - 1
+def latest_workers():
+    threads = [t for t in threading.enumerate() if t.name.startswith("gemm-cpu")]
+    assert len(threads) >= THREADS - 1
+    return [psutil.Process(t.native_id) for t in threads[1 - THREADS :]]
+
+
+def await_sleep(workers):
+    """Return how often each has fallen asleep."""
     for _ in range(500):
-        if all(psutil.Process(t.native_id).status() == "sleeping" for t in workers):
-            return
         time.sleep(0.01)
+        if all(worker.status() == "sleeping" for worker in workers):
+            return np.array([worker.num_ctx_switches().voluntary for worker in workers])
     pytest.fail("workers are still spinning")
+
+
+@pytest.mark.parametrize("threads", range(2, THREADS + 1))
+def test_just_the_wanted_workers_wake_and_then_sleep(crowded, threads):
+    workers = latest_workers()
+    before = await_sleep(workers)
+    crowded.engines[0].team.rouse(threads)
+    woken = await_sleep(workers) > before
+    assert woken.tolist() == [worker < threads for worker in range(1, THREADS)]
+
+
+def test_workers_sleep_after_a_job(crowded):
+    crowded.run(Gemm(), **tensors(a=(500, 500), b=(500, 500)))
+    assert await_sleep(latest_workers()).all()
 
 
 def test_callers_on_several_threads(cpu):
