@@ -1,26 +1,51 @@
-"""How `gemv`'s threads divide K: each reads a band of B's rows, which lies in one piece.
+"""How threads divide K, where the result is too small to give each a good part of its own.
 
-Every band has its own sums in the shared scratch. They are added in order, so the result does not
-depend on which thread took which band.
+Every *band* of K has its own sums. They are added in order, so the result does not depend on which
+thread took which band. The window is of one batch.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-from engines.cpu.claims import COUNTER_BYTES, claim
-from engines.cpu.code import Code, Value, Variable, Vector
+from engines.cpu.claims import COUNTER_BYTES, SHARED_AT
+from engines.cpu.code import CACHE_LINE, Code, Value, Variable, Vector
 from engines.cpu.elements import STORAGE, lanes_of
 from engines.cpu.epilogue import finish_box
-from engines.cpu.jit import Routine
+from engines.cpu.jit import Compiler, Routine
 from engines.cpu.machine import ISA
 from engines.cpu.native import atomic_add, call, compiled, wait_until_at_least
-from engines.cpu.streaming import STREAM_ROWS
-from engines.cpu.walks import SHARED_AT
-from engines.cpu.work import batch_offset, ceil_div, work_at
+from engines.cpu.work import Work, ceil_div, work_at
+from engines.ops.dtypes import DTYPES
+from engines.planner import tiling
 
-# The shared scratch begins with counters: tasks that are done, and runs of sums that are claimed.
+# The shared scratch's counters: tasks that are done, and runs of sums that are claimed.
 MULTIPLIED, ADDING = 0, COUNTER_BYTES
 RUN_UNIT = 64  # Columns.
+
+
+@dataclass(frozen=True)
+class BandSums:
+    bands: int
+    rows: int
+    columns: int
+    accumulator: str
+
+    @property
+    def stride(self) -> int:
+        return tiling.round_up(self.columns * DTYPES[self.accumulator].size, CACHE_LINE)
+
+    @property
+    def nbytes(self) -> int:
+        return self.bands * self.rows * self.stride
+
+    def joining_counts(self, threads: int) -> dict[str, float]:
+        adders = min(threads, self.rows * tiling.ceil_div(self.columns, RUN_UNIT))
+        return {"barrier": 1, "line.band": self.nbytes / CACHE_LINE / adders}
+
+    def describe(self, work: Work, compiler: Compiler) -> None:
+        work.bands, work.band_stride = self.bands, self.stride
+        work.add_bands = compiler.routine(AddBands(self.accumulator))
+        work.join_bands = compiler.loop(_join_bands).address
 
 
 @dataclass(frozen=True)
@@ -40,34 +65,30 @@ class AddBands(Routine):
 
 
 @compiled
-def _multiply_band(address: int, work: Any, band: int, first: int, stride: int) -> None:
-    """For one task's columns, from the window's `first` on."""
-    column, columns = work.first_column + first, min(work.task_columns, work.columns - first)
-    step, depth = band * work.k_block, min(work.k_block, work.k - band * work.k_block)
-    a = work.a + batch_offset(work.a_runs, work.first_batch) + step * work.a_column_stride
-    b = work.b + batch_offset(work.b_runs, work.first_batch) + step * work.b_row_stride
-    for place in range(0, work.rows, STREAM_ROWS):
-        row, rows = work.first_row + place, min(STREAM_ROWS, work.rows - place)
-        sums = work.scratch + SHARED_AT + (band * work.rows + place) * stride
-        call(
-            work.tile, address, a + row * work.a_row_stride, b + column * work.b_column_stride,
-            sums + first * work.sum_size, stride, row, column, rows, columns, depth,
-        )  # fmt: skip
+def band_sums(work: Any, band: int, row: int, column: int) -> int:
+    """Their address. Between slices they must wait in memory of the job's own."""
+    start = work.sums or work.scratch + SHARED_AT
+    start += (band * work.rows + row - work.first_row) * work.band_stride
+    return int(start + (column - work.first_column) * work.sum_size)
 
 
-def walk_bands(address: int, worker: int) -> int:
-    """The window is of one batch."""
-    work = work_at(address)
-    bands, across = ceil_div(work.k, work.k_block), ceil_div(work.columns, work.task_columns)
-    stride = across * work.task_columns * work.sum_size
-    while True:
-        task = claim(work, worker, bands * across)
-        if task < 0:
-            break
-        _multiply_band(address, work, task // across, task % across * work.task_columns, stride)
+@compiled
+def count_band_task(work: Any) -> None:
+    if work.join_bands:
         atomic_add(work.scratch + MULTIPLIED, 1)
-    wait_until_at_least(work.scratch + MULTIPLIED, bands * across)
-    height = ceil_div(work.rows, work.threads)
+
+
+@compiled
+def join_bands(address: int, work: Any, tasks: int) -> None:
+    """After the last slice, wait for that many tasks, and help to add the bands and finish them."""
+    if work.join_bands and work.stop_k_block == work.k_blocks:
+        call(work.join_bands, address, tasks)
+
+
+def _join_bands(address: int, tasks: int) -> int:
+    work = work_at(address)
+    wait_until_at_least(work.scratch + MULTIPLIED, tasks)
+    height, stride = ceil_div(work.rows, work.threads), work.band_stride
     down = ceil_div(work.rows, height)
     width = ceil_div(work.columns, work.threads // down * RUN_UNIT) * RUN_UNIT
     while True:
@@ -75,10 +96,9 @@ def walk_bands(address: int, worker: int) -> int:
         first, place = run * width, part * height
         if first >= work.columns:
             return 0
-        sums = work.scratch + SHARED_AT + place * stride + first * work.sum_size
-        rows, columns = min(height, work.rows - place), min(width, work.columns - first)
-        for row in range(rows):
-            size = columns * work.sum_size
-            call(work.add_bands, sums + row * stride, size, work.rows * stride, bands)
         row, column = work.first_row + place, work.first_column + first
+        rows, columns = min(height, work.rows - place), min(width, work.columns - first)
+        sums, size = band_sums(work, 0, row, column), columns * work.sum_size
+        for each in range(rows):
+            call(work.add_bands, sums + each * stride, size, work.rows * stride, work.bands)
         finish_box(address, work, sums, stride, work.first_batch, row, column, rows, columns)

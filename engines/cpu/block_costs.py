@@ -7,7 +7,7 @@ from engines.cpu.blocking import Blocks, Sharing
 from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import finish_counts, line_counts
-from engines.cpu.host import Box, busiest_share
+from engines.cpu.host import Box, busiest_share, fullness
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import IntegerEpilogue
@@ -36,6 +36,10 @@ class BlockCosts:
         zero_point = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.b_zero_point
         self.sums_rows = zero_point or packing_shift(problem.b.dtype, arithmetic.b) != 0
         self.finishing = finish_counts(problem, rows * self.vectors)
+        self.joining: dict[str, float] = {}
+        if sums := blocks.band_sums(window):
+            self.finishing = self.finishing or {"finish": rows * self.vectors}
+            self.joining = sums.joining_counts(threads)
         self.footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
 
     def _idle_slots(self, rows: int) -> int:
@@ -55,6 +59,7 @@ class BlockCosts:
         blocks, vectors = self.blocks, self.vectors
         problem, arithmetic, depth = blocks.problem, blocks.arithmetic, blocks.depth
         row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
+        width = vectors * arithmetic.words_per_vector
         column_blocks = ceil_div(columns, sharing.columns)
         panels, passes = ceil_div(vectors, arithmetic.panel_vectors), self.strips * column_blocks
         summing = 4 * AMX_SIDE if arithmetic.is_amx else TILE_ROWS
@@ -71,8 +76,8 @@ class BlockCosts:
         }
 
         # A thread packs a block again for each of its tasks, unless its slot still holds it.
-        visitors = min(row_tasks, threads, 1 + threads / column_tasks)
-        packings: float = row_tasks if blocks.slice_blocks > 1 else visitors
+        visitors = min(row_tasks, threads, 1 + threads * task[2] / (width * blocks.bands))
+        packings: float = row_tasks if blocks.band_blocks > 1 else visitors
         if is_prepared:
             packings = self.packing_share
         b_steps = packings * depth.total_steps
@@ -87,9 +92,8 @@ class BlockCosts:
 
         k = problem.sections * problem.k
         a_bytes = rows * k * DTYPES[problem.a.dtype].size
-        a_bytes *= (
-            1 if is_prepared and 4 * a_bytes <= blocks.caches.l2 * blocks.slices else column_blocks
-        )
+        a_stays = is_prepared and 4 * a_bytes <= blocks.caches.l2 * blocks.slices * blocks.bands
+        a_bytes *= 1 if a_stays else column_blocks
         b_bytes = problem.b.nbytes / problem.b.count * columns / problem.n
         b_bytes *= packings
         sums_stay = 3 * task[1] * sharing.columns * arithmetic.word_bytes <= blocks.caches.l2
@@ -104,7 +108,7 @@ class BlockCosts:
             hidden = busy * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
             hidden /= AMX_SPEED if arithmetic.is_amx else 1
             # Nothing hides the block that begins a thread's run, or a task from another's.
-            beginnings = min(row_tasks * column_tasks, 2 * threads) / batches
+            beginnings = min(row_tasks * column_tasks * blocks.bands, 2 * threads) / batches
             first = beginnings * sharing.columns / arithmetic.panel_columns * blocks.panel_bytes
             exposed = math.hypot(fetched - first, hidden) - hidden + first
             if blocks.prepared:
@@ -115,9 +119,10 @@ class BlockCosts:
                     "barrier": threads * blocks.slices,
                 }
 
-        tasks = ceil_div(batches, task[0]) * row_tasks * column_tasks
-        share = batches * busiest_share(tasks, threads)
-        return {name: count * share for name, count in counts.items()}
+        tasks = blocks.bands * ceil_div(batches, task[0]) * row_tasks * column_tasks
+        share = batches * busiest_share(tasks, threads, fullness((rows, width), task[1:]))
+        share *= blocks.bands * blocks.band_blocks / blocks.slice_blocks  # The last may be short.
+        return {name: count * share for name, count in counts.items()} | self.joining
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:

@@ -64,8 +64,11 @@ class Blocking(Split):
     def waiting_bytes(self) -> int:
         """Of a window's sums, if they can wait for the next slice nowhere else."""
         blocks = self.blocks
-        is_apart = not (blocks.sums_in_out or blocks.sums_are_own)
-        return is_apart * math.prod(self.window) * blocks.arithmetic.word_bytes
+        if blocks.slices == 1 or blocks.sums_in_out:
+            return 0
+        if self.band_sums:
+            return self.band_sums.nbytes
+        return math.prod(self.window) * blocks.arithmetic.word_bytes
 
     @property
     def job_bytes(self) -> int:
@@ -125,17 +128,16 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
                 share = self.engine.preparing_share(problem, blocks.form, blocks.prepared_bytes)
             yield replace(blocks, prepared=True) if share < 1 else blocks, share
 
-    def _splits(
-        self, blocks: Blocks, share: float, window: Box, threads: int
-    ) -> Iterator[Blocking]:
-        costs = BlockCosts(blocks, window, threads, share)
-        plain = self._staged_a(blocks)
-        staging = staging_counts(blocks.problem, window, plain)
-        for sharing in blocks.sharings(window, threads):
-            yield Blocking(
-                sharing.task, costs.counts(sharing) | staging, 0, plain, blocks.prepared,
-                blocks.slices, blocks=blocks, sharing=sharing, window=window,
-            )  # fmt: skip
+    def _splits(self, whole: Blocks, share: float, window: Box, threads: int) -> Iterator[Blocking]:
+        plain = self._staged_a(whole)
+        staging = staging_counts(whole.problem, window, plain)
+        for blocks in (whole, *whole.banded(window, threads)):
+            costs, sums = BlockCosts(blocks, window, threads, share), blocks.band_sums(window)
+            for sharing in blocks.sharings(window, threads):
+                yield Blocking(
+                    sharing.task, costs.counts(sharing) | staging, 0, plain, blocks.prepared,
+                    blocks.slices, sums, blocks=blocks, sharing=sharing, window=window,
+                )  # fmt: skip
 
     def compile(self, plan: BlockedPlan) -> Program:
         problem, blocking, compiler = plan.problem, plan.detail, self.engine.compiler
@@ -163,7 +165,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic)
         finish = finish_for(problem)
-        work.finish = 0 if only_copies(finish) else compiler.routine(finish)
+        work.finish = 0 if only_copies(finish) and work.bands == 1 else compiler.routine(finish)
         is_converted = not (work.sums_in_out or problem.top_k)
         work.finish_columns = FINISH_COLUMNS if is_converted else problem.n
         describe_epilogue(work, problem, compiler)

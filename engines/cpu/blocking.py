@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from engines.cpu.arithmetic import Arithmetic
+from engines.cpu.bands import BandSums
 from engines.cpu.blocks import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT, TAIL_READ_BYTES
+from engines.cpu.claims import SHARED_AT
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.host import Box
 from engines.cpu.machine import Caches
-from engines.cpu.walks import SHARED_AT
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, IntegerEpilogue
 from engines.planner.tiling import balance, ceil_div, round_up
@@ -19,6 +20,7 @@ from engines.planner.tiling import balance, ceil_div, round_up
 FEWEST_PANELS = 4  # That a block has room for, so that a strip is fetched for several tiles.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Few read the least, and many end the most evenly.
+SHALLOWEST_BAND = 32  # Steps.
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.
 
 
@@ -53,6 +55,8 @@ class Layout(NamedTuple):
     k_blocks: int
     slice_blocks: int
     packed_blocks: int
+    bands: int
+    band_blocks: int
     panel_bytes: int
     strip_bytes: int
     strips_per_pack: int
@@ -72,10 +76,40 @@ class Blocks:
     packs_a: bool
     prepared: bool = False
     most_in_slice: int | None = None  # Blocks of K that one turn takes, if not all.
+    most_bands: int = 1
 
     @cached_property
     def slice_blocks(self) -> int:
-        return balance(self.depth.blocks, self.most_in_slice or self.depth.blocks)
+        if not self.most_in_slice:
+            return self.depth.blocks
+        blocks = balance(self.depth.blocks, self.most_in_slice)
+        return blocks // self.most_bands * self.most_bands or blocks
+
+    @cached_property
+    def band_blocks(self) -> int:
+        return ceil_div(self.slice_blocks, self.most_bands)
+
+    @cached_property
+    def bands(self) -> int:
+        return ceil_div(self.slice_blocks, self.band_blocks)
+
+    def band_sums(self, window: Box) -> BandSums | None:
+        _, rows, columns = window
+        if self.bands == 1:
+            return None
+        return BandSums(self.bands, rows, columns, self.arithmetic.accumulator)
+
+    def banded(self, window: Box, threads: int) -> Iterator["Blocks"]:
+        """Ways to divide K too, if adding the bands could cost less than sharing A and B does."""
+        (batches, rows, columns), steps = window, self.depth.total_steps
+        if threads == 1 or batches > 1 or columns >= 4 * threads * self.arithmetic.panel_columns:
+            return
+        most, seen = steps // max(min(rows, columns), SHALLOWEST_BAND), {1}
+        for count in (4 * threads, *(threads >> each for each in range(threads.bit_length() - 1))):
+            sums = count <= most and (blocks := replace(self, most_bands=count)).band_sums(window)
+            if sums and sums.bands not in seen and sums.nbytes <= threads * self.caches.block_bytes:
+                seen.add(sums.bands)
+                yield blocks
 
     @cached_property
     def slices(self) -> int:
@@ -108,15 +142,17 @@ class Blocks:
 
     @cached_property
     def depth(self) -> KBlocks:
-        """It depends on B alone, so that a prepared B serves any A."""
+        """Of a prepared B it depends on B alone, so that it serves any A."""
         arithmetic, k, sections = self.arithmetic, self.problem.k, self.problem.sections
         limit = min(
             self.caches.strip_bytes // self.strip_step_bytes,
             self.caches.block_bytes // (FEWEST_PANELS * arithmetic.row_bytes),
         )
-        steps = ceil_div(k, arithmetic.depth)
+        steps, unit = ceil_div(k, arithmetic.depth), arithmetic.words_per_vector
+        if self.most_bands > 1 and not (self.prepared or self.most_in_slice):
+            limit = balance(ceil_div(sections * steps, self.most_bands), limit, unit)
         if steps > limit:
-            block = balance(steps, limit, arithmetic.words_per_vector)
+            block = balance(steps, limit, unit)
             count = sections * ceil_div(steps, block)
             return KBlocks(block * arithmetic.depth, 1, count, block, sections * steps)
         group = balance(sections, limit // steps)
@@ -125,12 +161,12 @@ class Blocks:
     @cached_property
     def sums_in_out(self) -> bool:
         fits = DTYPES[self.problem.out_dtype].size == self.arithmetic.word_bytes
-        return fits and not self.problem.top_k
+        return fits and not self.problem.top_k and self.bands == 1
 
     @cached_property
     def sums_are_own(self) -> bool:
         """Whether they lie in a worker's scratch, and not in `out` or beside it."""
-        return not self.sums_in_out and self.slices == 1
+        return not self.sums_in_out and self.slices == self.bands == 1
 
     @cached_property
     def padded_steps(self) -> int:
@@ -152,7 +188,7 @@ class Blocks:
         (batches, rows, columns), width = window, self.arithmetic.panel_columns
         unit = self.arithmetic.strip_rows
         panels, strips = ceil_div(columns, width), ceil_div(rows, unit)
-        if batches * panels * strips < threads:
+        if self.bands * batches * panels * strips < threads:
             return
         widest = max(self.caches.block_bytes // (self.depth.steps * self.arithmetic.row_bytes), 1)
         tallest = MAX_PARTIAL_ROWS if self.sums_are_own and self.depth.blocks > 1 else rows
@@ -162,6 +198,13 @@ class Blocks:
 
         if self.prepared:
             yield from self._prepared_sharings(window, threads, widest, height)
+            return
+        if self.bands > 1:
+            abreast = ceil_div(threads, self.bands)  # Threads in a band.
+            for across in {1, abreast}:
+                task_columns = balance(panels, min(widest, ceil_div(panels, across))) * width
+                heights = {height(each * abreast // across) for each in TASKS_PER_THREAD}
+                yield from (Sharing((1, each, task_columns)) for each in heights)
             return
         if threads == 1 or batches >= 4 * threads:
             task_batches = balance(batches, ceil_div(batches, 16 * threads))
@@ -183,12 +226,12 @@ class Blocks:
         panels = ceil_div(columns, width)
         # Where A stays in L2 a block is one panel, and B is read straight through. Otherwise two
         # blocks share the room of one, since the next is fetched while this one is in use.
-        a_bytes = rows * self.depth.total_steps * self.arithmetic.word_bytes / self.slices
+        a_bytes = rows * self.band_blocks * self.depth.steps * self.arithmetic.word_bytes
         is_near = a_bytes <= self.caches.block_bytes / 2 and not self.packs_a
         block, task_batches = 1 if is_near else ceil_div(widest, 2), ceil_div(batches, 16 * threads)
         sharings = set()
         for each in TASKS_PER_THREAD if threads > 1 else (1,):
-            parts = ceil_div(each * threads, batches)
+            parts = ceil_div(each * threads, batches * self.bands)
             square = max(round(math.sqrt(parts * rows / columns)), 1)
             fewest = (ceil_div(parts, ceil_div(panels, least)) for least in (block, 1))
             for row_parts in {square, *fewest}:
@@ -210,10 +253,12 @@ class Blocks:
         sums_at = slot_at + (0 if sharing.block_columns else columns // width * self.panel_bytes)
         sums = (rows if depth.blocks > 1 else height) * columns * self.sums_are_own
         shared_bytes = self._packed_bytes(window[2]) * (sharing.pack_columns > 0)
+        if self.slices == 1 and (bands := self.band_sums(window)):
+            shared_bytes = bands.nbytes
         return Layout(
             columns, sharing.pack_columns, depth.elements, depth.sections, depth.blocks,
-            self.slice_blocks, self.packed_blocks, self.panel_bytes, strip_bytes, strips,
-            self.sums_in_out, strips_at, slot_at, sums_at,
+            self.slice_blocks, self.packed_blocks, self.bands, self.band_blocks, self.panel_bytes,
+            strip_bytes, strips, self.sums_in_out, strips_at, slot_at, sums_at,
             round_up(sums_at + sums * arithmetic.word_bytes, 2 * CACHE_LINE),
             SHARED_AT + shared_bytes,
         )  # fmt: skip

@@ -14,6 +14,7 @@ of addresses.
 from typing import Any
 
 from engines.cpu.amx import ROWS_AHEAD
+from engines.cpu.bands import band_sums
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.epilogue import finish_box
 from engines.cpu.machine import ISA, TILE_ROWS
@@ -37,6 +38,13 @@ def k_range(work: Any, k_index: int) -> tuple[int, int, int, int]:
         return section, 1, part * work.k_block, min(work.k_block, work.k - part * work.k_block)
     section = k_index * work.section_block
     return section, min(work.section_block, work.sections - section), 0, work.k
+
+
+@compiled
+def blocks_of(work: Any, band: int) -> tuple[int, int]:
+    """The first block of K in this slice's band, and its stop."""
+    first = work.first_k_block + band * work.band_blocks
+    return first, min(first + work.band_blocks, work.stop_k_block)
 
 
 @compiled
@@ -155,7 +163,7 @@ def _add_tails(
 @compiled
 def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) -> tuple[int, int]:
     """Where the next block of K lies in B, and its cache lines to a step; none if not worth it."""
-    if work.b_along or work.b_quantized or work.b_prepared or k_index == work.stop_k_block - 1:
+    if work.b_along or work.b_quantized or work.b_prepared:
         return 0, 0
     section, _, first, _ = k_range(work, k_index + 1)
     start = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
@@ -164,8 +172,12 @@ def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) 
 
 
 @compiled
-def _sums_of_box(work: Any, own: int, batch: int, row: int, column: int) -> tuple[int, int]:
+def _sums_of_box(
+    work: Any, own: int, batch: int, band: int, row: int, column: int
+) -> tuple[int, int]:
     """Their address and stride. Between slices they must wait in memory of the job's own."""
+    if work.join_bands:
+        return band_sums(work, band, row, column), work.band_stride
     if work.sums_in_out:
         return out_address(work, batch, row, column), work.out_row_stride
     if not work.sums:
@@ -178,7 +190,7 @@ def _sums_of_box(work: Any, own: int, batch: int, row: int, column: int) -> tupl
 @compiled
 def multiply_block(
     address: int, work: Any, own: int, block: int, next_block: int, panel_stride: int,
-    batch: int, k_index: int, first_row: int, row_count: int, column: int, columns: int,
+    batch: int, band: int, k_index: int, first_row: int, row_count: int, column: int, columns: int,
 ) -> None:  # fmt: skip
     """Add the block's terms to a box of sums, and after the last block of K, finish the box.
 
@@ -194,16 +206,21 @@ def multiply_block(
         runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
     if work.switch_amx:
         a_step = own + work.strips_at  # Its tile takes the packed strip here.
-    first_sums, stride = _sums_of_box(work, own, batch, first_row, column)
+    first_sums, stride = _sums_of_box(work, own, batch, band, first_row, column)
+    first_block, stop_block = blocks_of(work, band)
+    adds = work.first_k_block + k_index - first_block  # Not 0, if the sums have begun.
     sums_wait = work.sums_in_out or work.k_blocks > 1  # Or else all take turns in one place.
-    sum_step, is_final = work.sum_size * sums_wait, work.finish and k_index == work.k_blocks - 1
+    sum_step = work.sum_size * sums_wait
+    is_final = work.finish and k_index == work.k_blocks - 1 and not work.join_bands
     height = work.strip_rows
     strips, panels = ceil_div(row_count, height), ceil_div(columns, work.panel_columns)
     if work.b_streams > 1 and not work.pack_a:  # A short last strip would wait on its few sums.
         height = ceil_div(row_count, strips)
     a_ahead = 0 if work.pack_a and not work.switch_amx else height * work.a_row_stride
     b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
-    b_next, lines_ahead = _next_block(work, batch, k_index, column, columns)
+    b_next, lines_ahead = 0, 0
+    if k_index + 1 < stop_block:
+        b_next, lines_ahead = _next_block(work, batch, k_index, column, columns)
 
     for strip in range(strips):
         row, rows_left = first_row + strip * height, row_count - strip * height
@@ -238,7 +255,7 @@ def multiply_block(
             if work.switch_amx:  # Its tile prefetches only some of the rows, so panels take turns.
                 entries, next_rows = table + (index * ROWS_AHEAD & height - 1) * 8, a_ahead
             call(
-                work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, k_index,
+                work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, adds,
                 next_rows, ahead, step,
             )  # fmt: skip
             if has_tails:

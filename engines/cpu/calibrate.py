@@ -20,7 +20,7 @@ from engines.ops.request import Request
 from engines.planner.choice import judge
 from engines.planner.probe import random_operands, timer_for
 
-PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.001
+PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.002
 HOPELESS = 2.2  # Times the best plan's seconds.
 LONGEST_SECONDS = 0.02
 TRUST_IN_TYPICAL = 0.07  # A unit twice as dear as typical weighs like this error in a probe.
@@ -82,14 +82,14 @@ def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:
 
 
 def _time(plans: list[Plan[Any, Any]]) -> Array:
-    """In turns: a plan that ran over and over would find each line in the right core's cache."""
+    """In shuffled turns: a plan that ran again would find each line in the right core's cache."""
     made = random_operands(plans[0].problem.request)
     timers = [timer_for(plan, made) for plan in plans]
     rounds = min(max(int(SECONDS_PER_TIMING / plans[0].seconds), 1), MOST_ROUNDS)
-    warm_ups = int(rounds > 1)
-    seconds = [
-        [[x().seconds for _ in range(1 + warm_ups)][-1] for x in timers] for _ in range(rounds)
-    ]
+    seconds, rng = np.empty((rounds, len(plans))), np.random.default_rng()
+    for each in seconds:
+        for place in rng.permutation(len(plans)):
+            each[place] = timers[place]().seconds
     return np.median(seconds, axis=0)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from engines.cpu.native import atomic_add, atomic_read, compiled, write
 
 COUNTER_BYTES = 128  # Counters are a cache line or two apart.
+SHARED_AT = 2 * COUNTER_BYTES  # The shared scratch begins with two, which each launch clears.
 BACK_BITS = 32  # A run's counter has the tasks that went from its back above those from its front.
 
 

@@ -74,8 +74,9 @@ UNITS = {
     # The same for a prepared B, as far as the tiles' prefetches cannot hide them.
     "line.l3.prepared": Unit("transfer", 3.0),
     "line.memory.prepared": Unit("transfer", 10.0),
-    # Lines that another core wrote last: of a B that all packed together, and of results.
+    # Lines that another core wrote last: of a B that all packed, of bands' sums, and of results.
     "line.shared": Unit("transfer", 20.0),
+    "line.band": Unit("transfer", 20.0),
     "line.moved": Unit("transfer", 8.0),
     # Rows of results that another thread continues: prefetchers take lines from beyond the border.
     "row.border": Unit("transfer", 100.0),

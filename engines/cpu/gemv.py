@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from engines.cpu.bands import RUN_UNIT, AddBands, walk_bands
+from engines.cpu.bands import BandSums
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import finish_counts, line_counts, share_beyond
 from engines.cpu.epilogue import describe_epilogue, finish_for
-from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share
+from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share, fullness
 from engines.cpu.machine import ISA
 from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.streaming import (
@@ -18,9 +18,9 @@ from engines.cpu.streaming import (
     StreamAcross,
     StreamAlong,
     stream_depth,
+    walk_stream_bands,
     walk_streams,
 )
-from engines.cpu.walks import SHARED_AT
 from engines.cpu.weights import StreamWeights
 from engines.kernel import Plan
 from engines.ops.configs import KernelInfo, LhsInfo
@@ -35,19 +35,11 @@ BAND_UNIT = 32  # Rows of B.
 GemvPlan = Plan[GemmProblem, Split]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Banded(Split):
-    """Each task takes one band of K. `sums_bytes` are those of all bands, which threads share."""
+    """Each task takes one band of K, which lies in one piece of a row-major B."""
 
-    depth: int = 0
-    bands: int = 0
-
-    def task_count(self, window: Box) -> int:
-        return self.bands * super().task_count(window)
-
-    @property
-    def scratch(self) -> tuple[int, int]:
-        return SHARED_AT + self.sums_bytes, 0
+    depth: int
 
 
 class Gemv(CpuKernel[GemmProblem, Split]):
@@ -83,7 +75,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             balance(columns, min(round_up(ceil_div(columns, parts), unit), widest), unit),
         )
         if (tasks := math.prod(map(ceil_div, window, task))) >= threads:
-            share = batches * busiest_share(tasks, threads)
+            share = batches * busiest_share(tasks, threads, fullness(window, task))
             own = self._counts(problem, rows, columns, task[2], threads)
             counts = {name: count * share for name, count in own.items()}
             plain = staged_stack(problem.a, problem.a.dtype)
@@ -102,17 +94,15 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         wanted = threads // math.gcd(threads, across)  # So that all have as many tasks.
         depth = round_up(ceil_div(problem.k, wanted), BAND_UNIT)
         bands = ceil_div(problem.k, depth)
-        sums_bytes = bands * rows * across * width * size
-        if bands == 1 or sums_bytes > threads * self.engine.caches.l2 // 4:
+        sums = BandSums(bands, rows, columns, problem.accumulator)
+        if bands == 1 or sums.nbytes > threads * self.engine.caches.l2 // 4:
             return
         share = busiest_share(bands * across, threads) * bands * depth / problem.k
         own = self._counts(problem, rows, columns, width, 1)
         counts = {name: count * share for name, count in own.items()}
-        adders = min(threads, rows * ceil_div(columns, RUN_UNIT))
-        counts |= {"barrier": 1, "line.shared": sums_bytes / CACHE_LINE / adders}
         plain = staged_stack(problem.a, problem.a.dtype)
-        counts |= staging_counts(problem, window, plain)
-        yield Banded((1, rows, width), counts, sums_bytes, staged_a=plain, depth=depth, bands=bands)
+        counts |= sums.joining_counts(threads) | staging_counts(problem, window, plain)
+        yield Banded((1, rows, width), counts, staged_a=plain, band_sums=sums, depth=depth)
 
     def _counts(
         self, problem: GemmProblem, rows: int, columns: int, width: int, threads: int
@@ -150,9 +140,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
     def compile(self, plan: GemvPlan) -> Program:
         problem, compiler = plan.problem, self.engine.compiler
         if isinstance(plan.detail, Banded):
-            work = self.new_work(plan, walk_bands)
+            work = self.new_work(plan, walk_stream_bands)
             work.k_block = plan.detail.depth
-            work.add_bands = compiler.routine(AddBands(problem.accumulator))
         else:
             work = self.new_work(plan, walk_streams)
         work.k, work.sum_size = problem.k, DTYPES[problem.accumulator].size

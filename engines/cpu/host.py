@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engines.cpu import machine
-from engines.cpu.claims import COUNTER_BYTES
+from engines.cpu.bands import BandSums
+from engines.cpu.claims import COUNTER_BYTES, SHARED_AT
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import TYPICAL_RATES, Counts
 from engines.cpu.jit import Compiler
 from engines.cpu.launch import Launcher
 from engines.cpu.staging import stage
 from engines.cpu.team import Team
-from engines.cpu.walks import SHARED_AT
 from engines.cpu.work import Work
 from engines.kernel import (
     WINDOW_SECONDS,
@@ -79,11 +79,12 @@ class Split:
     staged_a: Stack | None = None  # The copy that is read in place of A.
     prepares: bool = False
     slices: int = 1
+    band_sums: BandSums | None = None  # If threads divide K.
 
     @property
     def scratch(self) -> tuple[int, int]:
         """The bytes that threads share, and those of each one."""
-        return SHARED_AT, self.sums_bytes
+        return SHARED_AT + (self.band_sums.nbytes if self.band_sums else 0), self.sums_bytes
 
     @property
     def job_bytes(self) -> int:
@@ -91,7 +92,8 @@ class Split:
         return self.staged_a.nbytes if self.staged_a else 0
 
     def task_count(self, window: Box) -> int:
-        return math.prod(map(ceil_div, window, self.task))
+        boxes = math.prod(map(ceil_div, window, self.task))
+        return boxes * self.band_sums.bands if self.band_sums else boxes
 
     def scratch_bytes(self, threads: int) -> int:
         shared, own = self.scratch
@@ -174,9 +176,10 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         work.body = self.engine.compiler.loop(body).address
         # A thread with no task of its own would take another's, whose cache was warm.
         work.threads = min(plan.threads, split.task_count(plan.window_shape))
-        work.scratch_bytes = split.scratch_bytes(plan.threads)
         work.describe("a", split.staged_a or problem.a)
         work.describe("b", problem.b)
+        if split.band_sums:
+            split.band_sums.describe(work, self.engine.compiler)
         return work
 
     def run(
@@ -255,7 +258,14 @@ def job_counts(
     return counts | {"launch" if is_launch else "window": windows}
 
 
-def busiest_share(tasks: float, threads: int) -> float:
+def fullness(sizes: Sequence[int], task: Sequence[int]) -> float:
+    """The mean task over the largest, since those at the edges may be slivers."""
+    return math.prod(
+        max(x / step, 1) / ceil_div(x, step) for x, step in zip(sizes, task, strict=True)
+    )
+
+
+def busiest_share(tasks: float, threads: int, full: float = 1.0) -> float:
     """The part of the work that the last thread to finish has done.
 
     Threads never run in step, so one that is handed large tasks ends after the others, and the
@@ -263,4 +273,5 @@ def busiest_share(tasks: float, threads: int) -> float:
     """
     if threads == 1:
         return 1.0
-    return min(1.0, (-(-tasks // threads) + 0.2 + 0.08 * math.log2(threads)) / tasks)
+    largest_tasks = max(-(-tasks // threads) * full, 1) + 0.2 + 0.08 * math.log2(threads)
+    return min(1.0, largest_tasks / (tasks * full))

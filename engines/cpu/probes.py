@@ -33,7 +33,13 @@ def probes(host: Host) -> Iterator[Request]:
     for shape in [(6, 16, 8), (3000, 130, 12), (1, far, far), (10, far, far), (far, 70, far // 2)]:
         yield product(*shape)
     yield from (product(long, long, long), product(1, far, far, transpose_b=True))
-    for shape in [(5, 1000, 900), (4, far, far), (100, 700, 800), (300, 2000, 1000)]:
+    for shape in [
+        (5, 1000, 900),
+        (4, far, far),
+        (3, 500, 4000),
+        (100, 700, 800),
+        (300, 2000, 1000),
+    ]:
         yield product(*shape, stored=True)
     yield product(2, 1500, 700, stored=True, quantize="int4")
     yield product(500, 130, 400, transpose_a=True)

@@ -6,6 +6,7 @@ Elements are widened to the accumulator's type as they are loaded, and zero poin
 from dataclasses import dataclass
 from functools import reduce
 
+from engines.cpu.bands import band_sums, count_band_task, join_bands
 from engines.cpu.claims import claim
 from engines.cpu.code import I32, Code, Value, Variable, Vector, size_of
 from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as
@@ -196,4 +197,28 @@ def walk_streams(address: int, worker: int) -> int:
                 start, k = a + row * work.a_row_stride, work.k
                 call(work.tile, address, start, b, sums, stride, row, column, rows, columns, k)
                 finish_box(address, work, sums, stride, batch, row, column, rows, columns)
+    return 0
+
+
+def walk_stream_bands(address: int, worker: int) -> int:
+    """Each task is some columns of a band of B's rows, over all rows of A."""
+    work = work_at(address)
+    a = work.a + batch_offset(work.a_runs, work.first_batch)
+    b = work.b + batch_offset(work.b_runs, work.first_batch)
+    across, stop_row = task_count(work), work.first_row + work.rows
+    while True:
+        task = claim(work, worker, work.bands * across)
+        if task < 0:
+            break
+        band, (_, _, _, _, column, columns) = task // across, task_box(work, task % across)
+        step, depth = band * work.k_block, min(work.k_block, work.k - band * work.k_block)
+        lines = b + step * work.b_row_stride + column * work.b_column_stride
+        for row in range(work.first_row, stop_row, STREAM_ROWS):
+            call(
+                work.tile, address, a + row * work.a_row_stride + step * work.a_column_stride,
+                lines, band_sums(work, band, row, column), work.band_stride, row, column,
+                min(STREAM_ROWS, stop_row - row), columns, depth,
+            )  # fmt: skip
+        count_band_task(work)
+    join_bands(address, work, work.bands * across)
     return 0

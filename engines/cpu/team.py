@@ -3,7 +3,7 @@
 The caller works too, and workers join in as they wake. A body claims its tasks as it goes and
 needs no particular number of threads, so a worker that is late or descheduled delays nobody.
 Between jobs workers spin for a moment, then sleep: an idle service uses no CPU. Waking one takes as
-long as a small product, so the caller wakes only the first, and each that wakes does the later ones.
+long as a small product, so the caller wakes only the first, and each that wakes does the rest.
 """
 
 import ctypes

@@ -6,8 +6,9 @@ B. Many threads may instead pack a window's part together, and then treat it as 
 
 from typing import Any
 
-from engines.cpu.blocks import multiply_block, pack_block
-from engines.cpu.claims import COUNTER_BYTES, claim, run_of
+from engines.cpu.bands import count_band_task, join_bands
+from engines.cpu.blocks import blocks_of, multiply_block, pack_block
+from engines.cpu.claims import COUNTER_BYTES, SHARED_AT, claim, run_of
 from engines.cpu.native import atomic_add, call, compiled, ticks, wait_until_at_least
 from engines.cpu.work import (
     batch_offset,
@@ -18,9 +19,8 @@ from engines.cpu.work import (
     work_at,
 )
 
-# The shared scratch begins with counters: parts of B that are claimed, and that are packed.
+# The shared scratch's counters: parts of B that are claimed, and that are packed.
 PACKING, PACKED = 0, COUNTER_BYTES
-SHARED_AT = 2 * COUNTER_BYTES
 
 
 @compiled
@@ -60,19 +60,21 @@ def prepare_all(address: int, worker: int) -> int:
 
 
 def walk_alone(address: int, worker: int) -> int:
-    """Each task is a box of the output over a slice of K, and threads share nothing."""
+    """Each task is a box of the output over a band of K, and threads share no block."""
     work = work_at(address)
     _switch(work, 1)
-    own, tasks = own_scratch(work, worker), task_count(work)
-    in_slot = (-1, -1, -1)
+    own, boxes = own_scratch(work, worker), task_count(work)
+    in_slot, tasks = (-1, -1, -1), work.bands * boxes
     while True:
         task = claim(work, worker, tasks)
         if task < 0:
             break
-        first_batch, batches, row, rows, column, columns = task_box(work, task)
+        band, box = divmod(task, boxes)
+        first_batch, batches, row, rows, column, columns = task_box(work, box)
+        first_block, stop_block = blocks_of(work, band)
         for batch in range(first_batch, first_batch + batches):
             offset, slot = batch_offset(work.b_runs, batch), own + work.slot_at
-            for k_index in range(work.first_k_block, work.stop_k_block):
+            for k_index in range(first_block, stop_block):
                 if in_slot != (offset, k_index, column):
                     in_slot, started = (offset, k_index, column), ticks() if worker == 0 else 0
                     b = work.b + offset
@@ -81,8 +83,10 @@ def walk_alone(address: int, worker: int) -> int:
                         work.packing_ticks += ticks() - started
                 multiply_block(
                     address, work, own, slot, 0, work.panel_bytes,
-                    batch, k_index, row, rows, column, columns,
+                    batch, band, k_index, row, rows, column, columns,
                 )  # fmt: skip
+        count_band_task(work)
+    join_bands(address, work, tasks)
     return _switch(work, 0)
 
 
@@ -109,18 +113,18 @@ def _pack_window(work: Any, own: int) -> int:
 
 
 @compiled
-def _first_block(work: Any, prepared: int, task: int) -> int:
-    batch, _, _, _, column, _ = task_box(work, task)
+def _first_block(work: Any, prepared: int, band: int, box: int) -> int:
+    batch, _, _, _, column, _ = task_box(work, box)
     offset = batch_offset(work.b_runs, batch)
-    return _prepared_block(work, prepared, offset, work.first_k_block, column)[0]
+    return _prepared_block(work, prepared, offset, blocks_of(work, band)[0], column)[0]
 
 
 def walk_prepared(address: int, worker: int) -> int:
     """Each block is fetched during the one before, which may be the last of another task."""
     work = work_at(address)
     _switch(work, 1)
-    own, tasks = own_scratch(work, worker), task_count(work)
-    prepared, started = work.b, ticks()
+    own, boxes = own_scratch(work, worker), task_count(work)
+    prepared, started, tasks = work.b, ticks(), work.bands * boxes
     if work.pack_columns:
         prepared = _pack_window(work, own)
         if worker == 0:
@@ -130,25 +134,26 @@ def walk_prepared(address: int, worker: int) -> int:
         task = claim(work, worker, tasks)
         if task < 0:
             break
-        first_batch, batches, row, rows, first_column, columns = task_box(work, task)
-        stop = first_column + columns
+        band, box = divmod(task, boxes)
+        first_batch, batches, row, rows, first_column, columns = task_box(work, box)
+        stop, (first_block, stop_block) = first_column + columns, blocks_of(work, band)
         for batch in range(first_batch, first_batch + batches):
             offset = batch_offset(work.b_runs, batch)
             for column in range(first_column, stop, work.block_columns):
                 beside = column + work.block_columns
-                for k_index in range(work.first_k_block, work.stop_k_block):
+                for k_index in range(first_block, stop_block):
                     block, stride = _prepared_block(work, prepared, offset, k_index, column)
                     after = 0
-                    if k_index + 1 < work.stop_k_block:
+                    if k_index + 1 < stop_block:
                         after = block + work.panel_bytes
                     elif beside < stop:
-                        after, _ = _prepared_block(
-                            work, prepared, offset, work.first_k_block, beside
-                        )
+                        after, _ = _prepared_block(work, prepared, offset, first_block, beside)
                     elif own_first <= task < own_stop - 1 and batches == 1:
-                        after = _first_block(work, prepared, task + 1)
+                        after = _first_block(work, prepared, *divmod(task + 1, boxes))
                     multiply_block(
-                        address, work, own, block, after, stride, batch, k_index, row, rows,
+                        address, work, own, block, after, stride, batch, band, k_index, row, rows,
                         column, min(beside, stop) - column,
                     )  # fmt: skip
+        count_band_task(work)
+    join_bands(address, work, tasks)
     return _switch(work, 0)

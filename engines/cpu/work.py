@@ -16,9 +16,9 @@ _INTEGERS = (
     # The window, and addresses that change with every run.
     "first_batch", "batches", "first_row", "rows", "first_column", "columns",
     "first_k_block", "stop_k_block",
-    *OPERANDS, "sums", "out", "claims", "scratch",
+    *OPERANDS, "sums", "out", "claims", "scratch", "own_scratch", "own_stride",
     # The launch.
-    "body", "threads", "scratch_bytes", "array_count",
+    "body", "threads", "shared_bytes", "worker_bytes", "array_count",
     # The problem. Strides are in bytes, and 0 along a broadcast axis.
     "m", "n", "k", "sections", "a_size", "b_size", "sum_size", "out_size",
     "a_row_stride", "a_column_stride", "b_row_stride", "b_column_stride",
@@ -34,8 +34,10 @@ _INTEGERS = (
     "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
     "strip_rows", "step_unit", "b_word_bytes", "b_streams", "pack_columns",
     "a_along", "b_along", "sums_in_out", "has_tails", "finish_columns",
-    # Offsets in a worker's scratch, which starts at shared_bytes + worker · worker_bytes.
-    "shared_bytes", "worker_bytes", "strips_at", "slot_at", "sums_at",
+    # Bands of K, each of `band_blocks` in every slice. A row of their sums is `band_stride` bytes.
+    "bands", "band_blocks", "band_stride", "join_bands",
+    # Offsets in a worker's scratch.
+    "strips_at", "slot_at", "sums_at",
     # Routines; 0 where there is nothing to do.
     "tile", "pack_a", "pack_b", "subtract_zero_points", "add_bands", "finish", "switch_amx",
     # Zero points: which sums they need, and ones in the dtypes of A and B to take them with.
@@ -134,4 +136,4 @@ def out_address(work: Any, batch: int, row: int, column: int) -> int:
 
 @compiled
 def own_scratch(work: Any, worker: int) -> int:
-    return int(work.scratch + work.shared_bytes + worker * work.worker_bytes)
+    return int(work.own_scratch + worker * work.own_stride)

@@ -1,8 +1,5 @@
 """No kernel touches memory outside its operands: each buffer here borders a forbidden page."""
 
-import ctypes
-import math
-import mmap
 import signal
 import subprocess
 import sys
@@ -13,24 +10,16 @@ import numpy as np
 import pytest
 
 from engines import memory
+from engines.cpu.launch import Scratch
 from engines.ops.configs import Gemm
 from engines.ops.request import Request
 from engines.runtime import Runtime
 from tests import oracle
 from tests.cpu.amx_emulation import AMX, with_amx
+from tests.cpu.guards import guarded
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
 SIZES = [(1, 1, 1), (7, 1, 9), (1, 9, 7), *((1 + n % 13, n, 1 + n * 5 % 67) for n in range(2, 132))]
-
-
-def guarded(shape, dtype=np.uint8, at_end=True):
-    size, page = math.prod(shape) * np.dtype(dtype).itemsize, mmap.PAGESIZE
-    inner = -(-size // page) * page
-    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
-    for guard in (0, page + inner):
-        address = ctypes.c_void_p(pages.ctypes.data + guard)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    return np.ndarray(shape, dtype, pages, page + (inner - size) * at_end)
 
 
 class GuardedRuntime(Runtime):
@@ -38,7 +27,7 @@ class GuardedRuntime(Runtime):
 
     def judge(self, request: Request):
         verdict = super().judge(request)
-        self.engines[0].launcher.scratch = np.empty(0)  # Each job gets just what it asks for.
+        self.engines[0].launcher.scratch = Scratch()  # Each job gets just what it asks for.
 
         def bind(arrays):
             bound = verdict.bind(arrays)
@@ -133,7 +122,7 @@ def test_mul(subject, dtype):
 
 def test_one_byte_too_far_is_caught():
     script = (
-        "import ctypes, resource; from tests.cpu.test_bounds import guarded; "
+        "import ctypes, resource; from tests.cpu.guards import guarded; "
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); "
         "x = guarded((10,)); ctypes.string_at(x.ctypes.data, 11)"
     )

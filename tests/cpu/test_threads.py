@@ -8,28 +8,14 @@ import numpy as np
 import psutil
 import pytest
 
-from engines.cpu.engine import CpuEngine
-from engines.cpu.machine import Caches
-from engines.cpu.team import SPIN_SECONDS_PER_THREAD, Team
+from engines.cpu.team import SPIN_SECONDS_PER_THREAD
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request, TensorSpec
 from engines.runtime import Runtime
 from tests import oracle
 from tests.cpu.amx_emulation import AMX, with_amx
+from tests.cpu.conftest import THREADS
 from tests.engines.harness import bytes_pair, stored, tensors
-
-THREADS = 5
-
-
-@pytest.fixture
-def crowded(cpu, monkeypatch):
-    engine = cpu.engines[0]
-    assert isinstance(engine, CpuEngine)
-    team = Team(engine.compiler, THREADS)
-    monkeypatch.setattr(engine.launcher, "team", team)
-    monkeypatch.setattr(engine, "caches", Caches(l2=1 << 20))  # They decide which splits exist.
-    yield cpu
-    team.close()
 
 
 def every_split(runtime, config, arrays):
@@ -54,32 +40,6 @@ def test_float_splits(crowded, kernel, dtype, batch):
     expected = oracle.gemm({}, **arrays)
     for result in every_split(crowded, Gemm(kernel=kernel), arrays):
         oracle.assert_close(result, *expected, "float32")
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
-@pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 321, 33), (1, 7001, 161), (3, 79, 1500), (9, 130, 319)]
-)
-def test_bands_of_k_finish_once(crowded, dtype, m, n, k):
-    arrays = tensors(dtype, a=(m, k), b=(k, n), c=(m, n), bias=(n,))
-    document = {"alpha": 0.5, "gemm_info": {"activation": "relu"}}
-    expected = oracle.gemm(document, **arrays)
-    for result in every_split(crowded, Gemm(**document, kernel="gemv"), arrays):
-        oracle.assert_close(result, *expected, "float64" if dtype == "float64" else "float32")
-
-
-def test_bands_of_k_are_ranked_whole(crowded):
-    arrays = bytes_pair((3, 500), (500, 333))
-    values, _ = oracle.top_k(oracle.gemmlowp({}, **arrays), 7)
-    for result in every_split(crowded, GemmLowp(top_k=7, kernel="gemv"), arrays):
-        np.testing.assert_array_equal(result, values)
-
-
-def test_bands_of_k_subtract_zero_points(crowded):
-    arrays, document = bytes_pair((5, 1001), (1001, 203)), {"a_zero_point": 9, "b_zero_point": 4}
-    expected = oracle.gemmlowp(document, **arrays)
-    for result in every_split(crowded, GemmLowp(**document, kernel="gemv"), arrays):
-        np.testing.assert_array_equal(result, expected)
 
 
 def every_sliced_way(runtime, config, arrays, seconds):
