@@ -33,6 +33,7 @@ def bind(verdict: Verdict, tensors: Tensors, shelf: Shelf) -> Iterable[Piece]:
     if verdict.b_in_pieces:
         pieces = _pieces(plan, operands, b.pieces(shelf))
         # All at once is quicker than between windows, on cold caches, unless something is copied.
+        # So a list has only `a` and pieces of the stored rows.
         return pieces if b.quantize or len(operands) > 1 else [*pieces]
     return (Piece(plan, operands | {"b": shaped(b.whole(shelf), problem)}),)
 

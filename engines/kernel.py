@@ -208,10 +208,13 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
         """Whether `launches_for` and `prepared_form` may be asked."""
         return False
 
-    def launches_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Sequence[Launch]:
+    def launches_for(
+        self, plan: Plan[ProblemT, DetailT], names: Sequence[str], first_index: int = 0
+    ) -> Sequence[Launch]:
         """One for each step of a compiled plan. They take bare arrays: those named, then `out`.
 
-        If the plan `prepares`, its `prepared_form` stands in for `b`.
+        If the plan `prepares`, its `prepared_form` stands in for `b`. With `top_k`, `out` is a
+        ranking's array, in which the problem's columns count from `first_index`.
         """
         raise NotImplementedError
 

@@ -21,6 +21,7 @@ from engines.ops.configs import Config
 from engines.ops.dtypes import Array
 from engines.ops.request import Request
 from engines.planner.choice import Verdict, judge
+from engines.search import search_for
 from engines.shelf import Shelf
 from engines.shortcut import shortcut_for
 from engines.tensors import Tensor, Tensors
@@ -105,7 +106,11 @@ class Runtime:
         started = time.perf_counter()
         plan.kernel.engine.expect(plan)
         pieces = bind(verdict, tensors, self.shelf) if 0 not in out.shape else ()
-        if plan.shortcut is None and plan.program and plan.kernel.has_launches(plan):
+        if plan.shortcut is None and "indices" in verdict.outputs:
+            plan.shortcut = search_for(plan, tensors, pieces, out, self.shelf) or False
+            if plan.shortcut and (job := plan.shortcut.start(tensors, deadline)):
+                return cast(Job, job)
+        elif plan.shortcut is None and plan.program and plan.kernel.has_launches(plan):
             rest = iter(pieces)
             first = [*itertools.islice(rest, 2)]  # Two rule it out, and each may have to be made.
             plan.shortcut = shortcut_for(plan, tensors, first, out, self.shelf) or False

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -215,15 +216,16 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
 
     def has_launches(self, plan: Plan[ProblemT, SplitT]) -> bool:
         """They carry nothing from one step to the next but the result."""
-        most = 1 if plan.detail.job_bytes else MOST_LAUNCHES
-        return plan.steps <= most and not getattr(plan.problem, "top_k", 0)
+        return plan.steps <= (1 if plan.detail.job_bytes else MOST_LAUNCHES)
 
-    def launches_for(self, plan: Plan[ProblemT, SplitT], names: Sequence[str]) -> Sequence[Launch]:
-        launches = [
-            self.engine.launcher.bind(plan.program.work.covering([*names, "out"], window, index))
-            for window in plan.windows()
-            for index in range(plan.slices)
-        ]
+    def launches_for(
+        self, plan: Plan[ProblemT, SplitT], names: Sequence[str], first_index: int = 0
+    ) -> Sequence[Launch]:
+        launches = []
+        for window, index in product(plan.windows(), range(plan.slices)):
+            work = plan.program.work.covering([*names, "out"], window, index)
+            work.first_index = first_index
+            launches.append(self.engine.launcher.bind(work))
         if not (plain := plan.detail.staged_a):
             return launches
         (launch,), a, copy = launches, names.index("a"), partial(stage, plan.problem.a, plain)
