@@ -67,13 +67,14 @@ class Read(Routine):
     """Add up `size` bytes as several streams, which keep more requests in flight than one."""
 
     streams: int
+    ahead: int  # Bytes, of its prefetches.
 
     def emit(self, code: Code, start: Value, size: Value) -> None:
         line, length = Vector(F32, CACHE_LINE // 4), size // self.streams
         totals = [Variable(code.constant(line, 0)) for _ in range(self.streams)]
         with code.loop(0, length, CACHE_LINE) as offset:
             for i, total in enumerate(totals):
-                code.prefetch(start + length * i, offset + 4096, level=2)
+                code.prefetch(start + length * i, offset + self.ahead, level=2)
                 total.value += code.load(line, start + length * i, offset)
         code.store(sum((total.value for total in totals), code.constant(line, 0)), start)
 
@@ -129,8 +130,8 @@ def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
     """Contenders that read that many bytes from memory, each in its own way."""
     parts = _far_memory(host.team.size, L3_MULTIPLE * host.caches.l3 // host.team.size >> 12 << 12)
 
-    def timer(streams: int) -> Timer:
-        routine = _native(host, Read(streams))
+    def timer(streams: int, ahead: int) -> Timer:
+        routine = _native(host, Read(streams, ahead))
 
         def read(thread: int) -> float:
             routine(parts[thread].ctypes.data, parts.shape[1])
@@ -138,4 +139,4 @@ def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
 
         return lambda: size / _total_rate(host, read)
 
-    return {f"memory, {streams} streams": timer(streams) for streams in (1, 4, 8)}
+    return {f"memory {way}": timer(*way) for way in ((1, 4096), (4, 512), (4, 4096), (8, 512))}

@@ -1,6 +1,8 @@
 """Products of a few rows, which read B once where it lies and are bound by memory.
 
 Elements are widened to the accumulator's type as they are loaded, and zero points subtracted.
+The lines of B that are read together lie far apart, so each begins a run that goes straight through
+memory. Prefetchers cannot follow short neighbours that are read in turn.
 """
 
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from engines.cpu.work import batch_offset, field, own_scratch, task_box, task_co
 from engines.ops.dtypes import DTYPES
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
+AHEAD_BYTES = 512  # Of prefetches in each run. Any farther, and Zen's memory is a tenth slower.
 SKEW_BYTES = 320  # Between rows of sums, or they and B's rows may all meet in one set of L1.
 
 
@@ -90,16 +93,20 @@ class StreamAcross(Stream):
             for row in rows:
                 code.store(code.constant(vector, 0), row.sums, first * size)
 
-        def add_rows(start: Value, depth: int) -> None:
-            offsets = [(start + d) * DTYPES[self.a].size for d in range(depth)]
+        width = columns * DTYPES[self.b].size
+
+        def add_rows(steps: list[Value]) -> None:
+            offsets = [step * DTYPES[self.a].size for step in steps]
             xs = [
                 [broadcast_as(element, self.a, lanes, row.a, at) - row.zero_point for at in offsets]
                 for row in rows
             ]
-            lines = [b + (start + d) * stride for d in range(depth)]
+            lines = [b + step * stride for step in steps]
             for first, rest in code.chunks(columns, lanes):
+                ahead = first * DTYPES[self.b].size + AHEAD_BYTES
+                ahead = code.where(ahead < width, ahead, ahead - width + stride)
                 for line in lines:
-                    code.prefetch(line + stride * depth, first * DTYPES[self.b].size, level=2)
+                    code.prefetch(line, ahead)
                 ys = [load_as(element, self.b, lanes, line, first, rest) for line in lines]
                 if self.b_zero_point:
                     points = code.load(vector, b_points, first * 4, rest)
@@ -115,11 +122,11 @@ class StreamAcross(Stream):
                     )
 
         depth = stream_depth(len(rows))
-        whole = k // depth * depth
-        with code.loop(0, whole, depth) as start:
-            add_rows(start, depth)
-        with code.loop(whole, k) as start:
-            add_rows(start, 1)
+        run = k // depth
+        with code.loop(0, run) as step:
+            add_rows([step + run * d for d in range(depth)])
+        with code.loop(run * depth, k) as step:
+            add_rows([step])
 
 
 @dataclass(frozen=True)
@@ -132,16 +139,13 @@ class StreamAlong(Stream):
         code, vector, stride = work.code, self.vector, field(work, "b_column_stride")
         element, lanes = vector.element, vector.count
 
-        def dot_columns(column: Value, width: int) -> None:
-            lines = [b + (column + j) * stride for j in range(width)]
-            points = [
-                code.load(I32, b_points, (column + j) * 4) if self.b_zero_point else 0
-                for j in range(width)
-            ]
+        def dot_columns(places: list[Value]) -> None:
+            lines = [b + place * stride for place in places]
+            points = [code.load(I32, b_points, x * 4) if self.b_zero_point else 0 for x in places]
             totals = [[Variable(code.constant(vector, 0)) for _ in lines] for _ in rows]
             for first, rest in code.chunks(k, lanes):
                 for line in lines:
-                    code.prefetch(line + stride * width, first * DTYPES[self.b].size, level=2)
+                    code.prefetch(line + AHEAD_BYTES, first * DTYPES[self.b].size)
                 ys = [
                     load_as(element, self.b, lanes, line, first, rest) - point
                     for line, point in zip(lines, points, strict=True)
@@ -154,14 +158,15 @@ class StreamAlong(Stream):
                         total.value = _multiply_add(total.value, x, y)
             for row, row_totals in zip(rows, totals, strict=True):
                 sums = _add_lanes([total.value for total in row_totals])
-                code.store(sums, row.sums, column * size_of(element))
+                for lane, place in enumerate(places):
+                    code.store(sums.pick([lane]), row.sums, place * size_of(element))
 
         width = min(4, lanes)
-        whole = columns // width * width
-        with code.loop(0, whole, width) as column:
-            dot_columns(column, width)
-        with code.loop(whole, columns) as column:
-            dot_columns(column, 1)
+        run = columns // width
+        with code.loop(0, run) as column:
+            dot_columns([column + run * j for j in range(width)])
+        with code.loop(run * width, columns) as column:
+            dot_columns([column])
 
 
 def _add_lanes(vectors: list[Value]) -> Value:
