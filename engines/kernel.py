@@ -106,6 +106,14 @@ class Phases(NamedTuple):
 
 Seconds = tuple[float, float, float]  # The fields of `Phases`, which takes a microsecond to make.
 Launch = Callable[[tuple[Array, ...]], Seconds]
+JointLaunch = Callable[[tuple[tuple[Array, ...], ...]], Seconds]
+
+
+class Scan(NamedTuple):
+    """A step of a search. `launch` takes (a, b, ranking) for each of those pieces."""
+
+    launch: JointLaunch
+    pieces: Sequence[int]
 
 
 @dataclass(eq=False)
@@ -208,15 +216,19 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
         """Whether `launches_for` and `prepared_form` may be asked."""
         return False
 
-    def launches_for(
-        self, plan: Plan[ProblemT, DetailT], names: Sequence[str], first_index: int = 0
-    ) -> Sequence[Launch]:
+    def launches_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Sequence[Launch]:
         """One for each step of a compiled plan. They take bare arrays: those named, then `out`.
 
-        If the plan `prepares`, its `prepared_form` stands in for `b`. With `top_k`, `out` is a
-        ranking's array, in which the problem's columns count from `first_index`.
+        If the plan `prepares`, its `prepared_form` stands in for `b`.
         """
         raise NotImplementedError
+
+    def scans_for(self, pieces: Sequence[tuple[Plan[ProblemT, DetailT], int]]) -> Sequence[Scan]:
+        """Like `launches_for`, with `top_k`, for a table's plans and their first columns.
+
+        None are returned if it has no such way.
+        """
+        return ()
 
     def prepared_form(self, plan: Plan[ProblemT, DetailT]) -> Hashable:
         """The key under which `prepare` keeps an array."""

@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -20,6 +19,7 @@ from engines.cpu.launch import Launcher
 from engines.cpu.staging import stage
 from engines.cpu.team import Team
 from engines.cpu.work import Work
+from engines.job import compile_plan
 from engines.kernel import (
     WINDOW_SECONDS,
     Engine,
@@ -29,6 +29,7 @@ from engines.kernel import (
     Operands,
     Plan,
     ProblemT,
+    Scan,
     Seconds,
     Window,
 )
@@ -43,6 +44,7 @@ Box = tuple[int, int, int]  # Batches, rows and columns.
 TEAM_EFFICIENCY = 0.85
 ALL_THREADS_SECONDS = 0.0005  # Beside a job so long, waking a thread is nothing.
 MOST_LAUNCHES = 16  # That a plan keeps. Beside more, setting them up anew is nothing.
+MOST_SCANNED = 256  # Likewise, of the windows of a search.
 
 
 class Host(Engine):
@@ -216,20 +218,38 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
 
     def has_launches(self, plan: Plan[ProblemT, SplitT]) -> bool:
         """They carry nothing from one step to the next but the result."""
-        return plan.steps <= (1 if plan.detail.job_bytes else MOST_LAUNCHES)
+        most = 1 if plan.detail.job_bytes else MOST_LAUNCHES
+        return plan.steps <= most and not getattr(plan.problem, "top_k", 0)
 
-    def launches_for(
-        self, plan: Plan[ProblemT, SplitT], names: Sequence[str], first_index: int = 0
-    ) -> Sequence[Launch]:
-        launches = []
-        for window, index in product(plan.windows(), range(plan.slices)):
-            work = plan.program.work.covering([*names, "out"], window, index)
-            work.first_index = first_index
-            launches.append(self.engine.launcher.bind(work))
+    def launches_for(self, plan: Plan[ProblemT, SplitT], names: Sequence[str]) -> Sequence[Launch]:
+        launches = [
+            self.engine.launcher.bind(plan.program.work.covering([*names, "out"], window, index))
+            for window in plan.windows()
+            for index in range(plan.slices)
+        ]
         if not (plain := plan.detail.staged_a):
             return launches
         (launch,), a, copy = launches, names.index("a"), partial(stage, plan.problem.a, plain)
         return [lambda arrays: launch((*arrays[:a], copy(arrays[a]), *arrays[a + 1 :]))]
+
+    def scans_for(self, pieces: Sequence[tuple[Plan[ProblemT, SplitT], int]]) -> Sequence[Scan]:
+        """Small pieces share a step."""
+        plans = [plan for plan, _ in pieces]
+        if any(x.detail.job_bytes for x in plans) or sum(x.steps for x in plans) > MOST_SCANNED:
+            return ()
+        steps: list[tuple[list[Work], list[int]]] = []
+        room = 0.0
+        for place, (plan, first_column) in enumerate(pieces):
+            compile_plan(plan)
+            for window in plan.windows():
+                if (room := room - plan.seconds / plan.steps) < 0:
+                    steps.append(([], []))
+                    room = WINDOW_SECONDS - plan.seconds / plan.steps
+                work = plan.program.work.covering(["a", "b", "out"], window)
+                work.first_index = first_column
+                steps[-1][0].append(work)
+                steps[-1][1].append(place)
+        return [Scan(self.engine.launcher.bind_all(works), places) for works, places in steps]
 
 
 def window_counts(problem: Problem, window: Box, split: Split, threads: int) -> dict[str, float]:

@@ -74,7 +74,7 @@ def timer_for(plan: Plan[Any, Any], made: Arrays) -> Callable[[], Timing]:
 
     compile_plan(plan)
     shelf = plan.kernel.engine.shelf
-    is_short = plan.kernel.has_launches(plan) and not getattr(plan.problem, "top_k", 0)
+    is_short = plan.kernel.has_launches(plan)
     shortcut = shortcut_for(plan, tensors, bound(), out, shelf) if is_short else None
     timer()  # This prepares a constant B.
     return timer

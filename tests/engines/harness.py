@@ -81,7 +81,7 @@ class Subject:
             job = self._finished(replace(verdict, plans=(plan,)), arrays)
             result = job.result
             # One job finds the shortcut, and one takes it.
-            for _ in range(2 * plan.kernel.has_launches(plan)):
+            for _ in range(2 * plan.kernel.has_launches(plan) or bool(plan.shortcut)):
                 again = self._finished(replace(verdict, plans=(plan,)), arrays)
                 assert again.result.tobytes() == result.tobytes()
             assert (result.dtype.name, result.shape) == verdict.out[:2]

@@ -7,8 +7,8 @@ import weakref
 import numpy as np
 import pytest
 
-from engines import search
 from engines import tensors as stored_tensors
+from engines.cpu import host
 from engines.errors import DeadlineError
 from engines.ops.configs import Gemm
 from engines.ops.request import Request
@@ -87,7 +87,7 @@ def test_evicted_forms_are_made_again(cpu):
 
 
 def test_searches_take_turns_until_their_deadline(cpu, monkeypatch):
-    monkeypatch.setattr(search, "LEAST_STEP_SECONDS", 0)
+    monkeypatch.setattr(host, "WINDOW_SECONDS", 0)  # No two pieces share a step.
     arrays = {"a": A, "b": stored(ROWS, CUTS)}
     verdict = practised(cpu, arrays)
     jobs = [cpu.start(verdict, arrays | {"a": a}) for a in (A, -A, A)]
@@ -99,6 +99,15 @@ def test_searches_take_turns_until_their_deadline(cpu, monkeypatch):
         jobs[2].step()
     assert_finds(jobs[1], -A)
     assert_finds(jobs[0])
+
+
+def test_small_pieces_of_deep_rows_share_a_step_on_several_threads(cpu):
+    a, rows = whole_numbers(13, 3000), whole_numbers(400, 3000, seed=1)
+    arrays = {"a": a, "b": stored(rows, (7, 60, 61, 200, 230))}
+    verdict = practised(cpu, arrays)
+    assert max(len(scan.pieces) for scan in verdict.plans[0].shortcut.scans) > 1
+    for _ in range(20):
+        assert_finds(cpu.start(verdict, arrays), a, rows)
 
 
 def test_a_deleted_table_is_let_go(cpu):
