@@ -64,9 +64,10 @@ class Pool:
         self._lock = threading.RLock()  # A block may come back while its own thread is in `take`.
 
     def switch(self, source: Callable[[int], Block], idle_limit: int) -> None:
-        """Take blocks from another source from now on."""
+        """Take blocks from another source from now on. Those that are lent do not come back."""
         with self._lock:
             self.source, self.idle_limit = source, idle_limit
+            self._lent.clear()
             self.clear()
 
     def clear(self) -> None:
@@ -101,7 +102,9 @@ class Pool:
 
     def _give_back(self, watcher: weakref.ref[Array]) -> None:
         with self._lock:
-            self._idle.append(self._lent.pop(id(watcher))[1])
+            if (loan := self._lent.pop(id(watcher), None)) is None:
+                return
+            self._idle.append(loan[1])
             limit = min(self.idle_limit, self.ceiling)
             while len(self._idle) > MAX_IDLE_BLOCKS or sum(map(len, self._idle)) > limit:
                 del self._idle[0]

@@ -107,7 +107,7 @@ class Blocks:
         most, seen = steps // max(min(rows, columns), SHALLOWEST_BAND), {1}
         for count in (4 * threads, *(threads >> each for each in range(threads.bit_length() - 1))):
             sums = count <= most and (blocks := replace(self, most_bands=count)).band_sums(window)
-            if sums and sums.bands not in seen and sums.nbytes <= threads * self.caches.block_bytes:
+            if sums and sums.bands not in seen and sums.nbytes <= threads * self.caches.l2 // 4:
                 seen.add(sums.bands)
                 yield blocks
 

@@ -27,7 +27,7 @@ class Scratch:
 
     def __init__(self, shared_bytes: int = 0, threads: int = 0, worker_bytes: int = 0) -> None:
         self.shared_bytes, self.threads, self.worker_bytes = shared_bytes, threads, worker_bytes
-        self._arrays = memory.empty((shared_bytes,)), memory.empty((threads, worker_bytes))
+        self._arrays = memory.lasting(shared_bytes), memory.lasting(threads * worker_bytes)
         self.record = (ctypes.c_int64 * 3)(*map(memory.address, self._arrays), worker_bytes)
 
     def grown(self, *sizes: int) -> "Scratch":

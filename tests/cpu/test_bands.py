@@ -24,6 +24,7 @@ EPILOGUE = {"alpha": 0.5, "gemm_info": {"activation": "relu"}}
 def banded(crowded, monkeypatch):
     runtime = Runtime([with_amx(crowded.engines[0])])
     monkeypatch.setattr(memory, "empty", guarded)
+    monkeypatch.setattr(memory, "lasting", lambda size: guarded((size,)))
 
     def results(config, arrays, seconds=None):
         """With `seconds`, K is sliced as if the job took so long."""

@@ -1,5 +1,6 @@
 import time
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -123,3 +124,13 @@ def test_a_pooled_block_is_reused_only_when_its_last_view_is_gone(source):
     assert other.ctypes.data != address
     del view
     assert pool.take(99_999).ctypes.data == address
+
+
+def test_a_block_of_the_old_source_is_not_lent_again():
+    pool = memory.Pool(memory.map_pages, idle_limit=1 << 20)
+    lent = pool.take(100_000)
+    pool.switch(sourced := Mock(side_effect=like_pinned_memory), idle_limit=1 << 20)
+    lent[:] = 1
+    del lent
+    pool.take(100_000)
+    sourced.assert_called_once()
