@@ -131,11 +131,15 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         column_bytes = problem.b.nbytes / (problem.b.count * problem.n)
         firsts = min(groups, threads)  # Later groups find B in L2, if it fills a third at most.
         rereads = firsts + (groups - firsts) * share_beyond(caches.l2, 1.5 * width * column_bytes)
-        moved = rereads * columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
+        moved = columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
         if across > 1 and not (problem.b.transposed or problem.b.quantize):
             counts |= line_counts(caches, footprint, rereads * across * k * CACHE_LINE, ".first")
-        return counts | line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
+        counts |= line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
+        # Between two reads of a line lie only the tasks' parts of B, which may fit L3.
+        between = min(footprint, max(threads // firsts * width * column_bytes, caches.l2))
+        again = line_counts(caches, between, (rereads - 1) * columns * column_bytes)
+        return counts | {name: counts[name] + lines for name, lines in again.items()}
 
     def compile(self, plan: GemvPlan) -> Program:
         problem, compiler = plan.problem, self.engine.compiler
