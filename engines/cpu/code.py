@@ -89,6 +89,16 @@ class Value:
             -1
         )
 
+    def reduce(self, intrinsic: str) -> "Value":
+        """Combine the lanes of an integer vector."""
+        name = f"llvm.vector.reduce.{intrinsic}.{suffix(self.type)}"
+        return self.code.call(name, self.element, self)
+
+    def pinned(self) -> "Value":
+        """The same x86 vector, made here: LLVM would regroup integer sums until they spill."""
+        signature = ir.FunctionType(self.type, [self.type])
+        return Value(self.code, self.code.builder.asm(signature, "", "=v,0", [self.ir], True))
+
     def _with_element(self, element: Type) -> Type:
         return Vector(element, self.lanes) if isinstance(self.type, Vector) else element
 

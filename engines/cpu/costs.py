@@ -41,9 +41,10 @@ UNITS = {
     # In `gemv`: vectors of B loaded, multiply-adds, elements of A broadcast, vectors of sums
     # stored, and dot products closed.
     "stream.load": Unit("mac", 1.0),
-    "stream.widen": Unit("mac", 0.8),  # In place of a load, for a weight-only B.
-    "stream.line": Unit("mac", 0.6),  # What a dot product's loads of both operands add.
     "stream.mac": Unit("mac", 1.0),
+    "stream.widen": Unit("mac", 0.8),  # In place of a load, for a weight-only B.
+    "stream.digits": Unit("mac", 0.6),  # In place of that and a multiply-add, for `int4`.
+    "stream.line": Unit("mac", 0.6),  # What a dot product's loads of both operands add.
     "stream.broadcast": Unit("mac", 2.0),
     "stream.sum": Unit("merge", 2.0),
     "stream.dot": Unit("merge", 4.0),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from engines.cpu import digits
 from engines.cpu.bands import BandSums
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import finish_counts, line_counts, share_beyond
@@ -31,6 +32,7 @@ from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, round_up
 
 BAND_UNIT = 32  # Rows of B.
+WEIGHTS_TASK_ROWS = 16
 
 GemvPlan = Plan[GemmProblem, Split]
 
@@ -66,22 +68,26 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         # Across B, long runs of each row matter more than even shares, and the sums stay in L1.
         wanted = threads * (8 if problem.b.transposed or problem.b.quantize else 1)
         widest = self.engine.caches.l1 // 2 // (min(rows, STREAM_ROWS) * size)
+        height = STREAM_ROWS * ceil_div(groups, ceil_div(16 * threads, batches))
         if groups > 1 and problem.b.quantize:  # The later rows find the panel in L2.
-            widest = unit
+            widest, is_wide = unit, columns >= wanted * unit
+            height = balance(rows, WEIGHTS_TASK_ROWS if is_wide else STREAM_ROWS, STREAM_ROWS)
         parts = 1 if threads == 1 else ceil_div(wanted, batches * groups)
         task = (
             ceil_div(batches, 16 * threads),
-            STREAM_ROWS * ceil_div(groups, ceil_div(16 * threads, batches)),
+            height,
             balance(columns, min(round_up(ceil_div(columns, parts), unit), widest), unit),
         )
         if (tasks := math.prod(map(ceil_div, window, task))) >= threads:
             share = batches * busiest_share(tasks, threads, fullness(window, task))
-            own = self._counts(problem, rows, columns, task[2], threads)
+            readers = min(ceil_div(rows, height), threads)
+            own = self._counts(problem, rows, columns, task[2], threads, readers)
             counts = {name: count * share for name, count in own.items()}
             plain = staged_stack(problem.a, problem.a.dtype)
             counts |= staging_counts(problem, window, plain)
-            sums_bytes = round_up(STREAM_ROWS * (task[2] * size + SKEW_BYTES), 128)
-            yield Split(task, counts, sums_bytes, staged_a=plain)
+            records = _takes_digits(problem) * min(height, rows) * digits.records_bytes(problem.k)
+            own_bytes = _sums_bytes(problem, task[2]) + round_up(records, 128)
+            yield Split(task, counts, own_bytes, staged_a=plain)
         if threads > 1 and batches == 1 and not (problem.b.transposed or problem.b.quantize):
             yield from self._bands(problem, window, threads, widest)
 
@@ -98,16 +104,16 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         if bands == 1 or sums.nbytes > threads * self.engine.caches.l2 // 4:
             return
         share = busiest_share(bands * across, threads) * bands * depth / problem.k
-        own = self._counts(problem, rows, columns, width, 1)
+        own = self._counts(problem, rows, columns, width, 1, 1)
         counts = {name: count * share for name, count in own.items()}
         plain = staged_stack(problem.a, problem.a.dtype)
         counts |= sums.joining_counts(threads) | staging_counts(problem, window, plain)
         yield Banded((1, rows, width), counts, staged_a=plain, band_sums=sums, depth=depth)
 
     def _counts(
-        self, problem: GemmProblem, rows: int, columns: int, width: int, threads: int
+        self, problem: GemmProblem, rows: int, columns: int, width: int, threads: int, firsts: int
     ) -> dict[str, float]:
-        """For one batch, in tasks of `width` columns."""
+        """For one batch, in tasks of `width` columns. `firsts` threads read each part of B."""
         k, size, caches = problem.k, DTYPES[problem.accumulator].size, self.engine.caches
         lanes, groups = ISA.vector_bytes // size, ceil_div(rows, STREAM_ROWS)
         vectors, across = ceil_div(columns, lanes), ceil_div(columns, width)
@@ -126,10 +132,12 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             counts |= {"stream.sum": rows * vectors * passes, "stream.broadcast": rows * k * across}
         counts["stream.load"] = 0 if problem.b.quantize else groups * loads
         counts["stream.mac"] = rows * loads
+        if _takes_digits(problem):  # Splitting the nibbles is about a fifth of a row's work.
+            counts["stream.digits"] = counts.pop("stream.mac") + counts.pop("stream.widen") / 5
         counts["call"] = 2 * groups * across
 
         column_bytes = problem.b.nbytes / (problem.b.count * problem.n)
-        firsts = min(groups, threads)  # Later groups find B in L2, if it fills a third at most.
+        # Later groups find B in L2, if it fills a third at most.
         rereads = firsts + (groups - firsts) * share_beyond(caches.l2, 1.5 * width * column_bytes)
         moved = columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
@@ -154,9 +162,22 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             zero_points = epilogue.a_zero_point, epilogue.b_zero_point
         fields = problem.a.dtype, problem.b.dtype, *zero_points
         stream: Stream = (StreamAlong if problem.b.transposed else StreamAcross)(*fields)
-        if problem.b.quantize:
+        if _takes_digits(problem):
+            stream = digits.StreamDigits(*fields, digits.INT4)
+            work.pack_a = compiler.routine(digits.WriteDigits())
+            work.strips_at = _sums_bytes(problem, work.task_columns)
+            work.strip_bytes = digits.records_bytes(problem.k)
+        elif problem.b.quantize:
             stream = StreamWeights(*fields, FORMATS[problem.b.quantize])
         work.tile = compiler.routine(stream)
         work.finish = compiler.routine(finish_for(problem))
         describe_epilogue(work, problem, compiler)
         return Program(work)
+
+
+def _takes_digits(problem: GemmProblem) -> bool:
+    return problem.b.quantize == "int4" and min(problem.m, STREAM_ROWS) <= digits.MOST_ROWS
+
+
+def _sums_bytes(problem: GemmProblem, columns: int) -> int:
+    return round_up(STREAM_ROWS * (columns * DTYPES[problem.accumulator].size + SKEW_BYTES), 128)

@@ -20,7 +20,7 @@ from engines.cpu.work import batch_offset, field, own_scratch, task_box, task_co
 from engines.ops.dtypes import DTYPES
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
-AHEAD_BYTES = 512  # Of prefetches in each run. Any farther, and Zen's memory is a tenth slower.
+RUN_AHEAD_BYTES = 512  # Of prefetches. Any farther, and Zen's memory is a tenth slower.
 SKEW_BYTES = 320  # Between rows of sums, or they and B's rows may all meet in one set of L1.
 
 
@@ -34,6 +34,7 @@ class Stream(Routine):
     """sums[:rows, :columns] = A[:, :k] @ B[:k], for up to STREAM_ROWS rows.
 
     `row` and `column` are the box's place in the output. `sums` has room for whole vectors.
+    At `packed` is what `pack_a` has made of the rows, if the work has such a routine.
     """
 
     a: str
@@ -48,7 +49,7 @@ class Stream(Routine):
 
     def emit(
         self, code: Code, work: Value, a: Value, b: Value, sums: Value, sums_stride: Value,
-        row: Value, column: Value, rows: Value, columns: Value, k: Value,
+        row: Value, column: Value, rows: Value, columns: Value, k: Value, packed: Value,
     ) -> None:  # fmt: skip
         a_stride, b_points = field(work, "a_row_stride"), field(work, "b_zero_point") + column * 4
         for height in code.cases(rows, {count: count for count in range(1, STREAM_ROWS + 1)}):
@@ -58,6 +59,7 @@ class Stream(Routine):
                     a + a_stride * i,
                     sums + sums_stride * i,
                     code.load(I32, points, 4 * i) if self.a_zero_point else 0,
+                    packed + field(work, "strip_bytes") * i,
                 )
                 for i in range(height)
             ]
@@ -74,6 +76,7 @@ class Row:
     a: Value
     sums: Value
     zero_point: Value | int
+    packed: Value
 
 
 def _multiply_add(total: Value, x: Value, y: Value) -> Value:
@@ -103,7 +106,7 @@ class StreamAcross(Stream):
             ]
             lines = [b + step * stride for step in steps]
             for first, rest in code.chunks(columns, lanes):
-                ahead = first * DTYPES[self.b].size + AHEAD_BYTES
+                ahead = first * DTYPES[self.b].size + RUN_AHEAD_BYTES
                 ahead = code.where(ahead < width, ahead, ahead - width + stride)
                 for line in lines:
                     code.prefetch(line, ahead)
@@ -145,7 +148,7 @@ class StreamAlong(Stream):
             totals = [[Variable(code.constant(vector, 0)) for _ in lines] for _ in rows]
             for first, rest in code.chunks(k, lanes):
                 for line in lines:
-                    code.prefetch(line + AHEAD_BYTES, first * DTYPES[self.b].size)
+                    code.prefetch(line + RUN_AHEAD_BYTES, first * DTYPES[self.b].size)
                 ys = [
                     load_as(element, self.b, lanes, line, first, rest) - point
                     for line, point in zip(lines, points, strict=True)
@@ -188,7 +191,7 @@ def _fold(x: Value) -> Value:
 def walk_streams(address: int, worker: int) -> int:
     work = work_at(address)
     sums, stride = own_scratch(work, worker), work.task_columns * work.sum_size + SKEW_BYTES
-    tasks = task_count(work)
+    tasks, strips, in_strips = task_count(work), sums + work.strips_at, 0
     while True:
         task = claim(work, worker, tasks)
         if task < 0:
@@ -196,11 +199,16 @@ def walk_streams(address: int, worker: int) -> int:
         first_batch, batches, first_row, row_count, column, columns = task_box(work, task)
         for batch in range(first_batch, first_batch + batches):
             b = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
-            a = work.a + batch_offset(work.a_runs, batch)
-            for row in range(first_row, first_row + row_count, STREAM_ROWS):
-                rows = min(STREAM_ROWS, first_row + row_count - row)
-                start, k = a + row * work.a_row_stride, work.k
-                call(work.tile, address, start, b, sums, stride, row, column, rows, columns, k)
+            a = work.a + batch_offset(work.a_runs, batch) + first_row * work.a_row_stride
+            if work.pack_a and in_strips != a:
+                in_strips = a
+                call(work.pack_a, a, work.a_row_stride, row_count, work.k, strips, work.strip_bytes)
+            for done in range(0, row_count, STREAM_ROWS):
+                row, rows = first_row + done, min(STREAM_ROWS, row_count - done)
+                call(
+                    work.tile, address, a + done * work.a_row_stride, b, sums, stride, row, column,
+                    rows, columns, work.k, strips + done * work.strip_bytes,
+                )  # fmt: skip
                 finish_box(address, work, sums, stride, batch, row, column, rows, columns)
     return 0
 
@@ -222,7 +230,7 @@ def walk_stream_bands(address: int, worker: int) -> int:
             call(
                 work.tile, address, a + row * work.a_row_stride + step * work.a_column_stride,
                 lines, band_sums(work, band, row, column), work.band_stride, row, column,
-                min(STREAM_ROWS, stop_row - row), columns, depth,
+                min(STREAM_ROWS, stop_row - row), columns, depth, 0,
             )  # fmt: skip
         count_band_task(work)
     join_bands(address, work, work.bands * across)

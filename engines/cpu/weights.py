@@ -1,46 +1,73 @@
 """Routines that widen a weight-only B: straight into sums for a few rows, or into packed panels."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from engines.cpu.code import CACHE_LINE, F32, I8, I32, Code, Value, Variable, Vector
 from engines.cpu.elements import broadcast_as, lanes_of, load_as
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
-from engines.cpu.streaming import Row, Stream
+from engines.cpu.streaming import RUN_AHEAD_BYTES, Row, Stream
 from engines.cpu.work import field
-from engines.ops.quantized import PANEL_COLUMNS, Format
+from engines.ops.quantized import NIBBLE_ZERO, PANEL_COLUMNS, Format
 
 LANES = lanes_of(F32)
-QUAD = 4 * LANES  # The columns that one vector of bytes holds.
-UNROLLED_LOADS = 32
-LOOKS_UP = ISA.name == "avx512"
-AHEAD_BYTES = 2048  # Hardware prefetchers stop at each page, and arithmetic leaves them no slack.
+AHEAD_BYTES = 3072  # In a lone run. Hardware prefetchers stop at each page.
+STEPS = 4  # That are read together. Every block of K begins at a multiple of this.
 
 
-def _nibbles(words: Value, byte: int = 0) -> list[Value]:
-    """Both integers in that byte of each 32-bit lane, as float32."""
-    if not LOOKS_UP:
-        return [(words << shift - 8 * byte >> 28).to(F32) for shift in (28, 24)]
-    # A permutation looks up the low four bits of each lane, which masks, extends and converts.
-    table = words.code.constant(Vector(F32, 16), [*range(8), *range(-8, 0)])
-    name = "llvm.x86.avx512.permvar.sf.512"
-    return [words.code.call(name, table.type, table, words >> 8 * byte + x) for x in (0, 4)]
+def _integers(form: Format, group: Value, column: Value, step: Value) -> Value:
+    """A vector of adjacent columns, as float32."""
+    code, row = group.code, group + form.scales_bytes + step // form.row_depth * form.row_bytes
+    if form.bits == 8:
+        return code.load(Vector(I8, LANES), row, column).to(F32)
+    words = code.load(Vector(I32, LANES), row, column * 4) >> (step & 7).to(I32) * 4
+    if ISA.name != "avx512":
+        return ((words & 15) - NIBBLE_ZERO).to(F32)
+    # A permutation looks up the low four bits of each lane, which masks, subtracts and converts.
+    table = code.constant(Vector(F32, 16), [x - NIBBLE_ZERO for x in range(16)])
+    return code.call("llvm.x86.avx512.permvar.sf.512", table.type, table, words)
 
 
-def _rows(form: Format, start: Value, count: int) -> list[Value]:
-    """The integers of one row or two, in the adjacent columns from `start` on, as float32."""
-    code, vector = start.code, Vector(I8, LANES)
-    if form.per_byte == 2:
-        return _nibbles(code.load(vector, start).to(I32, signed=False))[:count]
-    return [code.load(vector, start, row * PANEL_COLUMNS).to(F32) for row in range(count)]
+def _neighbours(code: Code, steps: Value) -> Iterator[list[Value]]:
+    """Yield the steps of each turn, inside a loop over most of them and then one over the rest."""
+    whole = steps // STEPS * STEPS
+    with code.loop(0, whole, STEPS) as step:
+        yield [step + d for d in range(STEPS)]
+    with code.loop(whole, steps) as step:
+        yield [step]
+
+
+def _fetch_ahead(form: Format, group: Value, step: Value, count: int) -> None:
+    step_bytes = form.row_bytes // form.row_depth
+    for line in range(0, count * step_bytes, CACHE_LINE):
+        group.code.prefetch(group + step * step_bytes, form.scales_bytes + AHEAD_BYTES + line)
+
+
+def _streamed(form: Format, group: Value, depth: Value, runs: int) -> Iterator[list[Value]]:
+    """Like `_neighbours`, with prefetches. A group of all of K is read in runs that lie apart."""
+    code = group.code
+    if form.group:
+        for steps in _neighbours(code, depth):
+            _fetch_ahead(form, group, steps[0], len(steps))
+            yield steps
+        return
+    run, run_bytes = depth // runs, depth // runs * form.row_bytes
+    to_next_panel = form.scales_bytes + depth * form.row_bytes - run_bytes
+    with code.loop(0, run) as step:
+        ahead = step * form.row_bytes + RUN_AHEAD_BYTES * 4 // runs
+        ahead = code.where(ahead < run_bytes, ahead, ahead + to_next_panel)
+        for d in range(runs):
+            code.prefetch(group + form.scales_bytes + run_bytes * d, ahead)
+        yield [step + run * d for d in range(runs)]
+    with code.loop(run * runs, depth) as step:
+        yield [step]
 
 
 @dataclass(frozen=True)
 class StreamWeights(Stream):
-    """Sums of a group's integers stay in registers, and are scaled once.
-
-    For int4, vector j of a quad has the columns j, j + 4 and so on: byte j of each lane of a load.
-    """
+    """Sums of a group's integers stay in registers, and are scaled once."""
 
     form: Format
 
@@ -48,72 +75,45 @@ class StreamWeights(Stream):
         self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
         code, depth = work.code, self.form.group or 2**31
-        # Where a panel takes several passes, only the first overlaps with memory.
-        width = min(2 * QUAD, PANEL_COLUMNS) if len(rows) == 1 else QUAD
-        order, whole = self._columns(width), Vector(F32, width)
-        with code.loop(0, columns, width) as first:
-            within, sums = first & PANEL_COLUMNS - 1, [row.sums + first * 4 for row in rows]
-            group = Variable(b + (first - within) * field(work, "b_column_stride"))
-            for start in sums:
-                code.store(code.constant(whole, 0), start)
+        with code.loop(0, columns, PANEL_COLUMNS) as first:
+            group = Variable(b + first * field(work, "b_column_stride"))
+            lines = [replace(row, sums=row.sums + first * 4) for row in rows]
+            for row in lines:
+                code.store(code.constant(Vector(F32, PANEL_COLUMNS), 0), row.sums)
             with code.loop(0, k, depth) as done:
-                factors, count = [row.a + done * 4 for row in rows], code.least(k - done, depth)
-                self._add_group(factors, sums, group.value, within, count, order)
+                self._add_group(work, lines, group.value, done, code.least(k - done, depth))
                 group.value += self.form.group_bytes(0)
-            for start in sums:
-                code.store(code.load(whole, start).pick(map(order.index, range(width))), start)
-
-    def _columns(self, width: int) -> list[int]:
-        """Those of the vectors, lane by lane."""
-        return sorted(range(width), key=lambda x: (x // QUAD, x % 4 * (self.form.per_byte - 1)))
 
     def _add_group(
-        self, factors: list[Value], sums: list[Value], group: Value, within: Value, depth: Value,
-        columns: list[int],
-    ) -> None:  # fmt: skip
-        code, form, row_bytes = group.code, self.form, PANEL_COLUMNS // self.form.per_byte
-        vectors = range(len(columns) // LANES)
-        totals = [[Variable(code.constant(self.vector, 0)) for _ in vectors] for _ in sums]
-
-        def add_rows(first: Value, count: int, is_last: bool = True) -> None:
-            start = group + form.scales_bytes + within + first * row_bytes
-            for line in range(0, count * row_bytes, CACHE_LINE):
-                code.prefetch(start, AHEAD_BYTES + line)
-            for j in vectors:
-                for d, y in enumerate(self._vector(start + j // 4 * QUAD, j % 4, count, is_last)):
-                    for a, row in zip(factors, totals, strict=True):
-                        x = broadcast_as(F32, "float32", LANES, a, (first + d) * 4)
-                        row[j].value = code.lanewise("fmuladd", x, y, row[j].value)
-
+        self, work: Value, rows: list[Row], group: Value, done: Value, depth: Value
+    ) -> None:
+        code, form = work.code, self.form
+        # Where a group takes several passes, only the first overlaps with memory.
+        width = min((8 if len(rows) == 1 else 4) * LANES, PANEL_COLUMNS)
+        lanes, runs = range(0, width, LANES), 4 if len(rows) == 1 else 2  # Addresses would spill.
         for line in range(0, form.scales_bytes, CACHE_LINE):
-            code.prefetch(group, AHEAD_BYTES + line)
-        unrolled = UNROLLED_LOADS // len(vectors) if len(sums) == 1 else 2
-        whole = depth // unrolled * unrolled
-        with code.loop(0, whole, unrolled) as first:
-            for pair in range(0, unrolled, 2):
-                add_rows(first + pair, 2, is_last=pair == unrolled - 2)
-        for first, rest in code.chunks(depth - whole, 2):
-            add_rows(whole + first, 2 if rest is None else 1)
+            code.prefetch(group, line + AHEAD_BYTES * bool(form.group))
+        with code.loop(0, PANEL_COLUMNS, width) as within:
+            totals = [[Variable(code.constant(self.vector, 0)) for _ in lanes] for _ in rows]
+            for step in chain.from_iterable(_streamed(form, group, depth, runs)):
+                xs = [broadcast_as(F32, "float32", LANES, row.a, (done + step) * 4) for row in rows]
+                for lane, *column in zip(lanes, *totals, strict=True):
+                    y = _integers(form, group, within + lane, step)
+                    for x, total in zip(xs, column, strict=True):
+                        total.value = code.lanewise("fmuladd", x, y, total.value)
+            for row, row_totals in zip(rows, totals, strict=True):
+                for lane, total in zip(lanes, row_totals, strict=True):
+                    self._add_scaled(total.value, group, within + lane, row.sums)
 
-        scales = load_as(F32, form.scale_dtype, len(columns), group, within)
-        for j in vectors:
-            scale, at = scales.pick(columns[j * LANES : (j + 1) * LANES]), j * ISA.vector_bytes
-            for start, row in zip(sums, totals, strict=True):
-                before = code.load(self.vector, start, at)
-                code.store(code.lanewise("fmuladd", row[j].value, scale, before), start, at)
-
-    def _vector(self, quad: Value, j: int, count: int, is_last: bool) -> list[Value]:
-        if self.form.per_byte == 1:
-            return _rows(self.form, quad + j * LANES, count)
-        # A load that has byte j at one end of each lane saves a shift. The lookup wants it
-        # lowest, which reaches into the next row; shifts want it highest.
-        offset = j - 3 if not LOOKS_UP else 0 if is_last else j
-        return _nibbles(quad.code.load(Vector(I32, LANES), quad, offset), j - offset)[:count]
+    def _add_scaled(self, total: Value, group: Value, column: Value, sums: Value) -> None:
+        code, scale = group.code, load_as(F32, self.form.scale_dtype, LANES, group, column)
+        before = code.load(self.vector, sums, column * 4)
+        code.store(code.lanewise("fmuladd", total, scale, before), sums, column * 4)
 
 
 @dataclass(frozen=True)
 class PackWeights(Routine):
-    """Pack `count` columns from `column` on, and `k` rows from the even row `first` on."""
+    """Pack `count` columns from `column` on, and `k` rows from `first` on."""
 
     form: Format
     panel_columns: int
@@ -127,16 +127,14 @@ class PackWeights(Routine):
             within = column + line & PANEL_COLUMNS - 1
             source = b + (column + line - within) * column_bytes
             panel = target + line // self.panel_columns * panel_bytes
-            for step, rest in code.chunks(k, 2):
-                group, pair = source, first + step
+            for steps in _neighbours(code, k):
+                group, step = source, first + steps[0] & -len(steps)  # Lets LLVM share loads.
                 if form.group:
-                    group += pair // form.group * form.group_bytes(0)
-                    pair &= form.group - 1
-                integers = group + form.scales_bytes + within
-                for ahead in range(AHEAD_BYTES, AHEAD_BYTES + 128 // form.per_byte, CACHE_LINE):
-                    code.prefetch(integers, pair * (PANEL_COLUMNS // form.per_byte) + ahead)
+                    group += step // form.group * form.group_bytes(0)
+                    step &= form.group - 1
+                _fetch_ahead(form, group, step, len(steps))
                 for lane in range(0, self.panel_columns, LANES):
                     scale = load_as(F32, form.scale_dtype, LANES, group, within + lane)
-                    start = integers + pair * (PANEL_COLUMNS // form.per_byte) + lane
-                    for d, y in enumerate(_rows(form, start, 2 if rest is None else 1)):
-                        code.store(y * scale, panel, (step + d) * row_bytes + lane * 4)
+                    for d, done in enumerate(steps):
+                        y = _integers(form, group, within + lane, step + d)
+                        code.store(y * scale, panel, done * row_bytes + lane * 4)

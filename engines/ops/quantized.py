@@ -3,8 +3,9 @@
     panel   64 columns; the last panel is padded with zeros
       group   all of K for int8, 32 of K for int4; the last group is padded with zeros
         scales  64 of them: float32 for int8, bfloat16 for int4
-        rows    64 bytes each, in two's complement: one k for int8; for int4 an even k in the low
-                half of each byte, and the next k in the high half
+        rows    int8: one k, as a signed byte for each column
+                int4: eight k, as a 32-bit word for each column, with the first in its lowest
+                nibble. A nibble is its integer plus 8
 
 A weight stands for its integer times its scale, a product that float32 holds to within a rounding.
 """
@@ -17,6 +18,7 @@ import numpy as np
 from engines.ops.dtypes import DTYPES, Array
 
 PANEL_COLUMNS = 64
+NIBBLE_ZERO = 8
 CHUNK_WEIGHTS = 1 << 18  # Quantized at a time, so that temporaries stay in the caches.
 
 FormatName = Literal["int8", "int4"]
@@ -25,12 +27,13 @@ FormatName = Literal["int8", "int4"]
 @dataclass(frozen=True)
 class Format:
     bits: int
+    row_depth: int
     group: int | None  # Weights along K that share a scale; None for all.
     scale_dtype: str
 
     @property
-    def per_byte(self) -> int:
-        return 8 // self.bits
+    def row_bytes(self) -> int:
+        return PANEL_COLUMNS * self.row_depth * self.bits // 8
 
     @property
     def scales_bytes(self) -> int:
@@ -40,7 +43,7 @@ class Format:
         return self.group or k
 
     def group_bytes(self, k: int) -> int:
-        return self.scales_bytes + self.group_depth(k) // self.per_byte * PANEL_COLUMNS
+        return self.scales_bytes + self.group_depth(k) // self.row_depth * self.row_bytes
 
     def panel_bytes(self, k: int) -> int:
         return -(-k // self.group_depth(k)) * self.group_bytes(k)
@@ -71,10 +74,12 @@ class Format:
         x[np.isnan(x)] = 0  # Zeros; or a group with NaN or infinity, whose scale then gives NaN.
         np.rint(x, out=x).clip(-greatest, greatest, out=x)
         rows: Array = x.astype(np.int8).view(np.uint8)
-        if self.per_byte == 2:
-            rows = rows[:, ::2] & 15 | rows[:, 1::2] << 4
+        if self.bits == 4:
+            rows += NIBBLE_ZERO
+            pairs = rows[:, ::2] | rows[:, 1::2] << 4
+            rows = np.stack([pairs[:, byte::4] for byte in range(4)], axis=-1)
         target[..., : self.scales_bytes] = scales.view(np.uint8).swapaxes(0, 1)
-        target[..., self.scales_bytes :] = rows.transpose(2, 0, 1, 3).reshape(panels, groups, -1)
+        target[..., self.scales_bytes :] = np.moveaxis(rows, 2, 0).reshape(panels, groups, -1)
 
 
-FORMATS = {"int8": Format(8, None, "float32"), "int4": Format(4, 32, "bfloat16")}
+FORMATS = {"int8": Format(8, 1, None, "float32"), "int4": Format(4, 8, 32, "bfloat16")}

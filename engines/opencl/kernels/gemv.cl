@@ -62,8 +62,8 @@ INLINE Block fetch_block(const Reader *r, const uint k, const int ahead, const i
   UNROLL for (int i = 0; i < 4; i++) {
 #if QUANTIZED
     global const weight4 *first = integers_at(group_of(r->b, r->depth, r->column, k), r->column, k);
-    const int row = (ahead + i) / (8 / BITS);
-    block.quads[i] = i - i % (8 / BITS) < left ? first[row * (PANEL / 4)] : 0;
+    const int row = (ahead + i) / ROW_DEPTH;
+    block.quads[i] = i - i % ROW_DEPTH < left ? first[row * (PANEL / 4)] : 0;
 #elif B_TRANSPOSED
     global const weight *from = r->b + min(r->column + i, r->last_column) * r->b_pitch + k + ahead;
     block.quads[i] = FETCH_WEIGHTS(from, left, r->b_aligned);
@@ -77,11 +77,11 @@ INLINE Block fetch_block(const Reader *r, const uint k, const int ahead, const i
 }
 
 INLINE void multiply(float4 sums[ROWS], const Reader *r, const Block block, const uint k,
-                     const int left) {
+                     const int ahead, const int left) {
   float4 w[4];
-  UNROLL for (int i = 0; i < 4; i++) w[i] = widen_weights(block.quads[i], i);
+  UNROLL for (int i = 0; i < 4; i++) w[i] = widen_weights(block.quads[i], ahead + i);
   UNROLL for (int row = 0; row < ROWS; row++) {
-    const float4 x = read_factors(r, row, k, left);
+    const float4 x = read_factors(r, row, k + ahead, left);
 #if B_TRANSPOSED
     sums[row] += x.s0 * (float4)(w[0].s0, w[1].s0, w[2].s0, w[3].s0);
     sums[row] += x.s1 * (float4)(w[0].s1, w[1].s1, w[2].s1, w[3].s1);
@@ -109,10 +109,10 @@ INLINE void take_step(float4 sums[ROWS], const Reader *r, const uint k, const ui
   if (whole) {
     Block blocks[BLOCKS];
     UNROLL for (int j = 0; j < BLOCKS; j++) blocks[j] = fetch_block(r, k, j * BLOCK_GAP, 4);
-    UNROLL for (int j = 0; j < BLOCKS; j++) multiply(into, r, blocks[j], k + j * BLOCK_GAP, 4);
+    UNROLL for (int j = 0; j < BLOCKS; j++) multiply(into, r, blocks[j], k, j * BLOCK_GAP, 4);
   } else {
     ROLLED for (uint at = k; at < min(end, k + BLOCKS * BLOCK_GAP); at += BLOCK_GAP)
-      multiply(into, r, fetch_block(r, k, at - k, end - at), at, end - at);
+      multiply(into, r, fetch_block(r, k, at - k, end - at), k, at - k, end - at);
   }
 #if QUANTIZED
   UNROLL for (int row = 0; row < ROWS; row++) sums[row] += scales * into[row];

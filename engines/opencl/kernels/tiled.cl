@@ -71,7 +71,7 @@ INLINE void sum_lines(local sum4 *totals, local const sum4 *panel, const int wid
 #endif
 #ifdef WEIGHTS
 #define FETCH_B(q, k, interior) fetch_weights(weights, b_panel, q, k, depth)
-#define WIDEN_B(q) weights_of(b_panel, q, b_next[q])
+#define WIDEN_B(q) weights_of(b_next[q])
 #else
 #define FETCH_B(q, k, interior) FETCH(b, q, k, interior)
 #define WIDEN_B(q) widen(b_next[q], b_stack.dtype)

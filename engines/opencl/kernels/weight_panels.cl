@@ -4,6 +4,7 @@ typedef struct {
   weight4 values;
 #if QUANTIZED
   float4 scales;
+  uint k;
 #endif
 } Weights;
 
@@ -18,6 +19,7 @@ INLINE Weights fetch_weights(global const weight *b, const Panel panel, const in
   global const uchar *group = group_of(b, depth, column, k);
   quad.values = *integers_at(group, column, k);
   quad.scales = fetch_scales(group, column);
+  quad.k = k;
 #else
   global const weight *from = b + (panel.along_k ? line * panel.pitch + k : k * panel.pitch + column);
   const int count = panel.pitch - (panel.along_k ? k : column);
@@ -26,11 +28,10 @@ INLINE Weights fetch_weights(global const weight *b, const Panel panel, const in
   return quad;
 }
 
-INLINE float4 weights_of(const Panel panel, const int q, const Weights quad) {
-  const float4 values = widen_weights(quad.values, quad_k(panel, q));  // Panels begin at even k.
+INLINE float4 weights_of(const Weights quad) {
 #if QUANTIZED
-  return values * quad.scales;
+  return widen_weights(quad.values, quad.k) * quad.scales;
 #else
-  return values;
+  return widen_weights(quad.values, 0);
 #endif
 }

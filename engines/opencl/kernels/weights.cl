@@ -33,14 +33,15 @@ INLINE float4 widen_weights(const weight4 x, const uint k) {
 #else
 
 typedef uchar weight;
-typedef uint weight4;  // Four columns of one row of bytes.
 
 #define PANEL 64
 #if WEIGHTS == INT8
-#define BITS 8
+typedef uint weight4;  // Four columns of one row.
+#define ROW_DEPTH 1
 #define SCALES_BYTES (4 * PANEL)
 #else
-#define BITS 4
+typedef uint4 weight4;
+#define ROW_DEPTH 8
 #define SCALES_BYTES (2 * PANEL)
 #define GROUP_DEPTH 32
 #define GROUP_BYTES (SCALES_BYTES + GROUP_DEPTH / 2 * PANEL)
@@ -68,21 +69,33 @@ INLINE float4 fetch_scales(global const uchar *group, const long column) {
 // Rows that follow in the group are PANEL / 4 further each.
 INLINE global const weight4 *integers_at(global const uchar *group, const long column,
                                          const uint k) {
-  const long row = WEIGHTS == INT8 ? k : k % 32 / 2;
-  return (global const weight4 *)(group + SCALES_BYTES + row * PANEL + (column & PANEL - 1));
+  const long row = WEIGHTS == INT8 ? k : k % 32 / ROW_DEPTH;
+  return (global const weight4 *)(group + SCALES_BYTES) + row * (PANEL / 4) +
+         ((column & PANEL - 1) >> 2);
 }
 
 // The integer at bit `at`, below 16. GPUs convert integers at an eighth of their rate, so it is
 // left in place as a mantissa, under the exponent that gives its last bit the value 1.
 INLINE float integer_at(const uint bits, const uint at) {
-  const uint zero = (150 - at) << 23 | 1 << (at + BITS - 1);
-  return as_float((bits & ((1 << BITS) - 1) << at) ^ zero) - as_float(zero);
+  const uint exponent = (150 - at) << 23;
+#if WEIGHTS == INT8
+  const uint zero = exponent | 128 << at;
+  return as_float((bits & 255 << at) ^ zero) - as_float(zero);
+#else
+  return as_float((bits & 15 << at) | exponent) - as_float(exponent | 8 << at);
+#endif
 }
 
 // Without their scales.
 INLINE float4 widen_weights(const weight4 x, const uint k) {
-  const uint at = WEIGHTS == INT4 ? k % 2 * 4 : 0;
-  return (float4)(integer_at(x, at), integer_at(x, at + 8), integer_at(x >> 16, at),
-                  integer_at(x >> 16, at + 8));
+#if WEIGHTS == INT8
+  return (float4)(integer_at(x, 0), integer_at(x, 8), integer_at(x >> 16, 0),
+                  integer_at(x >> 16, 8));
+#else
+  const uint4 y = x >> (k & 4) * 4;
+  const uint at = k % 4 * 4;
+  return (float4)(integer_at(y.s0, at), integer_at(y.s1, at), integer_at(y.s2, at),
+                  integer_at(y.s3, at));
+#endif
 }
 #endif
