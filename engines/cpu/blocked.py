@@ -162,6 +162,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         is_hurried = is_prepared and blocking.task[1] <= self.hurried_rows
         is_full = problem.n > work.panel_columns - arithmetic.words_per_vector  # As its tiles are.
         work.b_streams = B_STREAMS if is_hurried and is_full else 1
+        is_far = 2 * a.nbytes > self.engine.caches.l2
+        work.fetches_a = arithmetic.is_amx or (is_far and not self.packs_a)
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic)
         finish = finish_for(problem)

@@ -216,7 +216,7 @@ def multiply_block(
     strips, panels = ceil_div(row_count, height), ceil_div(columns, work.panel_columns)
     if work.b_streams > 1 and not work.pack_a:  # A short last strip would wait on its few sums.
         height = ceil_div(row_count, strips)
-    a_ahead = 0 if work.pack_a and not work.switch_amx else height * work.a_row_stride
+    a_ahead = height * work.a_row_stride * work.fetches_a
     b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
     b_next, lines_ahead = 0, 0
     if k_index + 1 < stop_block:

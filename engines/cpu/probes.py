@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from typing import get_args
 
 import numpy as np
 
 from engines.cpu.host import Host
 from engines.ops.configs import Gemm, GemmLowp, Mul
-from engines.ops.quantized import FORMATS, FormatName
+from engines.ops.quantized import FormatName
 from engines.ops.request import Request, TensorSpec
 
 DRAWN, SEED = 30, 2023
@@ -41,7 +42,7 @@ def probes(host: Host) -> Iterator[Request]:
         (300, 2000, 1000),
     ]:
         yield product(*shape, stored=True)
-    yield from (product(2, 1500, 700, stored=True, quantize=name) for name in FORMATS)
+    yield from (product(2, 1500, 700, stored=True, quantize=name) for name in get_args(FormatName))
     yield product(500, 130, 400, transpose_a=True)
     yield from (product(600, 256, 32, activation=name) for name in ("relu", "gelu"))
     for dtype in ("float64", "complex64", "bfloat16", "uint8"):

@@ -10,7 +10,8 @@ from engines.cpu.elements import times_i
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA, TILE_ROWS
 
-NEAR_BYTES = 1024  # How far ahead a panel is brought from L2 into L1.
+# How far ahead a panel is brought from L2 into L1. The hardware keeps up with narrower vectors.
+NEAR_BYTES = 1024 if ISA.vector_bytes == CACHE_LINE else 0
 UNROLLED_STEPS = 4
 
 Totals = list[list[Variable]]
@@ -139,6 +140,7 @@ class Tile(Routine):
         code, row_bytes = reader.gap.code, self.arithmetic.row_bytes
         near_step = CACHE_LINE * (1 if self.b_streams > 1 or row_bytes <= CACHE_LINE else 2)
         read_bytes = len(totals[0]) * row_bytes // self.arithmetic.panel_vectors
+        near_bytes = read_bytes if NEAR_BYTES else 0
         for stream in range(self.b_streams):
             code.prefetch(reader.wanted.value, reader.gap * stream, level=2)
         if len(offsets) > 1 and self.b_streams == 1:
@@ -147,7 +149,7 @@ class Tile(Routine):
                     code.prefetch(reader.wanted.value, reader.step * j, level=2)
         for j, offset in enumerate(offsets):
             b = reader.b.value + j * row_bytes
-            for line in range(-j * row_bytes % near_step, read_bytes, near_step):
+            for line in range(-j * row_bytes % near_step, near_bytes, near_step):
                 code.prefetch(b, NEAR_BYTES + line)
             self._step(code, totals, starts, offset, b)
         reader.b.value += len(offsets) * row_bytes
