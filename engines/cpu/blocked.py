@@ -192,7 +192,9 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
 
     def _choose_tile(self, work: Work, a: Stack, arithmetic: Arithmetic) -> None:
         routine = self.engine.compiler.routine
-        work.tile, work.a_along = routine(Tile(arithmetic, work.b_streams)), not a.transposed
+        is_lone = work.b_streams > 1 and work.task_rows <= TILE_ROWS
+        tile = Tile(arithmetic, work.b_streams, is_lone and self.engine.rates.reads_straight)
+        work.tile, work.a_along = routine(tile), not a.transposed
         if self.packs_a:
             packer, lines = (PackAlong, STRIP_PITCH) if work.a_along else (PackAcross, TILE_ROWS)
             work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, lines, STRIP_PITCH))

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,18 @@ from engines.cpu.code import I64, Code, Value, Variable
 from engines.cpu.costs import UNITS, Rates
 from engines.cpu.host import Host, job_counts
 from engines.cpu.jit import Routine
-from engines.cpu.probes import probes
+from engines.cpu.probes import far_side, probes, product
 from engines.job import compile_plan
 from engines.kernel import Plan
 from engines.ops.dtypes import Array
 from engines.ops.request import Request
 from engines.planner.choice import judge
-from engines.planner.probe import random_operands, timer_for
+from engines.planner.probe import timers_for
 
 PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.002
 HOPELESS = 2.2  # Times the best plan's seconds.
 LONGEST_SECONDS = 0.02
+DUEL_ROUNDS = 25
 TRUST_IN_TYPICAL = 0.07  # A unit twice as dear as typical weighs like this error in a probe.
 CHAIN_LINKS = 16
 
@@ -52,6 +53,7 @@ def measure_hertz(host: Host) -> float:
 
 def measure_rates(host: Host) -> Rates:
     """Each probe runs on every kernel that has a chance with it. This fills the code cache too."""
+    host.rates = replace(host.rates, reads_straight=_straight_reads_win(host))
     groups = [_hopeful_plans(host, request) for request in probes(host)]
     plans = [plan for group in groups for plan in group]
     for plan in plans:
@@ -64,7 +66,20 @@ def measure_rates(host: Host) -> Rates:
     typical = np.array([unit.typical_cycles for unit in UNITS.values()])
     shares = np.array([[each.get(name, 0) for name in UNITS] for each in counts]) * typical
     factors = _fit(shares / (np.median(passes, axis=0) * hertz)[:, None])
-    return Rates(hertz, dict(zip(UNITS, (factors * typical).tolist(), strict=True)))
+    cycles = dict(zip(UNITS, (factors * typical).tolist(), strict=True))
+    return replace(host.rates, hertz=hertz, cycles=cycles)
+
+
+def _straight_reads_win(host: Host) -> bool:
+    """The ways differ by up to a fifth, and which is ahead depends on the CPU's prefetchers."""
+    request, plans = product(2, far_side(host), far_side(host), stored=True), []
+    for way in (False, True):
+        host.rates = replace(host.rates, reads_straight=way)
+        offered = judge(request, [host], max_result_bytes=1 << 40).plans
+        plans.append(next(plan for plan in offered if plan.kernel.name == "hybrid"))
+        compile_plan(plans[-1])
+    in_runs, straight = _time(plans, DUEL_ROUNDS)
+    return bool(straight < in_runs)
 
 
 def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:
@@ -81,14 +96,15 @@ def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:
     ]
 
 
-def _time(plans: list[Plan[Any, Any]]) -> Array:
+def _time(plans: list[Plan[Any, Any]], rounds: int = 0) -> Array:
     """In shuffled turns: a plan that ran again would find each line in the right core's cache."""
-    made = random_operands(plans[0].problem.request)
-    timers = [timer_for(plan, made) for plan in plans]
-    rounds = min(max(int(SECONDS_PER_TIMING / plans[0].seconds), 1), MOST_ROUNDS)
+    timers, is_stored = timers_for(plans), plans[0].problem.request.operands["b"].stored
+    rounds = rounds or min(max(int(SECONDS_PER_TIMING / plans[0].seconds), 1), MOST_ROUNDS)
     seconds, rng = np.empty((rounds, len(plans))), np.random.default_rng()
     for each in seconds:
         for place in rng.permutation(len(plans)):
+            if is_stored:  # Such a B stays warm in use, but other plans read other forms of it.
+                timers[place]()
             each[place] = timers[place]().seconds
     return np.median(seconds, axis=0)
 

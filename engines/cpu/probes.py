@@ -27,9 +27,14 @@ def product(
     return Request.of(config, {"a": a, "b": b})
 
 
+def far_side(host: Host) -> int:
+    """Of a square that outgrows L3."""
+    return math.isqrt(min(host.caches.l3 * 2, 256 << 20) // 4)
+
+
 def probes(host: Host) -> Iterator[Request]:
     yield from _drawn(host.team.size)
-    far = math.isqrt(min(host.caches.l3 * 2, 256 << 20) // 4)  # A square that outgrows L3.
+    far = far_side(host)
     long = round(1400 * host.team.size ** (1 / 3))  # A cube of several slices.
     for shape in [(6, 16, 8), (3000, 130, 12), (1, far, far), (10, far, far), (far, 70, far // 2)]:
         yield product(*shape)

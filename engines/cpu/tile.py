@@ -12,6 +12,7 @@ from engines.cpu.machine import ISA, TILE_ROWS
 
 # How far ahead a panel is brought from L2 into L1. The hardware keeps up with narrower vectors.
 NEAR_BYTES = 1024 if ISA.vector_bytes == CACHE_LINE else 0
+STRAIGHT_BYTES = 4096  # How far ahead a panel is asked for, if nothing has fetched it before.
 UNROLLED_STEPS = 4
 
 Totals = list[list[Variable]]
@@ -60,11 +61,13 @@ class Tile(Routine):
 
     Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
     at each step for a line of each of `b_streams` runs of B. They follow each other from `b_ahead`
-    on, and advance by `b_ahead_step` bytes. Memory delivers several runs faster than one.
+    on, and advance by `b_ahead_step` bytes. Memory mostly delivers several runs faster than one.
+    Where it does not, a tile that `reads_straight` asks only for its own panel.
     """
 
     arithmetic: Arithmetic
     b_streams: int = 1
+    reads_straight: bool = False
 
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
@@ -110,7 +113,9 @@ class Tile(Routine):
 
         if self._is_unrolled(len(totals), len(totals[0])):
             is_even = a_step.equals(word)
-            if self.b_streams > 1:  # A lone strip waits for memory, and gains by asking often.
+            if (
+                self.b_streams > 1 and not self.reads_straight
+            ):  # A lone strip gains by asking often.
                 is_even &= reader.step * UNROLLED_STEPS < CACHE_LINE
             done = code.where(is_even, steps // line_steps * line_steps, 0)
             with code.loop(0, done * word, CACHE_LINE) as line:
@@ -140,20 +145,25 @@ class Tile(Routine):
         code, row_bytes = reader.gap.code, self.arithmetic.row_bytes
         near_step = CACHE_LINE * (1 if self.b_streams > 1 or row_bytes <= CACHE_LINE else 2)
         read_bytes = len(totals[0]) * row_bytes // self.arithmetic.panel_vectors
-        near_bytes = read_bytes if NEAR_BYTES else 0
-        for stream in range(self.b_streams):
-            code.prefetch(reader.wanted.value, reader.gap * stream, level=2)
-        if len(offsets) > 1 and self.b_streams == 1:
-            with code.when(reader.step > CACHE_LINE // len(offsets)):
-                for j in range(1, len(offsets)):
-                    code.prefetch(reader.wanted.value, reader.step * j, level=2)
+        ahead = STRAIGHT_BYTES if self.reads_straight else NEAR_BYTES
+        if not self.reads_straight:
+            self._fetch_runs(reader, len(offsets))
         for j, offset in enumerate(offsets):
             b = reader.b.value + j * row_bytes
-            for line in range(-j * row_bytes % near_step, near_bytes, near_step):
-                code.prefetch(b, NEAR_BYTES + line)
+            for line in range(-j * row_bytes % near_step, read_bytes if ahead else 0, near_step):
+                code.prefetch(b, ahead + line)
             self._step(code, totals, starts, offset, b)
         reader.b.value += len(offsets) * row_bytes
-        reader.wanted.value += reader.step * len(offsets)
+
+    def _fetch_runs(self, reader: _Reader, steps: int) -> None:
+        code = reader.gap.code
+        for stream in range(self.b_streams):
+            code.prefetch(reader.wanted.value, reader.gap * stream, level=2)
+        if steps > 1 and self.b_streams == 1:
+            with code.when(reader.step > CACHE_LINE // steps):
+                for j in range(1, steps):
+                    code.prefetch(reader.wanted.value, reader.step * j, level=2)
+        reader.wanted.value += reader.step * steps
 
     def _step(
         self, code: Code, totals: Totals, starts: list[Value], offset: Value, b: Value

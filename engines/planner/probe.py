@@ -1,7 +1,7 @@
 """Runs a plan on made-up operands, to calibrate or to benchmark."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -49,12 +49,21 @@ def random_operands(request: Request) -> dict[str, Array]:
     return {name: random_array(spec) for name, spec in request.specs}
 
 
-def timer_for(plan: Plan[Any, Any], made: Arrays) -> Callable[[], Timing]:
-    """Runs the plan as a server would once it is warm, on the operands that were `made`."""
+def timers_for(plans: Sequence[Plan[Any, Any]]) -> list[Callable[[], Timing]]:
+    """Each runs a plan of one request as a server would once it is warm.
+
+    They share the forms of B, since a copy for each would crowd the others out of the caches.
+    """
+    made = random_operands(plans[0].problem.request)
+    segment = Segment(made["b"])
+    return [_timer_for(plan, made, segment) for plan in plans]
+
+
+def _timer_for(plan: Plan[Any, Any], made: Arrays, segment: Segment) -> Callable[[], Timing]:
     resolution = resolve(plan.problem.request)
     out = resolution.out
     assert out is not None
-    arrays, segment = resolution.bind(made), Segment(made["b"])
+    arrays = resolution.bind(made)
     if (b := plan.problem.b).quantize:
         weights = made["b"].reshape(b.rows, b.columns)
         arrays["b"] = FORMATS[b.quantize].quantize(weights, memory.lasting(b.nbytes))
@@ -82,5 +91,5 @@ def timer_for(plan: Plan[Any, Any], made: Arrays) -> Callable[[], Timing]:
 
 def time_plan(plan: Plan[Any, Any], repeat: int) -> Timing:
     """The run of median duration, after one to warm up."""
-    timer = timer_for(plan, random_operands(plan.problem.request))
+    [timer] = timers_for([plan])
     return sorted((timer() for _ in range(repeat)), key=attrgetter("seconds"))[(repeat - 1) // 2]
