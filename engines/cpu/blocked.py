@@ -27,6 +27,7 @@ from engines.cpu.block_costs import BlockCosts
 from engines.cpu.blocking import Blocks, Layout, Sharing
 from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
+from engines.cpu.fetching import AT_LEISURE, Fetching, fetching_for
 from engines.cpu.host import Box, CpuKernel, Program, Split
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.packing import PackAcross, PackAlong
@@ -42,7 +43,6 @@ from engines.ops.quantized import FORMATS
 from engines.ops.rules import Violation
 from engines.planner.tiling import window_shape
 
-B_STREAMS = 4
 FINISH_COLUMNS = 64  # Sums that are only converted gain by staying in L1, which a strip's outgrow.
 
 
@@ -82,7 +82,6 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     operations = ("gemm", "gemmlowp")
     packs_a: ClassVar[bool]
     strip_rows: ClassVar[int] = TILE_ROWS
-    hurried_rows: ClassVar[int] = 3 * TILE_ROWS
 
     def _arithmetics(self, problem: GemmProblem) -> Iterable[Arithmetic]:
         return (each.fitted(problem) for each in vector_arithmetics(problem))
@@ -157,15 +156,14 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
 
         work.strip_rows, work.step_unit = self.strip_rows, arithmetic.step_unit
         work.b_word_bytes = arithmetic.b_word_bytes
-        # With so few strips, one line at each step would leave gaps in the next panel. That is
-        # worse than no prefetching, since it throws the hardware's own off the trail.
-        is_hurried = is_prepared and blocking.task[1] <= self.hurried_rows
-        is_full = problem.n > work.panel_columns - arithmetic.words_per_vector  # As its tiles are.
-        work.b_streams = B_STREAMS if is_hurried and is_full else 1
+        fetching = AT_LEISURE  # Only its tiles come in every width.
+        if is_prepared and problem.n > work.panel_columns - arithmetic.words_per_vector:
+            fetching = fetching_for(arithmetic, work.task_rows, self.engine.rates.reads_straight)
+        work.b_streams = max(fetching.runs, 1)
         is_far = 2 * a.nbytes > self.engine.caches.l2
         work.fetches_a = arithmetic.is_amx or (is_far and not self.packs_a)
         self._choose_b_packer(work, problem, arithmetic)
-        self._choose_tile(work, a, arithmetic)
+        self._choose_tile(work, a, arithmetic, fetching)
         finish = finish_for(problem)
         work.finish = 0 if only_copies(finish) and work.bands == 1 else compiler.routine(finish)
         is_converted = not (work.sums_in_out or problem.top_k)
@@ -190,11 +188,11 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         else:
             work.pack_b = routine(packer(problem.b.dtype, arithmetic.b, depth, lines, columns))
 
-    def _choose_tile(self, work: Work, a: Stack, arithmetic: Arithmetic) -> None:
+    def _choose_tile(
+        self, work: Work, a: Stack, arithmetic: Arithmetic, fetching: Fetching
+    ) -> None:
         routine = self.engine.compiler.routine
-        is_lone = work.b_streams > 1 and work.task_rows <= TILE_ROWS
-        tile = Tile(arithmetic, work.b_streams, is_lone and self.engine.rates.reads_straight)
-        work.tile, work.a_along = routine(tile), not a.transposed
+        work.tile, work.a_along = routine(Tile(arithmetic, fetching)), not a.transposed
         if self.packs_a:
             packer, lines = (PackAlong, STRIP_PITCH) if work.a_along else (PackAcross, TILE_ROWS)
             work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, lines, STRIP_PITCH))
@@ -253,7 +251,6 @@ class Hybrid(_Blocked):
 
 class Amx(_Blocked):
     name, packs_a, strip_rows = "amx", True, 2 * AMX_SIDE
-    hurried_rows = 2 * strip_rows
     registers = amx.Registers
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
@@ -270,10 +267,12 @@ class Amx(_Blocked):
     def _staged_a(self, blocks: Blocks) -> Stack | None:
         return staged_stack(blocks.problem.a, blocks.problem.a.dtype)
 
-    def _choose_tile(self, work: Work, a: Stack, arithmetic: Arithmetic) -> None:
+    def _choose_tile(
+        self, work: Work, a: Stack, arithmetic: Arithmetic, fetching: Fetching
+    ) -> None:
         routine = self.engine.compiler.routine
         work.switch_amx = routine(amx.Switch(self.registers))
-        work.tile = routine(amx.MatrixTile(arithmetic, work.b_streams, self.registers))
+        work.tile = routine(amx.MatrixTile(arithmetic, fetching.runs, self.registers))
         work.pack_a = routine(amx.PackChunks(a.dtype, arithmetic.a, work.depth, 1, AMX_SIDE))
 
 

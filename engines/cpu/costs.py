@@ -102,7 +102,7 @@ UNITS = {
 class Rates:
     hertz: float
     cycles: dict[str, float]  # For each unit.
-    reads_straight: bool = False  # Whether a lone strip gets a prepared B sooner in one run.
+    reads_straight: bool = False  # Whether memory delivers a prepared B faster in one run.
 
     def total(self, counts: Counts) -> float:
         return math.fsum(map(mul, counts.values(), map(self.cycles.__getitem__, counts)))

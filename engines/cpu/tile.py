@@ -7,12 +7,10 @@ from typing import NamedTuple
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, size_of
 from engines.cpu.elements import times_i
+from engines.cpu.fetching import AT_LEISURE, Fetching
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA, TILE_ROWS
 
-# How far ahead a panel is brought from L2 into L1. The hardware keeps up with narrower vectors.
-NEAR_BYTES = 1024 if ISA.vector_bytes == CACHE_LINE else 0
-STRAIGHT_BYTES = 4096  # How far ahead a panel is asked for, if nothing has fetched it before.
 UNROLLED_STEPS = 4
 
 Totals = list[list[Variable]]
@@ -60,14 +58,12 @@ class Tile(Routine):
     nothing outside the tile is read from or written to `sums`.
 
     Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
-    at each step for a line of each of `b_streams` runs of B. They follow each other from `b_ahead`
-    on, and advance by `b_ahead_step` bytes. Memory mostly delivers several runs faster than one.
-    Where it does not, a tile that `reads_straight` asks only for its own panel.
+    at each step for a line of each run of B that it is `fetching`. They follow each other from
+    `b_ahead` on, and advance by `b_ahead_step` bytes.
     """
 
     arithmetic: Arithmetic
-    b_streams: int = 1
-    reads_straight: bool = False
+    fetching: Fetching = AT_LEISURE
 
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
@@ -76,7 +72,7 @@ class Tile(Routine):
     ) -> None:  # fmt: skip
         words, most = self.arithmetic.words_per_vector, self.arithmetic.panel_vectors
         # Tiles that wait for memory are only of full width: a request may wait for their compiler.
-        least = most if self.b_streams > 1 or self.arithmetic.widens_b else 1
+        least = most if self.fetching.is_hurried or self.arithmetic.widens_b else 1
         shapes = product(range(1, TILE_ROWS + 1), range(least, most + 1))
         selector = rows * 8 + code.lanewise("smax", (columns + (words - 1)) // words, least)
         gap = b_ahead_step * sections * steps
@@ -113,9 +109,7 @@ class Tile(Routine):
 
         if self._is_unrolled(len(totals), len(totals[0])):
             is_even = a_step.equals(word)
-            if (
-                self.b_streams > 1 and not self.reads_straight
-            ):  # A lone strip gains by asking often.
+            if self.fetching.runs > 1:  # A lone strip waits for memory, and gains by asking often.
                 is_even &= reader.step * UNROLLED_STEPS < CACHE_LINE
             done = code.where(is_even, steps // line_steps * line_steps, 0)
             with code.loop(0, done * word, CACHE_LINE) as line:
@@ -135,7 +129,7 @@ class Tile(Routine):
 
         But unrolling every variant would take too long to compile.
         """
-        if self.b_streams > 1:  # With wider rows, every step must prefetch.
+        if self.fetching.is_hurried:  # With wider rows, every step must prefetch.
             return self.arithmetic.row_bytes <= CACHE_LINE
         return (height, width) == (TILE_ROWS, self.arithmetic.panel_vectors)
 
@@ -143,11 +137,10 @@ class Tile(Routine):
         self, totals: Totals, starts: list[Value], offsets: list[Value], reader: _Reader
     ) -> None:
         code, row_bytes = reader.gap.code, self.arithmetic.row_bytes
-        near_step = CACHE_LINE * (1 if self.b_streams > 1 or row_bytes <= CACHE_LINE else 2)
+        near_step = CACHE_LINE * (1 if self.fetching.is_hurried or row_bytes <= CACHE_LINE else 2)
         read_bytes = len(totals[0]) * row_bytes // self.arithmetic.panel_vectors
-        ahead = STRAIGHT_BYTES if self.reads_straight else NEAR_BYTES
-        if not self.reads_straight:
-            self._fetch_runs(reader, len(offsets))
+        ahead = self.fetching.near_bytes
+        self._fetch_runs(reader, len(offsets))
         for j, offset in enumerate(offsets):
             b = reader.b.value + j * row_bytes
             for line in range(-j * row_bytes % near_step, read_bytes if ahead else 0, near_step):
@@ -157,9 +150,9 @@ class Tile(Routine):
 
     def _fetch_runs(self, reader: _Reader, steps: int) -> None:
         code = reader.gap.code
-        for stream in range(self.b_streams):
-            code.prefetch(reader.wanted.value, reader.gap * stream, level=2)
-        if steps > 1 and self.b_streams == 1:
+        for run in range(self.fetching.runs):
+            code.prefetch(reader.wanted.value, reader.gap * run, level=2)
+        if steps > 1 and not self.fetching.is_hurried:
             with code.when(reader.step > CACHE_LINE // steps):
                 for j in range(1, steps):
                     code.prefetch(reader.wanted.value, reader.step * j, level=2)

@@ -5,12 +5,13 @@ from itertools import product
 
 import pytest
 
+from engines.cpu.fetching import STRAIGHT
 from engines.cpu.machine import TILE_ROWS
 from engines.cpu.tile import Tile
 from engines.runtime import Runtime
 from tests.engines.harness import Subject, bytes_pair, tensors
 
-SIZES = list(product(range(1, TILE_ROWS + 1), (64, 129), (1, 15, 17, 2100)))
+SIZES = list(product([*range(1, TILE_ROWS + 2), 12, 17], (64, 129), (1, 15, 17, 2100)))
 
 
 @pytest.fixture(params=[False, True], ids=["in runs", "straight"])
@@ -20,7 +21,7 @@ def hybrid(request, cpu, monkeypatch):
     monkeypatch.setattr(engine, "rates", replace(engine.rates, reads_straight=request.param))
     monkeypatch.setattr(engine.compiler, "routine", lambda x: routines.append(x) or load(x))
     yield Subject(Runtime([engine]), "cpu", "hybrid", prepared=True)
-    assert any(x.reads_straight for x in routines if isinstance(x, Tile)) == request.param
+    assert any(x.fetching == STRAIGHT for x in routines if isinstance(x, Tile)) == request.param
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
