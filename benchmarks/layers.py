@@ -110,7 +110,7 @@ class Bench:
             seconds = take_turns({
                 name or "float32": self.ours(Gemm(), a, self.copies(b, shrink=shrink), name)
                 for name, shrink in formats.items()
-            })  # fmt: skip
+            }, rounds=41, turn=0, settle=0, shuffled=True)  # fmt: skip
             _show(f"1×{side}×{side}, weights well past L3", seconds)
             for name, target in (("int8", 3), ("int4", 5)):
                 report(f"{name} over float32", seconds["float32"] / seconds[name], target)

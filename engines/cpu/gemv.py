@@ -168,7 +168,10 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             work.strips_at = _sums_bytes(problem, work.task_columns)
             work.strip_bytes = digits.records_bytes(problem.k)
         elif problem.b.quantize:
-            stream = StreamWeights(*fields, FORMATS[problem.b.quantize])
+            form = FORMATS[problem.b.quantize]
+            stream = StreamWeights(
+                *fields, form, bool(form.group) or self.engine.rates.reads_straight
+            )
         work.tile = compiler.routine(stream)
         work.finish = compiler.routine(finish_for(problem))
         describe_epilogue(work, problem, compiler)

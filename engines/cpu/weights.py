@@ -46,9 +46,9 @@ def _fetch_ahead(form: Format, group: Value, step: Value, count: int) -> None:
 
 
 def _streamed(form: Format, group: Value, depth: Value, runs: int) -> Iterator[list[Value]]:
-    """Like `_neighbours`, with prefetches. A group of all of K is read in runs that lie apart."""
+    """Like `_neighbours`, with prefetches. Several runs lie apart in a group of all of K."""
     code = group.code
-    if form.group:
+    if runs == 1:
         for steps in _neighbours(code, depth):
             _fetch_ahead(form, group, steps[0], len(steps))
             yield steps
@@ -70,6 +70,7 @@ class StreamWeights(Stream):
     """Sums of a group's integers stay in registers, and are scaled once."""
 
     form: Format
+    reads_straight: bool = True  # As a form with groups must.
 
     def _multiply(
         self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
@@ -90,9 +91,10 @@ class StreamWeights(Stream):
         code, form = work.code, self.form
         # Where a group takes several passes, only the first overlaps with memory.
         width = min((8 if len(rows) == 1 else 4) * LANES, PANEL_COLUMNS)
-        lanes, runs = range(0, width, LANES), 4 if len(rows) == 1 else 2  # Addresses would spill.
+        lanes = range(0, width, LANES)
+        runs = 1 if self.reads_straight else 4 if len(rows) == 1 else 2  # Addresses would spill.
         for line in range(0, form.scales_bytes, CACHE_LINE):
-            code.prefetch(group, line + AHEAD_BYTES * bool(form.group))
+            code.prefetch(group, line + AHEAD_BYTES * self.reads_straight)
         with code.loop(0, PANEL_COLUMNS, width) as within:
             totals = [[Variable(code.constant(self.vector, 0)) for _ in lanes] for _ in rows]
             for step in chain.from_iterable(_streamed(form, group, depth, runs)):
