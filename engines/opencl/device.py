@@ -9,6 +9,7 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from engines.errors import DeviceError
+from engines.opencl import pocl
 from engines.opencl.pinned import PinnedMemory
 from engines.opencl.programs import Programs
 from engines.planner.calibration import digest, fingerprint
@@ -68,6 +69,7 @@ class Device:
         if "cl_nv_device_attribute_query" in handle.extensions.split():
             self.capability = handle.compute_capability_major_nv, handle.compute_capability_minor_nv
 
+        pocl.name_unknown_cpu(handle)
         self.context = cl.Context([handle])
         # A queue each, so that both directions of the bus and the arithmetic can be busy at once.
         self.uploads, self.launches, self.downloads = (

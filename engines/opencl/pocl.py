@@ -1,5 +1,6 @@
 """What PoCL, the runtime for CPUs, needs before it can be trusted with the process."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pyopencl as cl
+from llvmlite.binding import get_host_cpu_features
 from pyopencl.characterize import get_pocl_version
 
 from engines.errors import DeviceError
@@ -15,10 +17,17 @@ from engines.errors import DeviceError
 PLATFORM = "Portable Computing Language"
 MOST_BUILDS = 5
 
-_TRIAL = f"""
+# The build that the extra `pocl` installs, and where its devices point to their CPU's name.
+WHEEL = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
+CPU_NAME_AT = 0x280
+CPU_NAMES = {"avx512f": b"skylake-avx512", "avx2": b"haswell", "sse2": b"x86-64"}
+
+_TRIAL = """
 import pyopencl as cl
-platform = next(each for each in cl.get_platforms() if each.name == {PLATFORM!r})
-cl.Program(cl.Context(platform.get_devices()), "kernel void nothing() {{}}").build().binaries
+from engines.opencl import pocl
+device = next(each for each in cl.get_platforms() if each.name == pocl.PLATFORM).get_devices()[0]
+pocl.name_unknown_cpu(device)
+cl.Program(cl.Context([device]), "kernel void nothing() {}").build().binaries
 """
 
 
@@ -27,6 +36,21 @@ def configure(cache_dir: Path) -> None:
     os.environ.setdefault("POCL_CACHE_DIR", str(cache_dir / "opencl" / "pocl"))
     # Or it would compile each kernel again for every kind of launch, with the engine's lock held.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+
+
+def name_unknown_cpu(device: cl.Device) -> None:
+    """LLVM 14 calls a newer CPU, such as Zen 5, "generic", and then refuses to compile for that.
+
+    The wheel has no successor and no setting for this, so the name is replaced where it lies.
+    """
+    if device.platform.version != WHEEL or "x86_64" not in device.version:
+        return
+    name, features = (
+        ctypes.c_char_p.from_address(device.int_ptr + CPU_NAME_AT),
+        get_host_cpu_features(),
+    )
+    if name.value == b"generic":
+        name.value = next(known for feature, known in CPU_NAMES.items() if features[feature])
 
 
 def check_linker() -> None:

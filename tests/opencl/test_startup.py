@@ -1,5 +1,6 @@
 """Opening devices, and the caches that make the second time quick."""
 
+import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 from engines.errors import DeviceError
 from engines.opencl import engine as engine_module
 from engines.opencl import gemv, pocl
-from engines.opencl.device import device_errors, find_devices
+from engines.opencl.device import Device, device_errors, find_devices
 from engines.opencl.engine import open_engines
 from engines.opencl.programs import Programs
 from engines.runtime import default_cache_dir
@@ -83,6 +84,21 @@ def test_a_device_that_fails_is_left_out_with_the_reason(engine, monkeypatch, tm
     (absent,) = open_engines(tmp_path)
     assert (absent.name, absent.available, absent.kernels) == ("opencl", False, ())
     assert f"{engine.device}: the driver hung up" in absent.reason
+
+
+def test_pocl_builds_for_a_cpu_that_its_compiler_does_not_know(engine, tmp_path):
+    pytest.importorskip("pocl_binary_distribution")
+    (handle,) = (each for each in find_devices() if each.platform.version == pocl.WHEEL)
+    name = ctypes.c_char_p.from_address(handle.int_ptr + pocl.CPU_NAME_AT)
+    known, source = ctypes.c_void_p.from_buffer(name).value, f"#define FRESH {tmp_path}\n{SOURCE}"
+    try:
+        name.value = b"generic"
+        with pytest.raises(cl.Error, match="unknown target CPU"):
+            cl.Program(cl.Context([handle]), source).build()
+        program = Device(handle, tmp_path).programs.get("fill", source)
+        assert program.kernel.function_name == "fill"
+    finally:
+        name.value = known
 
 
 def test_pocl_without_a_linker_does_not_take_the_process_down(engine, monkeypatch, tmp_path):
