@@ -49,7 +49,7 @@ test-ptx: $(VENV)/.dev  ## Assemble the tensor-core kernels, with no GPU (needs 
 	$(INSTALL) --no-deps nvidia-cuda-nvcc==13.5.37
 	$(BIN)/python -m pytest tests/opencl/ptx_check.py tests/opencl/dialect_check.py
 
-test-pocl5: $(VENV)/.dev  ## Run `top_k` on Ubuntu 24.04's PoCL, whose compiler is brittle (needs micromamba)
+test-pocl5: $(VENV)/.dev  ## Run `top_k` on PoCL 5, whose compiler is brittle (needs micromamba)
 	test -d build/pocl5 || micromamba create -qy -p $(abspath build/pocl5) -c conda-forge pocl-cpu=5
 	OCL_ICD_VENDORS=$(abspath build/pocl5)/etc/OpenCL/vendors $(BIN)/python -m pytest tests/opencl/pocl5_check.py
 

@@ -138,6 +138,7 @@ def open_engines(cache_dir: Path) -> list[Engine]:
 
 def _open(place: int, handle: cl.Device, cache_dir: Path) -> OpenClEngine:
     with device_errors():
+        pocl.check_version(handle.platform.version)
         engine = OpenClEngine(f"{FIRST}:{place}" if place else FIRST, Device(handle, cache_dir))
     if not place:
         engine.pin_host_memory()

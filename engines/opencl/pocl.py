@@ -2,20 +2,18 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
-import uuid
-from collections.abc import Callable
 from pathlib import Path
 
 import pyopencl as cl
 from llvmlite.binding import get_host_cpu_features
-from pyopencl.characterize import get_pocl_version
 
 from engines.errors import DeviceError
 
 PLATFORM = "Portable Computing Language"
-MOST_BUILDS = 5
+ERRATIC = re.compile(r"PoCL 5\..*LLVM 1[6-9]\.")
 
 # The build that the extra `pocl` installs, and where its devices point to their CPU's name.
 WHEEL = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
@@ -38,6 +36,16 @@ def configure(cache_dir: Path) -> None:
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
+def check_version(platform_version: str) -> None:
+    """In a few builds of a hundred, all work-items get one's copy of a value past a barrier.
+
+    The same wrong code often comes twice in a row, so comparing two builds would not do.
+    """
+    if ERRATIC.search(platform_version):
+        advice = "install gemm-service[pocl], or PoCL 6 or later"
+        raise DeviceError(f"PoCL 5 with LLVM 16 or later miscompiles kernels at random; {advice}")
+
+
 def name_unknown_cpu(device: cl.Device) -> None:
     """LLVM 14 calls a newer CPU, such as Zen 5, "generic", and then refuses to compile for that.
 
@@ -45,11 +53,9 @@ def name_unknown_cpu(device: cl.Device) -> None:
     """
     if device.platform.version != WHEEL or "x86_64" not in device.version:
         return
-    name, features = (
-        ctypes.c_char_p.from_address(device.int_ptr + CPU_NAME_AT),
-        get_host_cpu_features(),
-    )
+    name = ctypes.c_char_p.from_address(device.int_ptr + CPU_NAME_AT)
     if name.value == b"generic":
+        features = get_host_cpu_features()
         name.value = next(known for feature, known in CPU_NAMES.items() if features[feature])
 
 
@@ -61,24 +67,3 @@ def check_linker() -> None:
         said = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         advice = "it needs a linker and the C library's files: on Debian, gcc and libc6-dev"
         raise DeviceError(f"PoCL cannot build a kernel ({said}); {advice}")
-
-
-def needs_second_build(platform: cl.Platform) -> bool:
-    """PoCL 5 now and then gives all work-items one's copy of a value that outlives a barrier.
-
-    Nothing says that later versions are cured.
-    """
-    return (get_pocl_version(platform) or (0, 0)) >= (5, 0)
-
-
-def agreed_build(build: Callable[[str], cl.Program]) -> cl.Program:
-    """Build until two builds have the same machine code. `build` takes one more option."""
-    seen = set()
-    for _ in range(MOST_BUILDS):
-        program = build(f"-DBUILD_{uuid.uuid4().hex}")  # Or PoCL would answer from its cache.
-        binary = bytes(program.binaries[0])
-        code = binary[binary.index(b"\x7fELF") :]  # What comes before names temporary files.
-        if code in seen:
-            return program
-        seen.add(code)
-    raise DeviceError(f"PoCL compiled one program in {MOST_BUILDS} different ways")

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from engines.opencl import pocl
 from engines.opencl.activations import activation_source
 from engines.opencl.arguments import PRELUDE
 
@@ -97,21 +96,12 @@ class Programs:
         if binary := _read_binary(path):
             program = cl.Program(self._context, self._context.devices, [binary]).build(options)
         else:
-            program = self._compile(source, options)
+            program = cl.Program(self._context, source).build(options)
             if rewrite:
                 binary = rewrite(bytes(program.binaries[0]))
                 program = cl.Program(self._context, self._context.devices, [binary]).build(options)
             _write_binary(path, bytes(program.binaries[0]))
         return Program(cl.Kernel(program, name))
-
-    def _compile(self, source: str, options: tuple[str, ...]) -> cl.Program:
-        def build(*more: str) -> cl.Program:
-            program: cl.Program = cl.Program(self._context, source).build((*options, *more))
-            return program
-
-        if "barrier(" in source and pocl.needs_second_build(self._context.devices[0].platform):
-            return pocl.agreed_build(build)
-        return build()
 
 
 def _read_binary(path: Path) -> bytes | None:

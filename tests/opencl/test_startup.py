@@ -1,6 +1,7 @@
 """Opening devices, and the caches that make the second time quick."""
 
 import ctypes
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,21 @@ def test_a_device_that_fails_is_left_out_with_the_reason(engine, monkeypatch, tm
     (absent,) = open_engines(tmp_path)
     assert (absent.name, absent.available, absent.kernels) == ("opencl", False, ())
     assert f"{engine.device}: the driver hung up" in absent.reason
+
+
+def test_only_the_pocl_that_miscompiles_is_refused():
+    version = "OpenCL 3.0 PoCL {}+debian  Linux, None+Asserts, RELOC, SPIR, LLVM {}, SLEEF, DISTRO"
+    for sound in (pocl.WHEEL, version.format("5.0", "15.0.7"), version.format("6.0", "18.1.8")):
+        pocl.check_version(sound)
+    with pytest.raises(DeviceError, match="miscompiles"):
+        pocl.check_version(version.format("5.0", "16.0.6"))
+
+
+def test_a_refused_runtime_gives_no_engine(engine, monkeypatch, tmp_path):
+    monkeypatch.setattr(pocl, "ERRATIC", re.compile("OpenCL"))
+    (absent,) = open_engines(tmp_path)
+    assert not absent.available
+    assert "install gemm-service[pocl]" in absent.reason
 
 
 def test_pocl_builds_for_a_cpu_that_its_compiler_does_not_know(engine, tmp_path):
