@@ -93,9 +93,7 @@ class Launcher:
         address = ctypes.c_void_p(ctypes.addressof(work))
 
         def launch(arrays: tuple[Array, ...]) -> Seconds:
-            team, room = self.team, self.scratch
-            if shared > room.shared_bytes or threads > room.threads or own > room.worker_bytes:
-                room = self.scratch = room.grown(shared, threads, own)
+            team, room = self.team, self._scratch_for(shared, threads, own)
             seconds = native_launch(team.pointer, address, arrays, room.record) * team.tick_seconds
             packing = work.packing_ticks * team.tick_seconds if packs else 0.0
             return packing, 0.0, seconds - packing
@@ -111,11 +109,15 @@ class Launcher:
         own = max(each.worker_bytes for each in works)
 
         def launch(arrays: tuple[tuple[Array, ...], ...]) -> Seconds:
-            team, room = self.team, self.scratch
-            if shared > room.shared_bytes or threads > room.threads or own > room.worker_bytes:
-                room = self.scratch = room.grown(shared, threads, own)
+            team, room = self.team, self._scratch_for(shared, threads, own)
             ticks = native_launch(team.pointer, listing, arrays, room.record)
             packing = sum([each.packing_ticks for each in works])
             return packing * team.tick_seconds, 0.0, (ticks - packing) * team.tick_seconds
 
         return launch
+
+    def _scratch_for(self, shared: int, threads: int, own: int) -> Scratch:
+        room = self.scratch
+        if shared > room.shared_bytes or threads > room.threads or own > room.worker_bytes:
+            room = self.scratch = room.grown(shared, threads, own)
+        return room
