@@ -24,7 +24,8 @@ PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.002
 HOPELESS = 2.2  # Times the best plan's seconds.
 LONGEST_SECONDS = 0.02
 DUEL_ROUNDS = 25
-TRUST_IN_TYPICAL = 0.07  # A unit twice as dear as typical weighs like this error in a probe.
+TRUST_IN_TYPICAL = 0.14  # A unit twice as dear as typical weighs like this error in a probe.
+MOOD = 0.5  # Of an error that all plans of a probe share, the part that is put down to the moment.
 CHAIN_LINKS = 16
 
 
@@ -65,7 +66,8 @@ def measure_rates(host: Host) -> Rates:
     counts = [job_counts(x.problem, x.window_shape, x.detail, x.threads, size) for x in plans]
     typical = np.array([unit.typical_cycles for unit in UNITS.values()])
     shares = np.array([[each.get(name, 0) for name in UNITS] for each in counts]) * typical
-    factors = _fit(shares / (np.median(passes, axis=0) * hertz)[:, None])
+    probe_of_plan = np.repeat(range(len(groups)), [len(group) for group in groups])
+    factors = _fit(shares / (np.median(passes, axis=0) * hertz)[:, None], probe_of_plan)
     cycles = dict(zip(UNITS, (factors * typical).tolist(), strict=True))
     return replace(host.rates, hertz=hertz, cycles=cycles)
 
@@ -109,14 +111,19 @@ def _time(plans: list[Plan[Any, Any]], rounds: int = 0) -> Array:
     return np.median(seconds, axis=0)
 
 
-def _fit(shares: np.ndarray) -> np.ndarray:
-    """Positive factors that bring `shares @ factors` near 1, by Gauss-Newton on their logs."""
+def _fit(shares: np.ndarray, probe_of_plan: np.ndarray) -> np.ndarray:
+    """Positive factors that bring `shares @ factors` near 1, by Gauss-Newton on their logs.
+
+    A probe's plans took turns, so how they compare is surer than how long they took.
+    """
+    together = probe_of_plan[:, None] == probe_of_plan
+    steadied = np.eye(len(shares)) - MOOD * together / together.sum(axis=1)
     logs, prior = np.zeros(shares.shape[1]), TRUST_IN_TYPICAL / math.log(2)
     for _ in range(40):
         parts = shares * np.exp(logs)
         ratios = parts.sum(axis=1)
-        weights = 1 / np.hypot(1, np.log(ratios) / 0.15)  # Outliers count less.
-        slopes = np.vstack([parts / ratios[:, None] * weights[:, None], prior * np.eye(len(logs))])
-        errors = np.concatenate([np.log(ratios) * weights, prior * logs])
-        logs -= 0.5 * np.linalg.lstsq(slopes, errors)[0]
+        errors, slopes = steadied @ np.log(ratios), steadied @ (parts / ratios[:, None])
+        weights = 1 / np.hypot(1, errors / 0.15)  # Outliers count less.
+        slopes = np.vstack([slopes * weights[:, None], prior * np.eye(len(logs))])
+        logs -= 0.5 * np.linalg.lstsq(slopes, np.concatenate([errors * weights, prior * logs]))[0]
     return np.exp(logs)
