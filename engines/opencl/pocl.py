@@ -62,7 +62,8 @@ def name_unknown_cpu(device: cl.Device) -> None:
 def check_linker() -> None:
     """PoCL aborts its process if it cannot link a kernel, so another process tries first."""
     environment = os.environ | {"POCL_KERNEL_CACHE": "0"}
-    trial = subprocess.run([sys.executable, "-c", _TRIAL], env=environment, capture_output=True)
+    command = [sys.executable, "-P", "-c", _TRIAL]  # The working folder may hold other `engines`.
+    trial = subprocess.run(command, env=environment, capture_output=True)
     if trial.returncode:
         said = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         advice = "it needs a linker and the C library's files: on Debian, gcc and libc6-dev"

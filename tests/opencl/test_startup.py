@@ -121,6 +121,8 @@ def test_pocl_without_a_linker_does_not_take_the_process_down(engine, monkeypatc
     linker = tmp_path / "ld"
     linker.write_text("#!/bin/sh\nexit 1\n")
     linker.chmod(0o755)
+    (tmp_path / "engines.py").touch()
+    monkeypatch.chdir(tmp_path)
     pocl.check_linker()
     monkeypatch.setenv("COMPILER_PATH", str(tmp_path))  # Where clang looks first.
     with pytest.raises(DeviceError, match="libc6-dev"):
