@@ -12,12 +12,11 @@ from engines.cpu.code import I64, Code, Value, Variable
 from engines.cpu.costs import UNITS, Rates
 from engines.cpu.host import Host, job_counts
 from engines.cpu.jit import Routine
-from engines.cpu.probes import far_side, probes, product
+from engines.cpu.probes import far_side, hybrid_plan, plans_on, probes, product
 from engines.job import compile_plan
 from engines.kernel import Plan
 from engines.ops.dtypes import Array
 from engines.ops.request import Request
-from engines.planner.choice import judge
 from engines.planner.probe import timers_for
 
 PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.002
@@ -77,8 +76,7 @@ def _straight_reads_win(host: Host) -> bool:
     request, plans = product(2, far_side(host), far_side(host), stored=True), []
     for way in (False, True):
         host.rates = replace(host.rates, reads_straight=way)
-        offered = judge(request, [host], max_result_bytes=1 << 40).plans
-        plans.append(next(plan for plan in offered if plan.kernel.name == "hybrid"))
+        plans.append(hybrid_plan(host, request))
         compile_plan(plans[-1])
     in_runs, straight = _time(plans, DUEL_ROUNDS)
     return bool(straight < in_runs)
@@ -86,7 +84,7 @@ def _straight_reads_win(host: Host) -> bool:
 
 def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:
     """Those that may well be the quickest, and the best with one thread, if that is brief."""
-    offered = judge(request, [host], max_result_bytes=1 << 40).plans
+    offered = plans_on(host, request)
     if offered[0].seconds > LONGEST_SECONDS:
         return [offered[0]]
     alone = next(plan for plan in offered if plan.threads == 1)

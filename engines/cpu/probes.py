@@ -1,15 +1,17 @@
 """The requests that calibration times: shapes in which different units of the model dominate."""
 
 import math
-from collections.abc import Iterator
-from typing import get_args
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
 
 import numpy as np
 
 from engines.cpu.host import Host
+from engines.kernel import Plan
 from engines.ops.configs import Gemm, GemmLowp, Mul
 from engines.ops.quantized import FormatName
 from engines.ops.request import Request, TensorSpec
+from engines.planner.choice import judge
 
 DRAWN, SEED = 30, 2023
 MOST_MACS = 5e7  # For each thread, in a drawn probe.
@@ -25,6 +27,15 @@ def product(
         b = b._replace(dtype="int8")
     config = (GemmLowp if dtype == "uint8" else Gemm).model_validate({"gemm_info": info})
     return Request.of(config, {"a": a, "b": b})
+
+
+def plans_on(host: Host, request: Request) -> Sequence[Plan[Any, Any]]:
+    """The quickest first."""
+    return judge(request, [host], max_result_bytes=1 << 40).plans
+
+
+def hybrid_plan(host: Host, request: Request) -> Plan[Any, Any]:
+    return next(plan for plan in plans_on(host, request) if plan.kernel.name == "hybrid")
 
 
 def far_side(host: Host) -> int:

@@ -12,11 +12,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from engines.cpu.host import Host
 from engines.cpu.machine import Caches
-from engines.cpu.probes import product
+from engines.cpu.probes import hybrid_plan, product
 from engines.kernel import Plan
 from engines.ops.configs import GemmInfo
 from engines.ops.request import Request
-from engines.planner.choice import judge
 from engines.planner.probe import time_plan
 from engines.planner.trial import Trial
 from engines.planner.tuning import Search
@@ -85,5 +84,4 @@ class BlockSearch(Search[Shares]):
 
     def _plan(self, request: Request, config: Shares) -> Plan[Any, Any]:
         self._host.caches = config.of(self._host.caches)
-        plans = judge(request, [self._host], max_result_bytes=1 << 40).plans
-        return next(plan for plan in plans if plan.kernel.name == "hybrid")
+        return hybrid_plan(self._host, request)
