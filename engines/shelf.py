@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
 
 from engines.ops.dtypes import Array
@@ -23,7 +23,7 @@ class Segment:
 
     def __init__(self, rows: Array) -> None:
         self.rows = rows
-        self.forms: dict[tuple[Part, Hashable], object] = {}
+        self.forms: dict[tuple[Part, Hashable], Shelved] = {}
 
 
 class Part(NamedTuple):
@@ -38,19 +38,27 @@ class Origin(NamedTuple):
     part: Part
 
 
+@dataclass(slots=True)
+class Shelved:
+    form: object
+    size: int
+    shelf: "Shelf"
+    last_use: int  # The shelf's count of uses at that time.
+
+
 class Shelf:
     """A byte budget for forms. The one that has gone unused longest makes room for a new one."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.hits = self.misses = 0
-        self._sizes: OrderedDict[tuple[weakref.ref[Segment], Part, Hashable], int] = OrderedDict()
+        self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     @property
     def held(self) -> int:
         with self._lock:
-            return sum(size for entry, size in self._sizes.items() if entry[0]())
+            return sum(shelved.size for shelved, _, _ in self._contents())
 
     def fetch(self, origin: Origin, key: Hashable, size: int, make: Callable[[], FormT]) -> FormT:
         """An evicted form lives on for as long as a running job holds it."""
@@ -64,25 +72,30 @@ class Shelf:
         self.trim(self.limit - size)
         form = make()
         with self._lock:
-            segment.forms[part, key], self._sizes[weakref.ref(segment), part, key] = form, size
+            segment.forms[part, key] = Shelved(form, size, self, self.hits + self.misses)
+            self._segments.add(segment)
         return form
 
     def find(self, segment: Segment, part: Part, key: Hashable) -> object | None:
-        with self._lock:
-            try:
-                self._sizes.move_to_end((weakref.ref(segment), part, key))
-            except KeyError:
-                return None
-            self.hits += 1
-            return segment.forms[part, key]
+        """It takes no lock and reorders nothing, which would cost as much as a small product."""
+        shelved = segment.forms.get((part, key))
+        if shelved is None or shelved.shelf is not self:
+            return None
+        self.hits += 1
+        shelved.last_use = self.hits + self.misses
+        return shelved.form
 
     def trim(self, size: int) -> None:
         """Evict forms until they take at most `size` bytes."""
         with self._lock:
-            self._sizes = OrderedDict(item for item in self._sizes.items() if item[0][0]())
-            held = sum(self._sizes.values())
-            while held > size:
-                (reference, part, key), freed = self._sizes.popitem(last=False)
-                held -= freed
-                if segment := reference():
-                    del segment.forms[part, key]
+            for shelved, segment, key in sorted(self._contents(), key=lambda x: -x[0].last_use):
+                if (size := size - shelved.size) < 0:
+                    del segment.forms[key]
+
+    def _contents(self) -> list[tuple[Shelved, Segment, tuple[Part, Hashable]]]:
+        return [
+            (shelved, segment, key)
+            for segment in self._segments
+            for key, shelved in segment.forms.copy().items()  # Other shelves may be adding theirs.
+            if shelved.shelf is self
+        ]

@@ -16,7 +16,7 @@ PIECE_BYTES = 256 << 20  # Of a table. A piece is packed, uploaded and evicted a
 QUANTIZED = "quantized"  # The key of a weight-only form.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stored:
     """One version of a stored tensor: at least one segment, joined along the first axis.
 

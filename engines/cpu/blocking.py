@@ -1,6 +1,7 @@
 """Block and task sizes for the blocked kernels, from the cache sizes, and the scratch they need."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -127,7 +128,7 @@ class Blocks:
         has_sums = isinstance(epilogue, IntegerEpilogue) and epilogue.a_zero_point
         words = arithmetic.name, arithmetic.b, arithmetic.panel_vectors
         shape = problem.b.transposed, problem.k, problem.sections
-        return f"cpu {words} {shape} {has_sums}"  # A string remembers its hash.
+        return sys.intern(f"cpu {words} {shape} {has_sums}")  # So it is found without being read.
 
     @cached_property
     def has_tails(self) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
 from llvmlite import ir
@@ -60,6 +60,13 @@ class Compiler:
             self._functions.setdefault(function, self._compile(function))
         return self._functions[function]
 
+    def entry(self, function: Callable[..., int]) -> Callable[..., int]:
+        """Compile one that Python calls, without the GIL. On cold caches ctypes takes 20 µs."""
+        if function not in self._functions:
+            self._functions.setdefault(function, self._compile(function, numba.njit, nogil=True))
+        (compiled,) = self._functions[function].overloads.values()
+        return cast(Callable[..., int], compiled.entry_point)
+
     def routine(self, routine: Routine) -> int:
         """Return the routine's address."""
         if routine not in self._functions:
@@ -75,12 +82,12 @@ class Compiler:
             self._functions.setdefault(routine, self._compile(address))
         return int(self._functions[routine].ctypes())
 
-    def _compile(self, function: Callable[..., Any]) -> Any:
+    def _compile(self, function: Callable[..., Any], jit: Any = numba.cfunc, **extras: bool) -> Any:
         signature = types.int64(*[types.int64] * len(inspect.signature(function).parameters))
         with global_compiler_lock:
             before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self._folder)
             try:
-                return numba.cfunc(signature, cache=self._writable(), **LOOP_OPTIONS)(function)
+                return jit(signature, cache=self._writable(), **LOOP_OPTIONS, **extras)(function)
             finally:
                 numba.config.CACHE_DIR = before
 

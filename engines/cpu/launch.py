@@ -15,8 +15,6 @@ from engines.ops.dtypes import Array
 
 ITEMS_AT = tuple.__basicsize__
 DATA_AT = memory.DATA_AT
-_POINTER = ctypes.c_void_p
-_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, _POINTER, ctypes.py_object, _POINTER)
 
 
 class Scratch:
@@ -28,7 +26,8 @@ class Scratch:
     def __init__(self, shared_bytes: int = 0, threads: int = 0, worker_bytes: int = 0) -> None:
         self.shared_bytes, self.threads, self.worker_bytes = shared_bytes, threads, worker_bytes
         self._arrays = memory.lasting(shared_bytes), memory.lasting(threads * worker_bytes)
-        self.record = (ctypes.c_int64 * 3)(*map(memory.address, self._arrays), worker_bytes)
+        self._record = (ctypes.c_int64 * 3)(*map(memory.address, self._arrays), worker_bytes)
+        self.address = ctypes.addressof(self._record)
 
     def grown(self, *sizes: int) -> "Scratch":
         return Scratch(*map(max, sizes, (self.shared_bytes, self.threads, self.worker_bytes)))
@@ -38,7 +37,7 @@ class Scratch:
 def _open(address: int, arrays: int, scratch: int, shared: int) -> int:
     """Give a `Work` its addresses, and return where its part of the shared scratch ends.
 
-    `arrays` is a Python tuple, which the caller holds, and `scratch` a `Scratch.record`.
+    `arrays` is a Python tuple, which the caller holds, and `scratch` a `Scratch.address`.
     """
     work = work_at(address)
     for place in range(work.array_count):
@@ -79,30 +78,34 @@ def _shared_bytes(work: Work) -> int:
     return int(work.threads * COUNTER_BYTES + work.shared_bytes)
 
 
+def _may_pack(work: Work) -> bool:
+    return bool(work.pack_b and (work.pack_columns or not work.b_prepared))
+
+
 class Launcher:
     def __init__(self, compiler: Compiler, threads: int) -> None:
         self.team = Team(compiler, threads)
         self.scratch = Scratch()
         self._compiler = compiler
-        self._launch = _PROTOTYPE(compiler.loop(_launch).address)
+        self._launch = compiler.entry(_launch)
 
     def bind(self, work: Work) -> Launch:
         """What runs `work`, as it is at that time, on the arrays that it expects."""
-        native_launch, threads, packs = self._launch, work.threads, bool(work.pack_b)
+        native_launch, threads, packs = self._launch, work.threads, _may_pack(work)
         shared, own = _shared_bytes(work), work.worker_bytes
-        address = ctypes.c_void_p(ctypes.addressof(work))
+        address, team, tick = ctypes.addressof(work), self.team.address, self.team.tick_seconds
 
         def launch(arrays: tuple[Array, ...]) -> Seconds:
-            team, room = self.team, self._scratch_for(shared, threads, own)
-            seconds = native_launch(team.pointer, address, arrays, room.record) * team.tick_seconds
-            packing = work.packing_ticks * team.tick_seconds if packs else 0.0
+            room = self._scratch_for(shared, threads, own)
+            seconds = native_launch(team, address, id(arrays), room.address) * tick
+            packing = work.packing_ticks * tick if packs else 0.0
             return packing, 0.0, seconds - packing
 
         return launch
 
     def bind_all(self, works: Sequence[Work]) -> JointLaunch:
         """For windows that may run in any order. They take a tuple of arrays each."""
-        native_launch = _PROTOTYPE(self._compiler.loop(_launch_all).address)
+        native_launch = self._compiler.entry(_launch_all)
         head = self._compiler.loop(_walk_all).address, len(works)
         listing = (ctypes.c_int64 * (2 + len(works)))(*head, *map(ctypes.addressof, works))
         shared, threads = sum(map(_shared_bytes, works)), max(each.threads for each in works)
@@ -110,7 +113,7 @@ class Launcher:
 
         def launch(arrays: tuple[tuple[Array, ...], ...]) -> Seconds:
             team, room = self.team, self._scratch_for(shared, threads, own)
-            ticks = native_launch(team.pointer, listing, arrays, room.record)
+            ticks = native_launch(team.address, ctypes.addressof(listing), id(arrays), room.address)
             packing = sum([each.packing_ticks for each in works])
             return packing * team.tick_seconds, 0.0, (ticks - packing) * team.tick_seconds
 

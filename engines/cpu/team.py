@@ -116,9 +116,8 @@ class Team:
         self.size = size
         words = memory.empty(((SEATS + size * SEAT_BYTES) // 8,), np.int64)
         words[:] = 0
-        address = words.ctypes.data
-        self.pointer = ctypes.c_void_p(address)
-        self._rouse = rouse = compiler.loop(_rouse).ctypes
+        self.address = address = words.ctypes.data
+        self._rouse = rouse = compiler.entry(_rouse)
         serve = compiler.loop(_serve).ctypes
 
         started, first = time.perf_counter(), rouse(address, 0)
@@ -145,4 +144,4 @@ class Team:
 
     def rouse(self, threads: int) -> None:
         """Wake workers ahead of a job, since waking takes as long as a small product."""
-        self._rouse(self.pointer.value, threads)
+        self._rouse(self.address, threads)

@@ -28,7 +28,17 @@ def test_the_form_unused_longest_is_evicted():
     for key, size in [("a", 40), ("b", 40), ("a", 40), ("c", 40), ("a", 40), ("huge", 101)]:
         assert shelf.fetch(origin, key, size, lambda key=key: made.append(key) or key) == key
     assert made == ["a", "b", "c", "huge"]
-    assert (sorted(segment.forms.values()), shelf.held) == (["a", "c"], 80)
+    assert (sorted(each.form for each in segment.forms.values()), shelf.held) == (["a", "c"], 80)
+
+
+def test_shelves_that_share_a_segment_keep_to_their_own_forms():
+    first, second, origin = Shelf(100), Shelf(100), Origin(Segment(np.zeros(1)), Part(0, None))
+    first.fetch(origin, "packed", 60, lambda: "packed")
+    second.fetch(origin, "resident", 70, lambda: "resident")
+    assert (first.held, second.held) == (60, 70)
+    assert second.find(*origin, "packed") is None
+    second.trim(0)
+    assert (first.find(*origin, "packed"), second.find(*origin, "resident")) == ("packed", None)
 
 
 def test_an_append_prepares_only_its_own_rows(cpu):

@@ -50,8 +50,8 @@ def test_stored_operands_are_uploaded_and_packed_once(engine, writes, kernel):
     assert total(writes) == 2 * a.nbytes + b.nbytes + bias.nbytes
     assert second.plan.seconds < first.plan.seconds
     np.testing.assert_array_equal(second.result, a @ b + bias)
-    (form,) = operands["b"].segments[0].forms.values()
-    assert isinstance(form, Packed if "reshaped" in kernel else Mirror)
+    (shelved,) = operands["b"].segments[0].forms.values()
+    assert isinstance(shelved.form, Packed if "reshaped" in kernel else Mirror)
 
 
 def test_a_query_against_a_resident_table_moves_only_itself_and_its_answer(
@@ -88,7 +88,7 @@ def test_evicted_and_dropped_tensors_leave_the_device(engine):
     pooled, kept, mirrors = pool.active_bytes, [stored(b), stored(b)], []
     for tensor in kept:
         run(engine, Gemm(kernel="tiled"), a=a, b=tensor)
-        mirrors += map(weakref.ref, tensor.segments[0].forms.values())
+        mirrors += [weakref.ref(each.form) for each in tensor.segments[0].forms.values()]
     assert [bool(each()) for each in mirrors] == [False, True]
     assert pool.active_bytes == pooled  # So the driver has the memory back, and not the pool.
     rows = weakref.ref(tensor.segments[0].rows)
