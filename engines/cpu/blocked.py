@@ -26,8 +26,9 @@ from engines.cpu.arithmetic import (
 from engines.cpu.block_costs import BlockCosts
 from engines.cpu.blocking import Blocks, Layout, Sharing
 from engines.cpu.blocks import STRIP_PITCH
+from engines.cpu.chunks import ChunkTile, chunk_steps, suits_chunks
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
-from engines.cpu.fetching import AT_LEISURE, Fetching, fetching_for
+from engines.cpu.fetching import IN_CHUNKS, Fetching, at_leisure, fetching_for
 from engines.cpu.host import Box, CpuKernel, Program, Split
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.packing import PackAcross, PackAlong
@@ -156,9 +157,9 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
 
         work.strip_rows, work.step_unit = self.strip_rows, arithmetic.step_unit
         work.b_word_bytes = arithmetic.b_word_bytes
-        fetching = AT_LEISURE  # Only its tiles come in every width.
-        if is_prepared and problem.n > work.panel_columns - arithmetic.words_per_vector:
-            fetching = fetching_for(arithmetic, work.task_rows, self.engine.rates.reads_straight)
+        fetching = self._fetching(plan, is_prepared)
+        if fetching == IN_CHUNKS:
+            work.chunk_steps = chunk_steps(work.task_rows, arithmetic, self.engine.caches)
         work.b_streams = max(fetching.runs, 1)
         is_far = 2 * a.nbytes > self.engine.caches.l2
         work.fetches_a = arithmetic.is_amx or (is_far and not self.packs_a)
@@ -179,6 +180,20 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             work.a_row_stride, work.a_runs[0] = a.columns * work.a_size, 0
         return Program(work, tuple(constants))
 
+    def _fetching(self, plan: BlockedPlan, is_prepared: bool) -> Fetching:
+        problem, rates = plan.problem, self.engine.rates
+        arithmetic, rows = plan.detail.blocks.arithmetic, plan.detail.task[1]
+        if not is_prepared or problem.n <= arithmetic.panel_columns - arithmetic.words_per_vector:
+            return at_leisure(rates)  # Only its tiles come in every width.
+        if (
+            rates.fetches_into_l1
+            and rows > TILE_ROWS
+            and suits_chunks(problem)
+            and not self.packs_a
+        ):
+            return IN_CHUNKS
+        return fetching_for(arithmetic, rows, rates)
+
     def _choose_b_packer(self, work: Work, problem: GemmProblem, arithmetic: Arithmetic) -> None:
         routine, depth, columns = self.engine.compiler.routine, arithmetic.depth, work.panel_columns
         work.b_along, work.b_group = problem.b.transposed, ISA.vector_bytes // work.b_word_bytes
@@ -192,7 +207,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         self, work: Work, a: Stack, arithmetic: Arithmetic, fetching: Fetching
     ) -> None:
         routine = self.engine.compiler.routine
-        work.tile, work.a_along = routine(Tile(arithmetic, fetching)), not a.transposed
+        tile = ChunkTile if fetching == IN_CHUNKS else Tile
+        work.tile, work.a_along = routine(tile(arithmetic, fetching)), not a.transposed
         if self.packs_a:
             packer, lines = (PackAlong, STRIP_PITCH) if work.a_along else (PackAcross, TILE_ROWS)
             work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, lines, STRIP_PITCH))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.bands import BandSums
 from engines.cpu.blocks import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT, TAIL_READ_BYTES
+from engines.cpu.chunks import suits_chunks
 from engines.cpu.claims import SHARED_AT
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.host import Box
@@ -252,7 +253,8 @@ class Blocks:
         strips_at = round_up(TABLE_AT + 8 * max(depth.sections * height, width), CACHE_LINE)
         slot_at = strips_at + strips * strip_bytes
         sums_at = slot_at + (0 if sharing.block_columns else columns // width * self.panel_bytes)
-        sums = (rows if depth.blocks > 1 else height) * columns * self.sums_are_own
+        all_wait = depth.blocks > 1 or suits_chunks(self.problem)
+        sums = (rows if all_wait else height) * columns * self.sums_are_own
         shared_bytes = self._packed_bytes(window[2]) * (sharing.pack_columns > 0)
         if self.slices == 1 and (bands := self.band_sums(window)):
             shared_bytes = bands.nbytes

@@ -15,6 +15,7 @@ from typing import Any
 
 from engines.cpu.amx import ROWS_AHEAD
 from engines.cpu.bands import band_sums
+from engines.cpu.chunks import multiply_in_chunks
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.epilogue import finish_box
 from engines.cpu.machine import ISA, TILE_ROWS
@@ -209,7 +210,7 @@ def multiply_block(
     first_sums, stride = _sums_of_box(work, own, batch, band, first_row, column)
     first_block, stop_block = blocks_of(work, band)
     adds = work.first_k_block + k_index - first_block  # Not 0, if the sums have begun.
-    sums_wait = work.sums_in_out or work.k_blocks > 1  # Or else all take turns in one place.
+    sums_wait = work.sums_in_out or work.k_blocks > 1 or work.chunk_steps > 0  # Or share a place.
     sum_step = work.sum_size * sums_wait
     is_final = work.finish and k_index == work.k_blocks - 1 and not work.join_bands
     height = work.strip_rows
@@ -221,6 +222,15 @@ def multiply_block(
     b_next, lines_ahead = 0, 0
     if k_index + 1 < stop_block:
         b_next, lines_ahead = _next_block(work, batch, k_index, column, columns)
+
+    for index in range(panels if work.chunk_steps else 0):
+        panel, within = block + index * panel_stride, index * work.panel_columns
+        multiply_in_chunks(
+            work, table, a + first_row * work.a_row_stride + first * work.a_column_stride,
+            row_count, steps, panel, panel + panel_stride if index + 1 < panels else next_block,
+            min(work.panel_columns, columns - within), first_sums + within * work.sum_size, stride,
+            adds,
+        )  # fmt: skip
 
     for strip in range(strips):
         row, rows_left = first_row + strip * height, row_count - strip * height
@@ -254,10 +264,11 @@ def multiply_block(
             entries, next_rows = table, a_ahead * (index == 0)
             if work.switch_amx:  # Its tile prefetches only some of the rows, so panels take turns.
                 entries, next_rows = table + (index * ROWS_AHEAD & height - 1) * 8, a_ahead
-            call(
-                work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, adds,
-                next_rows, ahead, step,
-            )  # fmt: skip
+            if not work.chunk_steps:
+                call(
+                    work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, adds,
+                    next_rows, ahead, step,
+                )  # fmt: skip
             if has_tails:
                 last_step = panel + steps * work.panel_columns * work.b_word_bytes
                 _add_tails(work, own, rows, count, last_step, tile, stride)

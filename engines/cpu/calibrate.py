@@ -22,6 +22,7 @@ from engines.planner.probe import timers_for
 PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.002
 HOPELESS = 2.2  # Times the best plan's seconds.
 LONGEST_SECONDS = 0.02
+DUELS = {"reads_straight": 2, "fetches_into_l1": 12}  # Fields of `Rates`, and rows that show them.
 DUEL_ROUNDS = 25
 TRUST_IN_TYPICAL = 0.14  # A unit twice as dear as typical weighs like this error in a probe.
 MOOD = 0.5  # Of an error that all plans of a probe share, the part that is put down to the moment.
@@ -53,7 +54,8 @@ def measure_hertz(host: Host) -> float:
 
 def measure_rates(host: Host) -> Rates:
     """Each probe runs on every kernel that has a chance with it. This fills the code cache too."""
-    host.rates = replace(host.rates, reads_straight=_straight_reads_win(host))
+    for habit, rows in DUELS.items():
+        _settle(host, habit, rows)
     groups = [_hopeful_plans(host, request) for request in probes(host)]
     plans = [plan for group in groups for plan in group]
     for plan in plans:
@@ -71,15 +73,15 @@ def measure_rates(host: Host) -> Rates:
     return replace(host.rates, hertz=hertz, cycles=cycles)
 
 
-def _straight_reads_win(host: Host) -> bool:
+def _settle(host: Host, habit: str, rows: int) -> None:
     """The ways differ by up to a fifth, and which is ahead depends on the CPU's prefetchers."""
-    request, plans = product(2, far_side(host), far_side(host), stored=True), []
-    for way in (False, True):
-        host.rates = replace(host.rates, reads_straight=way)
+    request, plans = product(rows, far_side(host), far_side(host), stored=True), []
+    choices: list[dict[str, Any]] = [{habit: False}, {habit: True}]
+    for choice in choices:
+        host.rates = replace(host.rates, **choice)
         plans.append(hybrid_plan(host, request))
         compile_plan(plans[-1])
-    in_runs, straight = _time(plans, DUEL_ROUNDS)
-    return bool(straight < in_runs)
+    host.rates = replace(host.rates, **choices[_time(plans, DUEL_ROUNDS).argmin()])
 
 
 def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:

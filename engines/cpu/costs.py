@@ -103,6 +103,7 @@ class Rates:
     hertz: float
     cycles: dict[str, float]  # For each unit.
     reads_straight: bool = False  # Whether memory delivers a prepared B faster in one run.
+    fetches_into_l1: bool = False  # Whether it is faster when prefetches pass L2 by.
 
     def total(self, counts: Counts) -> float:
         return math.fsum(map(mul, counts.values(), map(self.cycles.__getitem__, counts)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, size_of
 from engines.cpu.elements import times_i
-from engines.cpu.fetching import AT_LEISURE, Fetching
+from engines.cpu.fetching import Fetching
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA, TILE_ROWS
 
@@ -16,7 +16,7 @@ UNROLLED_STEPS = 4
 Totals = list[list[Variable]]
 
 
-class _Reader(NamedTuple):
+class Reader(NamedTuple):
     """Where a tile is in its panel, and what it prefetches."""
 
     b: Variable
@@ -29,7 +29,7 @@ class _Reader(NamedTuple):
     sums_stop: Value
 
 
-def _fetch_row_of_sums(reader: _Reader, vectors: int) -> None:
+def _fetch_row_of_sums(reader: Reader, vectors: int) -> None:
     code, row = reader.gap.code, reader.sums
     with code.when(row.value < reader.sums_stop):
         for line in range(0, vectors * ISA.vector_bytes, CACHE_LINE):
@@ -57,13 +57,13 @@ class Tile(Routine):
     vectors. There are variants for counts of rows and of vectors, so edges waste no work, and
     nothing outside the tile is read from or written to `sums`.
 
-    Meanwhile it asks L2 for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
+    Meanwhile it asks for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
     at each step for a line of each run of B that it is `fetching`. They follow each other from
     `b_ahead` on, and advance by `b_ahead_step` bytes.
     """
 
     arithmetic: Arithmetic
-    fetching: Fetching = AT_LEISURE
+    fetching: Fetching
 
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
@@ -79,7 +79,7 @@ class Tile(Routine):
         for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
             zero = code.constant(self.arithmetic.vector, 0)
             totals = [[Variable(zero) for _ in range(width)] for _ in range(height)]
-            reader = _Reader(
+            reader = Reader(
                 Variable(panel), Variable(b_ahead), b_ahead_step, gap, a_ahead, Variable(sums),
                 sums_stride, sums + sums_stride * height,
             )  # fmt: skip
@@ -95,7 +95,7 @@ class Tile(Routine):
             self._store(code, totals, sums, sums_stride, accumulate, lanes, sure)
 
     def _add_section(
-        self, totals: Totals, starts: list[Value], steps: Value, a_step: Value, reader: _Reader
+        self, totals: Totals, starts: list[Value], steps: Value, a_step: Value, reader: Reader
     ) -> None:
         code, word = steps.code, self.arithmetic.word_bytes
         line_steps, done = CACHE_LINE // word, code.constant(I64, 0)
@@ -105,7 +105,7 @@ class Tile(Routine):
             with code.when(reader.a_ahead.differs(0)):
                 ahead = reader.a_ahead + _opposite(offset, steps * word)
                 for start in starts:
-                    code.prefetch(start, ahead, level=2)
+                    code.prefetch(start, ahead, self.fetching.level)
 
         if self._is_unrolled(len(totals), len(totals[0])):
             is_even = a_step.equals(word)
@@ -134,7 +134,7 @@ class Tile(Routine):
         return (height, width) == (TILE_ROWS, self.arithmetic.panel_vectors)
 
     def _steps(
-        self, totals: Totals, starts: list[Value], offsets: list[Value], reader: _Reader
+        self, totals: Totals, starts: list[Value], offsets: list[Value], reader: Reader
     ) -> None:
         code, row_bytes = reader.gap.code, self.arithmetic.row_bytes
         near_step = CACHE_LINE * (1 if self.fetching.is_hurried or row_bytes <= CACHE_LINE else 2)
@@ -148,14 +148,14 @@ class Tile(Routine):
             self._step(code, totals, starts, offset, b)
         reader.b.value += len(offsets) * row_bytes
 
-    def _fetch_runs(self, reader: _Reader, steps: int) -> None:
+    def _fetch_runs(self, reader: Reader, steps: int) -> None:
         code = reader.gap.code
         for run in range(self.fetching.runs):
-            code.prefetch(reader.wanted.value, reader.gap * run, level=2)
+            code.prefetch(reader.wanted.value, reader.gap * run, self.fetching.level)
         if steps > 1 and not self.fetching.is_hurried:
             with code.when(reader.step > CACHE_LINE // steps):
                 for j in range(1, steps):
-                    code.prefetch(reader.wanted.value, reader.step * j, level=2)
+                    code.prefetch(reader.wanted.value, reader.step * j, self.fetching.level)
         reader.wanted.value += reader.step * steps
 
     def _step(
