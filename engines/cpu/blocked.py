@@ -131,7 +131,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     def _splits(self, whole: Blocks, share: float, window: Box, threads: int) -> Iterator[Blocking]:
         plain = self._staged_a(whole)
         staging = staging_counts(whole.problem, window, plain)
-        for blocks in (whole, *whole.banded(window, threads)):
+        for blocks in (whole, *whole.deepened(), *whole.banded(window, threads)):
             costs, sums = BlockCosts(blocks, window, threads, share), blocks.band_sums(window)
             for sharing in blocks.sharings(window, threads):
                 yield Blocking(

@@ -23,6 +23,7 @@ FEWEST_PANELS = 4  # That a block has room for, so that a strip is fetched for s
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Few read the least, and many end the most evenly.
 SHALLOWEST_BAND = 32  # Steps.
+DEEPENED_FROM_ROWS = 128  # Fewer gain more by fetching the second block during the first.
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.
 
 
@@ -79,6 +80,7 @@ class Blocks:
     prepared: bool = False
     most_in_slice: int | None = None  # Blocks of K that one turn takes, if not all.
     most_bands: int = 1
+    stretch: int = 1  # How many times deeper, and narrower, than usual a block may be.
 
     @cached_property
     def slice_blocks(self) -> int:
@@ -113,6 +115,12 @@ class Blocks:
                 seen.add(sums.bands)
                 yield blocks
 
+    def deepened(self) -> Iterator["Blocks"]:
+        """One block in place of two. It stays in its slot, so tasks can be small and end evenly."""
+        is_plain = not (self.prepared or self.packs_a or self.most_in_slice)
+        if is_plain and self.depth.blocks == 2 and self.problem.m >= DEEPENED_FROM_ROWS:
+            yield replace(self, stretch=2)
+
     @cached_property
     def slices(self) -> int:
         return ceil_div(self.depth.blocks, self.slice_blocks)
@@ -146,7 +154,7 @@ class Blocks:
     def depth(self) -> KBlocks:
         """Of a prepared B it depends on B alone, so that it serves any A."""
         arithmetic, k, sections = self.arithmetic, self.problem.k, self.problem.sections
-        limit = min(
+        limit = self.stretch * min(
             self.caches.strip_bytes // self.strip_step_bytes,
             self.caches.block_bytes // (FEWEST_PANELS * arithmetic.row_bytes),
         )
