@@ -13,6 +13,7 @@ from engines.cpu.arithmetic import AMX_SIDE as SIDE
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import CACHE_LINE, I8, I32, I64, Code, Value, Variable, Vector
 from engines.cpu.jit import Routine
+from engines.cpu.lookahead import take_turn
 from engines.cpu.packing import Packer
 
 REGISTERS = 8
@@ -106,7 +107,7 @@ class MatrixTile(Routine):
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, _: Value, steps: Value,
         strip: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
-        a_ahead: Value, b_ahead: Value, b_ahead_step: Value,
+        a_ahead: Value, b_ahead: Value, b_ahead_step: Value, lookahead: Value,
     ) -> None:  # fmt: skip
         unit = self.registers(code)
         chunks = (steps + (SIDE - 1)) // SIDE
@@ -134,6 +135,7 @@ class MatrixTile(Routine):
                             unit.load(right, b + j * ROW_BYTES, b_stride, once=True)
                         unit.multiply_add(self.arithmetic, register, left, right)
                     ahead.fetch(chunk, first // (width * SIDE), self.b_streams)
+                    take_turn(lookahead, level=2)
                 for register, place in enumerate(places):
                     unit.store(register, place, box.stride)
                 box.copy(inward=False)

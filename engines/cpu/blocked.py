@@ -106,27 +106,31 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         return self.strip_rows, 2 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Blocking]:
-        for blocks, share in self._blocks(problem):
+        for blocks, share in self._blocks(problem, threads):
             yield from self._splits(blocks, share, window, threads)
 
     def sliced(
         self, problem: GemmProblem, seconds: float, threads: int
     ) -> Iterator[tuple[Box, Blocking]]:
         """Over all of K a window is so small that packing B and reading A cost a fifth more."""
-        for whole, share in self._blocks(problem):
+        for whole, share in self._blocks(problem, threads):
             if whole.depth.blocks > 1 and not problem.top_k:
                 count = max(int(whole.depth.blocks * WINDOW_SECONDS / seconds), 1)
                 blocks = replace(whole, most_in_slice=count)
                 window = window_shape(problem, seconds / blocks.slices, *self.window_units(problem))
                 yield from ((window, each) for each in self._splits(blocks, share, window, threads))
 
-    def _blocks(self, problem: GemmProblem) -> Iterator[tuple[Blocks, float]]:
+    def _blocks(self, problem: GemmProblem, threads: int) -> Iterator[tuple[Blocks, float]]:
         """For each arithmetic, with the part of packing B that the job is charged."""
         for arithmetic in self._arithmetics(problem):
             blocks, share = Blocks(problem, self.engine.caches, arithmetic, self.packs_a), 1.0
             if problem.constant_b and not problem.b.quantize:  # Widened, it would lose its point.
                 share = self.engine.preparing_share(problem, blocks.form, blocks.prepared_bytes)
-            yield replace(blocks, prepared=True) if share < 1 else blocks, share
+            if share < 1:
+                blocks = replace(blocks, prepared=True)
+            elif self.engine.rates.looks_ahead:
+                blocks = blocks.looking_ahead(threads)
+            yield blocks, share
 
     def _splits(self, whole: Blocks, share: float, window: Box, threads: int) -> Iterator[Blocking]:
         plain = self._staged_a(whole)
@@ -163,6 +167,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         work.b_streams = max(fetching.runs, 1)
         is_far = 2 * a.nbytes > self.engine.caches.l2
         work.fetches_a = arithmetic.is_amx or (is_far and not self.packs_a)
+        work.fetches_b = blocking.blocks.looks_ahead
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic, fetching)
         finish = finish_for(problem)

@@ -23,7 +23,10 @@ FEWEST_PANELS = 4  # That a block has room for, so that a strip is fetched for s
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Few read the least, and many end the most evenly.
 SHALLOWEST_BAND = 32  # Steps.
-DEEPENED_FROM_ROWS = 128  # Fewer gain more by fetching the second block during the first.
+MANY_ROWS = 128  # Beside fewer, packing an inline B takes a good part of the time.
+# Then a *brief* block suits its source: runs that are long enough to fetch well, and so few that
+# they can wait in L2 even if their stride is a power of two.
+BRIEF_STEPS, BRIEF_RUNS, BRIEF_RUN_BYTES = 256, 512, 512
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.
 
 
@@ -80,6 +83,8 @@ class Blocks:
     prepared: bool = False
     most_in_slice: int | None = None  # Blocks of K that one turn takes, if not all.
     most_bands: int = 1
+    looks_ahead: bool = False
+    is_brief: bool = False
     stretch: int = 1  # How many times deeper, and narrower, than usual a block may be.
 
     @cached_property
@@ -118,7 +123,7 @@ class Blocks:
     def deepened(self) -> Iterator["Blocks"]:
         """One block in place of two. It stays in its slot, so tasks can be small and end evenly."""
         is_plain = not (self.prepared or self.packs_a or self.most_in_slice)
-        if is_plain and self.depth.blocks == 2 and self.problem.m >= DEEPENED_FROM_ROWS:
+        if is_plain and self.depth.blocks == 2 and self.problem.m >= MANY_ROWS:
             yield replace(self, stretch=2)
 
     @cached_property
@@ -147,6 +152,20 @@ class Blocks:
         return is_plain and problem.k >= TAIL_READ_BYTES and problem.k % arithmetic.depth > 0
 
     @cached_property
+    def brief_panels(self) -> int:
+        panel_bytes = self.arithmetic.panel_columns * DTYPES[self.problem.b.dtype].size
+        return ceil_div(BRIEF_RUN_BYTES, panel_bytes)
+
+    def looking_ahead(self, threads: int) -> "Blocks":
+        """With the source of each block fetched during the one before, if that is far away."""
+        problem, b = self.problem, self.problem.b
+        if b.nbytes <= 2 * self.caches.l2 or b.quantize:
+            return self
+        is_wide = problem.n >= 2 * threads * self.brief_panels * self.arithmetic.panel_columns
+        is_brief = is_wide and problem.m < MANY_ROWS and not b.transposed
+        return replace(self, looks_ahead=True, is_brief=is_brief)
+
+    @cached_property
     def strip_step_bytes(self) -> int:
         return max(STRIP_PITCH, self.arithmetic.strip_rows) * self.arithmetic.word_bytes
 
@@ -158,6 +177,8 @@ class Blocks:
             self.caches.strip_bytes // self.strip_step_bytes,
             self.caches.block_bytes // (FEWEST_PANELS * arithmetic.row_bytes),
         )
+        if self.is_brief:
+            limit = min(limit, BRIEF_STEPS, BRIEF_RUNS // arithmetic.depth)
         steps, unit = ceil_div(k, arithmetic.depth), arithmetic.words_per_vector
         if self.most_bands > 1 and not (self.prepared or self.most_in_slice):
             limit = balance(ceil_div(sections * steps, self.most_bands), limit, unit)
@@ -201,6 +222,7 @@ class Blocks:
         if self.bands * batches * panels * strips < threads:
             return
         widest = max(self.caches.block_bytes // (self.depth.steps * self.arithmetic.row_bytes), 1)
+        widest = min(widest, self.brief_panels) if self.is_brief else widest
         tallest = MAX_PARTIAL_ROWS if self.sums_are_own and self.depth.blocks > 1 else rows
 
         def height(parts: int) -> int:
@@ -221,7 +243,10 @@ class Blocks:
             yield Sharing((task_batches, height(1), balance(panels, widest) * width))
             return
         heights = {height(parts) for parts in (1, 2, 4, threads, 4 * threads, 16 * threads)}
-        for task_panels in {balance(panels, widest >> halvings) for halvings in range(4)}:
+        widths = {balance(panels, widest >> halvings) for halvings in range(4)}
+        if self.is_brief:
+            widths = {widest, ceil_div(panels, round_up(ceil_div(panels, widest), threads))}
+        for task_panels in widths:
             yield from (Sharing((1, each, task_panels * width)) for each in heights)
         together = self._packed_bytes(columns)
         if batches == 1 and together <= threads * self.caches.block_bytes:

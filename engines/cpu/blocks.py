@@ -7,8 +7,8 @@ every panel of the block in turn; the block stays in L2 while the strips pass.
 A row of A that is read in place may end within a word. That *tail* is copied, padded with zeros,
 and multiplied in a step of its own.
 
-A worker's scratch begins with a strip's row sums, its tails and their addresses, and then a table
-of addresses.
+A worker's scratch begins with a strip's row sums, its tails and their addresses, a lookahead, and
+then a table of addresses.
 """
 
 from typing import Any
@@ -16,13 +16,12 @@ from typing import Any
 from engines.cpu.amx import ROWS_AHEAD
 from engines.cpu.bands import band_sums
 from engines.cpu.chunks import multiply_in_chunks
-from engines.cpu.code import CACHE_LINE
 from engines.cpu.epilogue import finish_box
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.native import call, clear, compiled, read, write
 from engines.cpu.work import batch_offset, ceil_div, out_address
 
-TAILS_AT, TAIL_TABLE_AT, TABLE_AT = 128, 192, 256
+TAILS_AT, TAIL_TABLE_AT, LOOKAHEAD_AT, TABLE_AT = 128, 192, 256, 320
 TAIL_READ_BYTES = 8  # A tail is cut from the last of its row.
 STRIP_PITCH = 8  # Words from one step of a packed strip to the next.
 SUMS_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
@@ -84,7 +83,7 @@ def pack_block(
             count = min(work.panel_columns, columns - index * work.panel_columns)
             sums = panel + work.panel_bytes - SUMS_ROW_BYTES
             a_step = work.a_ones if work.switch_amx else 0
-            call(work.tile, 1, count, table, 1, steps, a_step, panel, sums, 0, 0, 0, panel, 0)
+            call(work.tile, 1, count, table, 1, steps, a_step, panel, sums, 0, 0, 0, panel, 0, 0)
 
 
 @compiled
@@ -158,18 +157,7 @@ def _copy_tails(work: Any, own: int, rows: int, k: int) -> None:
 def _add_tails(
     work: Any, own: int, rows: int, columns: int, b: int, sums: int, stride: int
 ) -> None:
-    call(work.tile, rows, columns, own + TAIL_TABLE_AT, 1, 1, 0, b, sums, stride, 1, 0, b, 0)
-
-
-@compiled
-def _next_block(work: Any, batch: int, k_index: int, column: int, columns: int) -> tuple[int, int]:
-    """Where the next block of K lies in B, and its cache lines to a step; none if not worth it."""
-    if work.b_along or work.b_quantized or work.b_prepared:
-        return 0, 0
-    section, _, first, _ = k_range(work, k_index + 1)
-    start = work.b + batch_offset(work.b_runs, batch) + column * work.b_column_stride
-    lines = work.depth * ceil_div(columns * work.b_size, CACHE_LINE)
-    return start + (section * work.k + first) * work.b_row_stride, lines
+    call(work.tile, rows, columns, own + TAIL_TABLE_AT, 1, 1, 0, b, sums, stride, 1, 0, b, 0, 0)
 
 
 @compiled
@@ -190,12 +178,13 @@ def _sums_of_box(
 
 @compiled
 def multiply_block(
-    address: int, work: Any, own: int, block: int, next_block: int, panel_stride: int,
-    batch: int, band: int, k_index: int, first_row: int, row_count: int, column: int, columns: int,
+    address: int, work: Any, own: int, block: int, panel_stride: int, next_block: int,
+    lookahead: int, batch: int, band: int, k_index: int, first_row: int, row_count: int,
+    column: int, columns: int,
 ) -> None:  # fmt: skip
     """Add the block's terms to a box of sums, and after the last block of K, finish the box.
 
-    `next_block` is the prepared block to fetch meanwhile, or 0.
+    Meanwhile it fetches the prepared `next_block`, or what the `lookahead` aims at. Each may be 0.
     """
     section, sections, first, k = k_range(work, k_index)
     table, a = own + TABLE_AT, work.a + batch_offset(work.a_runs, batch)
@@ -208,7 +197,7 @@ def multiply_block(
     if work.switch_amx:
         a_step = own + work.strips_at  # Its tile takes the packed strip here.
     first_sums, stride = _sums_of_box(work, own, batch, band, first_row, column)
-    first_block, stop_block = blocks_of(work, band)
+    first_block, _ = blocks_of(work, band)
     adds = work.first_k_block + k_index - first_block  # Not 0, if the sums have begun.
     sums_wait = work.sums_in_out or work.k_blocks > 1 or work.chunk_steps > 0  # Or share a place.
     sum_step = work.sum_size * sums_wait
@@ -219,9 +208,6 @@ def multiply_block(
         height = ceil_div(row_count, strips)
     a_ahead = height * work.a_row_stride * work.fetches_a
     b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
-    b_next, lines_ahead = 0, 0
-    if k_index + 1 < stop_block:
-        b_next, lines_ahead = _next_block(work, batch, k_index, column, columns)
 
     for index in range(panels if work.chunk_steps else 0):
         panel, within = block + index * panel_stride, index * work.panel_columns
@@ -243,7 +229,7 @@ def multiply_block(
         sums, finished = first_sums + strip * height * stride * sums_wait, 0
         if work.needs_row_sums:
             ones = work.b_ones
-            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0)
+            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0, 0)
             if has_tails:
                 _add_tails(work, own, rows, 1, ones, own, 4)
 
@@ -251,23 +237,17 @@ def multiply_block(
             panel, within = block + index * panel_stride, index * work.panel_columns
             count, run = min(work.panel_columns, columns - within), sums + finished * sum_step
             tile = run + (within - finished) * work.sum_size
-            # The last tiles fetch the next block's source, each a column of its cache lines.
-            later = (strips - 1 - strip) * panels + index
             ahead, step = panel, 0
             if next_block:  # Each strip fetches its share of each panel.
                 share = b_step * work.b_streams * runs * steps
                 ahead, step = next_block + index * panel_stride + strip * share, b_step
-            elif later < lines_ahead:
-                line, within_word = divmod(later, work.depth)
-                ahead = b_next + within_word * work.b_row_stride + line * CACHE_LINE
-                step = work.depth * work.b_row_stride
             entries, next_rows = table, a_ahead * (index == 0)
             if work.switch_amx:  # Its tile prefetches only some of the rows, so panels take turns.
                 entries, next_rows = table + (index * ROWS_AHEAD & height - 1) * 8, a_ahead
             if not work.chunk_steps:
                 call(
                     work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, adds,
-                    next_rows, ahead, step,
+                    next_rows, ahead, step, lookahead,
                 )  # fmt: skip
             if has_tails:
                 last_step = panel + steps * work.panel_columns * work.b_word_bytes

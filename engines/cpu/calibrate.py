@@ -12,7 +12,7 @@ from engines.cpu.code import I64, Code, Value, Variable
 from engines.cpu.costs import UNITS, Rates
 from engines.cpu.host import Host, job_counts
 from engines.cpu.jit import Routine
-from engines.cpu.probes import far_side, hybrid_plan, plans_on, probes, product
+from engines.cpu.probes import duels, hybrid_plan, plans_on, probes
 from engines.job import compile_plan
 from engines.kernel import Plan
 from engines.ops.dtypes import Array
@@ -22,7 +22,6 @@ from engines.planner.probe import timers_for
 PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.002
 HOPELESS = 2.2  # Times the best plan's seconds.
 LONGEST_SECONDS = 0.02
-DUELS = {"reads_straight": 2, "fetches_into_l1": 12}  # Fields of `Rates`, and rows that show them.
 DUEL_ROUNDS = 25
 TRUST_IN_TYPICAL = 0.14  # A unit twice as dear as typical weighs like this error in a probe.
 MOOD = 0.5  # Of an error that all plans of a probe share, the part that is put down to the moment.
@@ -54,8 +53,8 @@ def measure_hertz(host: Host) -> float:
 
 def measure_rates(host: Host) -> Rates:
     """Each probe runs on every kernel that has a chance with it. This fills the code cache too."""
-    for habit, rows in DUELS.items():
-        _settle(host, habit, rows)
+    for habit, request in duels(host).items():
+        _settle(host, habit, request)
     groups = [_hopeful_plans(host, request) for request in probes(host)]
     plans = [plan for group in groups for plan in group]
     for plan in plans:
@@ -73,9 +72,9 @@ def measure_rates(host: Host) -> Rates:
     return replace(host.rates, hertz=hertz, cycles=cycles)
 
 
-def _settle(host: Host, habit: str, rows: int) -> None:
+def _settle(host: Host, habit: str, request: Request) -> None:
     """The ways differ by up to a fifth, and which is ahead depends on the CPU's prefetchers."""
-    request, plans = product(rows, far_side(host), far_side(host), stored=True), []
+    plans = []
     choices: list[dict[str, Any]] = [{habit: False}, {habit: True}]
     for choice in choices:
         host.rates = replace(host.rates, **choice)

@@ -93,13 +93,13 @@ class Launcher:
         """What runs `work`, as it is at that time, on the arrays that it expects."""
         native_launch, threads, packs = self._launch, work.threads, _may_pack(work)
         shared, own = _shared_bytes(work), work.worker_bytes
-        address, team, tick = ctypes.addressof(work), self.team.address, self.team.tick_seconds
+        address = ctypes.addressof(work)
 
         def launch(arrays: tuple[Array, ...]) -> Seconds:
-            room = self._scratch_for(shared, threads, own)
-            seconds = native_launch(team, address, id(arrays), room.address) * tick
-            packing = work.packing_ticks * tick if packs else 0.0
-            return packing, 0.0, seconds - packing
+            team, room = self.team, self._scratch_for(shared, threads, own)
+            ticks = native_launch(team.address, address, id(arrays), room.address)
+            packing = work.packing_ticks if packs else 0
+            return packing * team.tick_seconds, 0.0, (ticks - packing) * team.tick_seconds
 
         return launch
 

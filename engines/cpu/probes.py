@@ -43,6 +43,16 @@ def far_side(host: Host) -> int:
     return math.isqrt(min(host.caches.l3 * 2, 256 << 20) // 4)
 
 
+def duels(host: Host) -> dict[str, Request]:
+    """For each flag of `Rates`, a request that is timed with it and without."""
+    far = far_side(host)
+    return {
+        "reads_straight": product(2, far, far, stored=True),
+        "fetches_into_l1": product(12, far, far, stored=True),
+        "looks_ahead": product(24, far * 7 // 8, far * 5 // 8),
+    }
+
+
 def probes(host: Host) -> Iterator[Request]:
     yield from _drawn(host.team.size)
     far = far_side(host)

@@ -9,6 +9,7 @@ from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, size_of
 from engines.cpu.elements import times_i
 from engines.cpu.fetching import Fetching
 from engines.cpu.jit import Routine
+from engines.cpu.lookahead import take_turn
 from engines.cpu.machine import ISA, TILE_ROWS
 
 UNROLLED_STEPS = 4
@@ -27,6 +28,7 @@ class Reader(NamedTuple):
     sums: Variable  # The next row to ask for.
     sums_stride: Value
     sums_stop: Value
+    lookahead: Value
 
 
 def _fetch_row_of_sums(reader: Reader, vectors: int) -> None:
@@ -59,7 +61,7 @@ class Tile(Routine):
 
     Meanwhile it asks for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
     at each step for a line of each run of B that it is `fetching`. They follow each other from
-    `b_ahead` on, and advance by `b_ahead_step` bytes.
+    `b_ahead` on, and advance by `b_ahead_step` bytes. It also serves any `lookahead`.
     """
 
     arithmetic: Arithmetic
@@ -68,7 +70,7 @@ class Tile(Routine):
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
         a_step: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
-        a_ahead: Value, b_ahead: Value, b_ahead_step: Value,
+        a_ahead: Value, b_ahead: Value, b_ahead_step: Value, lookahead: Value,
     ) -> None:  # fmt: skip
         words, most = self.arithmetic.words_per_vector, self.arithmetic.panel_vectors
         # Tiles that wait for memory are only of full width: a request may wait for their compiler.
@@ -81,7 +83,7 @@ class Tile(Routine):
             totals = [[Variable(zero) for _ in range(width)] for _ in range(height)]
             reader = Reader(
                 Variable(panel), Variable(b_ahead), b_ahead_step, gap, a_ahead, Variable(sums),
-                sums_stride, sums + sums_stride * height,
+                sums_stride, sums + sums_stride * height, lookahead,
             )  # fmt: skip
             # All at once, their misses would hold up B's. So each waits its turn, if there is time.
             is_brief = sections * steps * self.arithmetic.word_bytes < height * CACHE_LINE
@@ -102,6 +104,8 @@ class Tile(Routine):
 
         def fetch_ahead(offset: Value) -> None:
             _fetch_row_of_sums(reader, len(totals[0]))
+            if not self.fetching.is_hurried:  # Others have a prepared B.
+                take_turn(reader.lookahead, self.fetching.level)
             with code.when(reader.a_ahead.differs(0)):
                 ahead = reader.a_ahead + _opposite(offset, steps * word)
                 for start in starts:

@@ -7,8 +7,9 @@ B. Many threads may instead pack a window's part together, and then treat it as 
 from typing import Any
 
 from engines.cpu.bands import count_band_task, join_bands
-from engines.cpu.blocks import blocks_of, multiply_block, pack_block
+from engines.cpu.blocks import LOOKAHEAD_AT, blocks_of, k_range, multiply_block, pack_block
 from engines.cpu.claims import COUNTER_BYTES, SHARED_AT, claim, run_of
+from engines.cpu.lookahead import TURN_STEPS, aim
 from engines.cpu.native import atomic_add, call, compiled, ticks, wait_until_at_least
 from engines.cpu.work import (
     batch_offset,
@@ -21,6 +22,10 @@ from engines.cpu.work import (
 
 # The shared scratch's counters: parts of B that are claimed, and that are packed.
 PACKING, PACKED = 0, COUNTER_BYTES
+
+Source = tuple[
+    int, int, int, int
+]  # Of a block: its matrix's offset, index in K, column and columns.
 
 
 @compiled
@@ -59,12 +64,34 @@ def prepare_all(address: int, worker: int) -> int:
     return _switch(work, 0)
 
 
+@compiled
+def _opening(work: Any, task: int, boxes: int) -> Source:
+    """The first block of a task."""
+    band, box = divmod(task, boxes)
+    batch, _, _, _, column, columns = task_box(work, box)
+    return batch_offset(work.b_runs, batch), blocks_of(work, band)[0], column, columns
+
+
+@compiled
+def _look_ahead(work: Any, own: int, source: Source, rows: int, columns: int) -> int:
+    """Return a lookahead that fetches the source during a block's tiles for a box of that size."""
+    offset, k_index, first_column, source_columns = source
+    section, sections, first, k = k_range(work, k_index)
+    start = work.b + offset + first_column * work.b_column_stride
+    start += (section * work.k + first) * work.b_row_stride
+    tiles = ceil_div(rows, work.strip_rows) * ceil_div(columns, work.panel_columns)
+    turns = tiles * work.section_block * ceil_div(work.k_block, work.depth * TURN_STEPS)
+    aim(work, own + LOOKAHEAD_AT, start, sections * k, source_columns, turns)
+    return own + LOOKAHEAD_AT
+
+
 def walk_alone(address: int, worker: int) -> int:
     """Each task is a box of the output over a band of K, and threads share no block."""
     work = work_at(address)
     _switch(work, 1)
     own, boxes = own_scratch(work, worker), task_count(work)
     in_slot, tasks = (-1, -1, -1), work.bands * boxes
+    own_first, own_stop = run_of(work, worker, tasks)
     while True:
         task = claim(work, worker, tasks)
         if task < 0:
@@ -81,8 +108,17 @@ def walk_alone(address: int, worker: int) -> int:
                     pack_block(work, own, b, k_index, column, columns, slot, work.panel_bytes)
                     if worker == 0:
                         work.packing_ticks += ticks() - started
+                following = offset, k_index + 1, column, columns
+                if k_index + 1 == stop_block and batch + 1 < first_batch + batches:
+                    following = batch_offset(work.b_runs, batch + 1), first_block, column, columns
+                elif k_index + 1 == stop_block:
+                    is_last = not own_first <= task < own_stop - 1
+                    following = (*in_slot, 0) if is_last else _opening(work, task + 1, boxes)
+                lookahead = 0
+                if work.fetches_b and following[:3] != in_slot:
+                    lookahead = _look_ahead(work, own, following, rows, columns)
                 multiply_block(
-                    address, work, own, slot, 0, work.panel_bytes,
+                    address, work, own, slot, work.panel_bytes, 0, lookahead,
                     batch, band, k_index, row, rows, column, columns,
                 )  # fmt: skip
         count_band_task(work)
@@ -110,13 +146,6 @@ def _pack_window(work: Any, own: int) -> int:
         atomic_add(work.scratch + PACKED, 1)
     wait_until_at_least(work.scratch + PACKED, tasks)
     return int(prepared)
-
-
-@compiled
-def _first_block(work: Any, prepared: int, band: int, box: int) -> int:
-    batch, _, _, _, column, _ = task_box(work, box)
-    offset = batch_offset(work.b_runs, batch)
-    return _prepared_block(work, prepared, offset, blocks_of(work, band)[0], column)[0]
 
 
 def walk_prepared(address: int, worker: int) -> int:
@@ -149,10 +178,12 @@ def walk_prepared(address: int, worker: int) -> int:
                     elif beside < stop:
                         after, _ = _prepared_block(work, prepared, offset, first_block, beside)
                     elif own_first <= task < own_stop - 1 and batches == 1:
-                        after = _first_block(work, prepared, *divmod(task + 1, boxes))
+                        after, _ = _prepared_block(
+                            work, prepared, *_opening(work, task + 1, boxes)[:3]
+                        )
                     multiply_block(
-                        address, work, own, block, after, stride, batch, band, k_index, row, rows,
-                        column, min(beside, stop) - column,
+                        address, work, own, block, stride, after, 0, batch, band, k_index, row,
+                        rows, column, min(beside, stop) - column,
                     )  # fmt: skip
         count_band_task(work)
     join_bands(address, work, tasks)

@@ -1,25 +1,28 @@
-"""Each way in which a few rows read a stored B, whichever calibration has chosen here."""
+"""Each way of fetching B, whichever calibration has chosen here."""
 
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 
-from engines.cpu.calibrate import DUELS
 from engines.cpu.fetching import IN_CHUNKS, STRAIGHT
-from engines.cpu.machine import TILE_ROWS
+from engines.cpu.machine import TILE_ROWS, Caches
+from engines.cpu.probes import duels
 from engines.cpu.tile import Tile
-from engines.ops.configs import Gemm
+from engines.ops.configs import Gemm, GemmLowp
 from engines.runtime import Runtime
 from tests import oracle
+from tests.cpu.amx_emulation import AMX, with_amx
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
 SIZES = list(product([*range(1, TILE_ROWS + 2), 12, 17, 36, 37], (64, 129), (1, 15, 17, 129, 2101)))
 
 
-@pytest.fixture(params=[False, True], ids=["in runs", "straight and in chunks"])
+@pytest.fixture(params=[False, True], ids=["in runs", "straight, in chunks and ahead"])
 def engine(request, cpu, monkeypatch):
-    engine, habits = cpu.engines[0], dict.fromkeys(DUELS, request.param)
+    engine = cpu.engines[0]
+    habits = dict.fromkeys(duels(engine), request.param)
     monkeypatch.setattr(engine, "rates", replace(engine.rates, **habits))
     return engine
 
@@ -49,6 +52,23 @@ def test_sums_that_wait_outside_the_result(hybrid):
     stage = {"gemm_info": {"activation": "relu"}, "out": {"dtype": "float16"}}
     for m, n, k in SIZES:
         hybrid.gemm(stage, **tensors(a=(m, k), b=(k, n), bias=(n,)))
+
+
+@pytest.mark.parametrize("kernel", ["hybrid", "interleaved", AMX])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_inline_b_that_outgrows_l2(engine, monkeypatch, kernel, transposed):
+    monkeypatch.setattr(engine, "caches", Caches(l2=128 << 10))
+    runtime, document = Runtime([with_amx(engine)]), {"gemm_info": {"transpose_b": transposed}}
+    subject, ways = Subject(runtime, "cpu", kernel), set()
+    for batch, m, n, k in [(1, 7, 1100, 530), (1, 130, 70, 4000), (3, 13, 30, 3100)]:
+        shapes = (batch, m, k), (batch, n, k) if transposed else (batch, k, n)
+        subject.gemm(document, **tensors("bfloat16", a=shapes[0], b=shapes[1]))
+        arrays = bytes_pair(*shapes)
+        for job in subject.jobs(GemmLowp, document, arrays):
+            np.testing.assert_array_equal(job.result, oracle.gemmlowp(document, **arrays))
+            ways.add((job.plan.detail.blocks.looks_ahead, job.plan.detail.blocks.is_brief))
+    assert ((True, False) in ways) == engine.rates.looks_ahead
+    assert ((True, True) in ways) == (engine.rates.looks_ahead and not transposed)
 
 
 def test_int8_weights(engine):
