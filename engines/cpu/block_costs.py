@@ -28,8 +28,9 @@ class BlockCosts:
         problem, arithmetic, (_, rows, columns) = blocks.problem, blocks.arithmetic, window
         self.strips = ceil_div(rows, arithmetic.strip_rows)
         self.vectors = ceil_div(columns, arithmetic.words_per_vector)
-        if arithmetic.widens_b:
+        if arithmetic.widens_b or blocks.in_place:
             self.vectors = round_up(self.vectors, arithmetic.panel_vectors)
+        self.panels = ceil_div(self.vectors, arithmetic.panel_vectors)
         self.macs_per_step, self.idle_per_step = rows * self.vectors, self._idle_slots(rows)
         if arithmetic.is_amx:
             self.macs_per_step = round_up(rows, AMX_SIDE) * round_up(self.vectors, 2)
@@ -54,75 +55,96 @@ class BlockCosts:
         )
 
     def counts(self, sharing: Sharing) -> dict[str, float]:
-        task, is_prepared, _ = sharing
-        (batches, rows, columns), threads = self.window, self.threads
-        blocks, vectors = self.blocks, self.vectors
-        problem, arithmetic, depth = blocks.problem, blocks.arithmetic, blocks.depth
-        row_tasks, column_tasks = ceil_div(rows, task[1]), ceil_div(columns, task[2])
-        width = vectors * arithmetic.words_per_vector
-        column_blocks = ceil_div(columns, sharing.columns)
-        panels, passes = ceil_div(vectors, arithmetic.panel_vectors), self.strips * column_blocks
+        (batches, rows, columns), blocks, task = self.window, self.blocks, sharing.task
+        arithmetic, depth = blocks.arithmetic, blocks.depth
+        passes = self.strips * ceil_div(columns, sharing.columns)
         summing = 4 * AMX_SIDE if arithmetic.is_amx else TILE_ROWS
         macs = self.macs_per_step + self.sums_rows * passes * summing
-        widened = arithmetic.widens_b * self.strips * vectors
-        visits = depth.blocks + blocks.has_tails
+        loads, visits = self.strips * self.vectors, depth.blocks + blocks.has_tails
         counts = self.finishing | {
             f"mac.{arithmetic.name}": macs * round_up(depth.total_steps, arithmetic.step_unit),
-            "mac.step": self.strips * panels * depth.total_steps / arithmetic.step_unit,
+            "mac.step": self.strips * self.panels * depth.total_steps / arithmetic.step_unit,
             "mac.idle": self.idle_per_step * depth.total_steps,
-            "mac.widen": widened * depth.total_steps,
-            "call": visits * (self.strips * panels + passes * (1 + depth.sections)),
-            "merge": rows * vectors * visits,
+            "mac.widen": arithmetic.widens_b * loads * depth.total_steps,
+            "mac.in_place": blocks.in_place * loads * depth.total_steps,
+            "call": visits * (self.strips * self.panels + passes * (1 + depth.sections)),
+            "merge": rows * self.vectors * visits,
         }
+        busy = (macs + self.idle_per_step + arithmetic.widens_b * loads) * depth.total_steps
+        hidden = busy * BYTES_HIDDEN_BY_A_MAC / (AMX_SPEED if arithmetic.is_amx else 1)
+        packings = self._packings(sharing)
+        counts |= self._packing_counts(sharing, packings) | self._passing_counts(sharing)
+        counts |= self._b_counts(sharing, packings, hidden)
 
-        # A thread packs a block again for each of its tasks, unless its slot still holds it.
-        visitors = min(row_tasks, threads, 1 + threads * task[2] / (width * blocks.bands))
-        packings: float = row_tasks if blocks.band_blocks > 1 else visitors
-        if is_prepared:
-            packings = self.packing_share
-        b_steps = packings * depth.total_steps
-        a_steps = blocks.packs_a * passes * depth.total_steps
-        if arithmetic.is_amx:
-            a_steps, counts["pack.copy"] = 0, rows * column_blocks * depth.total_steps / AMX_SIDE
-        a_along, b_along = not problem.a.transposed, problem.b.transposed
-        a_vectors = a_steps * STRIP_PITCH / arithmetic.words_per_vector
-        counts["pack.along"] = a_along * a_vectors + b_along * b_steps * vectors
-        b_vectors = b_steps * panels * arithmetic.panel_vectors
-        counts["pack.across"] = (not a_along) * a_steps + (not b_along) * b_vectors
-
-        k = problem.sections * problem.k
-        a_bytes = rows * k * DTYPES[problem.a.dtype].size
-        a_stays = is_prepared and 4 * a_bytes <= blocks.caches.l2 * blocks.slices * blocks.bands
-        a_bytes *= 1 if a_stays else column_blocks
-        b_bytes = problem.b.nbytes / problem.b.count * columns / problem.n
-        b_bytes *= packings
-        sums_stay = 3 * task[1] * sharing.columns * arithmetic.word_bytes <= blocks.caches.l2
-        sums_bytes = (
-            rows * vectors * (blocks.slices if sums_stay else depth.blocks) * ISA.vector_bytes
-        )
-        counts |= line_counts(blocks.caches, self.footprint, b_bytes, ".packed")
-        counts |= line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
-        if is_prepared:
-            fetched = row_tasks * panels * depth.blocks * blocks.panel_bytes
-            busy = macs + self.idle_per_step + widened
-            hidden = busy * depth.total_steps * BYTES_HIDDEN_BY_A_MAC
-            hidden /= AMX_SPEED if arithmetic.is_amx else 1
-            # Nothing hides the block that begins a thread's run, or a task from another's.
-            beginnings = min(row_tasks * column_tasks * blocks.bands, 2 * threads) / batches
-            first = beginnings * sharing.columns / arithmetic.panel_columns * blocks.panel_bytes
-            exposed = math.hypot(fetched - first, hidden) - hidden + first
-            if blocks.prepared:
-                counts |= line_counts(blocks.caches, self.footprint, exposed, ".prepared")
-            else:  # Other cores have just written them, and all waited for the last to finish.
-                counts |= {
-                    "line.shared": (exposed + fetched / row_tasks) / CACHE_LINE,
-                    "barrier": threads * blocks.slices,
-                }
-
-        tasks = blocks.bands * ceil_div(batches, task[0]) * row_tasks * column_tasks
-        share = batches * busiest_share(tasks, threads, fullness((rows, width), task[1:]))
+        tasks = blocks.bands * math.prod(map(ceil_div, self.window, task))
+        width = self.vectors * arithmetic.words_per_vector
+        share = batches * busiest_share(tasks, self.threads, fullness((rows, width), task[1:]))
         share *= blocks.bands * blocks.band_blocks / blocks.slice_blocks  # The last may be short.
         return {name: count * share for name, count in counts.items()} | self.joining
+
+    def _packings(self, sharing: Sharing) -> float:
+        """A thread goes to B again for each of its tasks, unless its slot still holds the block."""
+        if sharing.block_columns:
+            return self.packing_share
+        blocks, threads, (_, rows, columns) = self.blocks, self.threads, sharing.task
+        row_tasks, width = (
+            ceil_div(self.window[1], rows),
+            self.panels * blocks.arithmetic.panel_columns,
+        )
+        visitors = min(row_tasks, threads, 1 + threads * columns / (width * blocks.bands))
+        return row_tasks if blocks.band_blocks > 1 else visitors
+
+    def _packing_counts(self, sharing: Sharing, packings: float) -> dict[str, float]:
+        blocks, (_, rows, columns) = self.blocks, self.window
+        problem, arithmetic, steps = blocks.problem, blocks.arithmetic, blocks.depth.total_steps
+        column_blocks, counts = ceil_div(columns, sharing.columns), {}
+        b_steps = 0 if blocks.in_place else packings * steps
+        a_steps = blocks.packs_a * self.strips * column_blocks * steps
+        if arithmetic.is_amx:
+            a_steps, counts["pack.copy"] = 0, rows * column_blocks * steps / AMX_SIDE
+        a_along, b_along = not problem.a.transposed, problem.b.transposed
+        a_vectors = a_steps * STRIP_PITCH / arithmetic.words_per_vector
+        counts["pack.along"] = a_along * a_vectors + b_along * b_steps * self.vectors
+        b_vectors = b_steps * self.panels * arithmetic.panel_vectors
+        return counts | {"pack.across": (not a_along) * a_steps + (not b_along) * b_vectors}
+
+    def _passing_counts(self, sharing: Sharing) -> dict[str, float]:
+        """The lines of A and of sums."""
+        blocks, (_, rows, columns) = self.blocks, self.window
+        problem, l2 = blocks.problem, blocks.caches.l2
+        a_bytes = rows * problem.sections * problem.k * DTYPES[problem.a.dtype].size
+        if 4 * a_bytes > l2 * blocks.slices * blocks.bands or not sharing.block_columns:
+            a_bytes *= ceil_div(columns, sharing.columns)
+        sums_stay = 3 * sharing.task[1] * sharing.columns * blocks.arithmetic.word_bytes <= l2
+        visits = blocks.slices if sums_stay else blocks.depth.blocks
+        sums_bytes = rows * self.vectors * visits * ISA.vector_bytes
+        return line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
+
+    def _b_counts(self, sharing: Sharing, packings: float, hidden: float) -> dict[str, float]:
+        """The lines of B, of which the arithmetic hides that many bytes if it prefetches."""
+        blocks, (batches, rows, columns), task = self.blocks, self.window, sharing.task
+        b, row_tasks = blocks.problem.b, ceil_div(rows, task[1])
+        source = packings * b.nbytes / b.count * columns / blocks.problem.n
+        # Nothing hides the block that begins a thread's run, or a task from another's.
+        tasks = row_tasks * ceil_div(columns, task[2]) * blocks.bands
+        first = min(tasks, 2 * self.threads) / batches * blocks.panel_bytes
+        first *= sharing.columns / blocks.arithmetic.panel_columns
+        if blocks.looks_ahead and not sharing.block_columns:
+            source = _exposed(source, min(first, source), hidden)
+        counts = line_counts(blocks.caches, self.footprint, source, ".packed")
+        if not sharing.block_columns:
+            return counts
+        fetched = row_tasks * self.panels * blocks.depth.blocks * blocks.panel_bytes
+        exposed = _exposed(fetched, first, hidden)
+        if blocks.prepared:
+            return counts | line_counts(blocks.caches, self.footprint, exposed, ".prepared")
+        # Other cores have just written them, and all waited for the last to finish.
+        shared = (exposed + fetched / row_tasks) / CACHE_LINE
+        return counts | {"line.shared": shared, "barrier": self.threads * blocks.slices}
+
+
+def _exposed(fetched: float, first: float, hidden: float) -> float:
+    return math.hypot(fetched - first, hidden) - hidden + first
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:

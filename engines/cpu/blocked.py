@@ -30,6 +30,7 @@ from engines.cpu.chunks import ChunkTile, chunk_steps, suits_chunks
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
 from engines.cpu.fetching import IN_CHUNKS, Fetching, at_leisure, fetching_for
 from engines.cpu.host import Box, CpuKernel, Program, Split
+from engines.cpu.in_place import InPlaceTile, in_place_arithmetic
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.packing import PackAcross, PackAlong
 from engines.cpu.staging import staged_stack, staging_counts
@@ -122,15 +123,20 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
 
     def _blocks(self, problem: GemmProblem, threads: int) -> Iterator[tuple[Blocks, float]]:
         """For each arithmetic, with the part of packing B that the job is charged."""
+        caches, rates = self.engine.caches, self.engine.rates
         for arithmetic in self._arithmetics(problem):
-            blocks, share = Blocks(problem, self.engine.caches, arithmetic, self.packs_a), 1.0
+            blocks, share = Blocks(problem, caches, arithmetic, self.packs_a), 1.0
             if problem.constant_b and not problem.b.quantize:  # Widened, it would lose its point.
                 share = self.engine.preparing_share(problem, blocks.form, blocks.prepared_bytes)
             if share < 1:
                 blocks = replace(blocks, prepared=True)
-            elif self.engine.rates.looks_ahead:
+            elif rates.looks_ahead:
                 blocks = blocks.looking_ahead(threads)
             yield blocks, share
+        if not (self.packs_a or blocks.prepared) and (loose := in_place_arithmetic(problem)):
+            blocks = Blocks(problem, caches, loose, False, in_place=True).looking_ahead(threads)
+            if rates.reads_in_place or not blocks.looks_ahead:
+                yield blocks, 1.0
 
     def _splits(self, whole: Blocks, share: float, window: Box, threads: int) -> Iterator[Blocking]:
         plain = self._staged_a(whole)
@@ -167,7 +173,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         work.b_streams = max(fetching.runs, 1)
         is_far = 2 * a.nbytes > self.engine.caches.l2
         work.fetches_a = arithmetic.is_amx or (is_far and not self.packs_a)
-        work.fetches_b = blocking.blocks.looks_ahead
+        work.fetches_b, work.b_in_place = blocking.blocks.looks_ahead, blocking.blocks.in_place
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic, fetching)
         finish = finish_for(problem)
@@ -212,7 +218,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         self, work: Work, a: Stack, arithmetic: Arithmetic, fetching: Fetching
     ) -> None:
         routine = self.engine.compiler.routine
-        tile = ChunkTile if fetching == IN_CHUNKS else Tile
+        tile = InPlaceTile if work.b_in_place else ChunkTile if fetching == IN_CHUNKS else Tile
         work.tile, work.a_along = routine(tile(arithmetic, fetching)), not a.transposed
         if self.packs_a:
             packer, lines = (PackAlong, STRIP_PITCH) if work.a_along else (PackAcross, TILE_ROWS)

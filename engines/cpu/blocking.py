@@ -27,6 +27,7 @@ MANY_ROWS = 128  # Beside fewer, packing an inline B takes a good part of the ti
 # Then a *brief* block suits its source: runs that are long enough to fetch well, and so few that
 # they can wait in L2 even if their stride is a power of two.
 BRIEF_STEPS, BRIEF_RUNS, BRIEF_RUN_BYTES = 256, 512, 512
+IN_PLACE_STEPS, IN_PLACE_RUN_BYTES = 128, 1024
 MAX_PARTIAL_ROWS = 1536  # Bounds the scratch of sums that cannot wait in `out`.
 
 
@@ -85,6 +86,7 @@ class Blocks:
     most_bands: int = 1
     looks_ahead: bool = False
     is_brief: bool = False
+    in_place: bool = False
     stretch: int = 1  # How many times deeper, and narrower, than usual a block may be.
 
     @cached_property
@@ -154,7 +156,7 @@ class Blocks:
     @cached_property
     def brief_panels(self) -> int:
         panel_bytes = self.arithmetic.panel_columns * DTYPES[self.problem.b.dtype].size
-        return ceil_div(BRIEF_RUN_BYTES, panel_bytes)
+        return ceil_div(IN_PLACE_RUN_BYTES if self.in_place else BRIEF_RUN_BYTES, panel_bytes)
 
     def looking_ahead(self, threads: int) -> "Blocks":
         """With the source of each block fetched during the one before, if that is far away."""
@@ -162,7 +164,7 @@ class Blocks:
         if b.nbytes <= 2 * self.caches.l2 or b.quantize:
             return self
         is_wide = problem.n >= 2 * threads * self.brief_panels * self.arithmetic.panel_columns
-        is_brief = is_wide and problem.m < MANY_ROWS and not b.transposed
+        is_brief = self.in_place or (is_wide and problem.m < MANY_ROWS and not b.transposed)
         return replace(self, looks_ahead=True, is_brief=is_brief)
 
     @cached_property
@@ -178,7 +180,8 @@ class Blocks:
             self.caches.block_bytes // (FEWEST_PANELS * arithmetic.row_bytes),
         )
         if self.is_brief:
-            limit = min(limit, BRIEF_STEPS, BRIEF_RUNS // arithmetic.depth)
+            most = IN_PLACE_STEPS if self.in_place else BRIEF_STEPS
+            limit = min(limit, most, BRIEF_RUNS // arithmetic.depth)
         steps, unit = ceil_div(k, arithmetic.depth), arithmetic.words_per_vector
         if self.most_bands > 1 and not (self.prepared or self.most_in_slice):
             limit = balance(ceil_div(sections * steps, self.most_bands), limit, unit)
@@ -249,7 +252,7 @@ class Blocks:
         for task_panels in widths:
             yield from (Sharing((1, each, task_panels * width)) for each in heights)
         together = self._packed_bytes(columns)
-        if batches == 1 and together <= threads * self.caches.block_bytes:
+        if batches == 1 and not self.in_place and together <= threads * self.caches.block_bytes:
             parts = ceil_div(4 * threads, self.slice_blocks)
             for each in self._prepared_sharings(window, threads, widest, height):
                 yield each._replace(pack_columns=ceil_div(panels, parts) * width)
@@ -285,7 +288,8 @@ class Blocks:
         strip_bytes *= self.packs_a
         strips_at = round_up(TABLE_AT + 8 * max(depth.sections * height, width), CACHE_LINE)
         slot_at = strips_at + strips * strip_bytes
-        sums_at = slot_at + (0 if sharing.block_columns else columns // width * self.panel_bytes)
+        slot_panels = 0 if sharing.block_columns else 1 if self.in_place else columns // width
+        sums_at = slot_at + slot_panels * self.panel_bytes
         all_wait = depth.blocks > 1 or suits_chunks(self.problem)
         sums = (rows if all_wait else height) * columns * self.sums_are_own
         shared_bytes = self._packed_bytes(window[2]) * (sharing.pack_columns > 0)

@@ -170,7 +170,9 @@ def _sums_of_box(
     if work.sums_in_out:
         return out_address(work, batch, row, column), work.out_row_stride
     if not work.sums:
-        return own + work.sums_at, work.block_columns * work.sum_size
+        # Where B is read in place, a task's last panel may be a box of its own.
+        within = (column - work.first_column) % work.task_columns * work.b_in_place
+        return own + work.sums_at + within * work.sum_size, work.block_columns * work.sum_size
     line = (batch - work.first_batch) * work.rows + row - work.first_row
     stride = work.columns * work.sum_size
     return work.sums + line * stride + (column - work.first_column) * work.sum_size, stride
@@ -178,12 +180,13 @@ def _sums_of_box(
 
 @compiled
 def multiply_block(
-    address: int, work: Any, own: int, block: int, panel_stride: int, next_block: int,
-    lookahead: int, batch: int, band: int, k_index: int, first_row: int, row_count: int,
-    column: int, columns: int,
+    address: int, work: Any, own: int, block: int, panel_stride: int, b_pitch: int,
+    next_block: int, lookahead: int, batch: int, band: int, k_index: int, first_row: int,
+    row_count: int, column: int, columns: int,
 ) -> None:  # fmt: skip
     """Add the block's terms to a box of sums, and after the last block of K, finish the box.
 
+    `b_pitch` is the bytes between its steps, for a tile that reads B in place, and else 0.
     Meanwhile it fetches the prepared `next_block`, or what the `lookahead` aims at. Each may be 0.
     """
     section, sections, first, k = k_range(work, k_index)
@@ -237,7 +240,7 @@ def multiply_block(
             panel, within = block + index * panel_stride, index * work.panel_columns
             count, run = min(work.panel_columns, columns - within), sums + finished * sum_step
             tile = run + (within - finished) * work.sum_size
-            ahead, step = panel, 0
+            ahead, step = panel, b_pitch
             if next_block:  # Each strip fetches its share of each panel.
                 share = b_step * work.b_streams * runs * steps
                 ahead, step = next_block + index * panel_stride + strip * share, b_step

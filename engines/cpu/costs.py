@@ -35,6 +35,7 @@ UNITS = {
     "mac.step": Unit("mac", 1.0),  # What a tile's loop does beside them.
     "mac.idle": Unit("mac", 0.4),  # The place of one, in a tile of too few sums.
     "mac.widen": Unit("mac", 0.8),  # A vector of a narrow panel.
+    "mac.in_place": Unit("mac", 0.8),  # What a vector of a B that is not packed adds.
     # The matrix unit's work, in vectors of sums and steps.
     "mac.amx.bfloat16": Unit("mac", 0.11),
     "mac.amx.int8": Unit("mac", 0.11),
@@ -66,6 +67,9 @@ UNITS = {
     # What the first line of a part of a row adds, since no prefetcher foresaw it.
     "line.l3.first": Unit("transfer", 12.0),
     "line.memory.first": Unit("transfer", 90.0),
+    # Lines that `gemv` reads again for later rows.
+    "line.l3.again": Unit("transfer", 1.0),
+    "line.memory.again": Unit("transfer", 10.0),
     # Lines of B as it is packed, in short runs.
     "line.l3.packed": Unit("transfer", 5.0),
     "line.memory.packed": Unit("transfer", 20.0),
@@ -105,6 +109,7 @@ class Rates:
     reads_straight: bool = False  # Whether memory delivers a prepared B faster in one run.
     fetches_into_l1: bool = False  # Whether it is faster when prefetches pass L2 by.
     looks_ahead: bool = False  # Whether an inline B gains by being fetched before it is packed.
+    reads_in_place: bool = False  # Whether a few strips gain by not packing it, even if it is far.
 
     def total(self, counts: Counts) -> float:
         return math.fsum(map(mul, counts.values(), map(self.cycles.__getitem__, counts)))

@@ -146,8 +146,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         counts |= line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
         # Between two reads of a line lie only the tasks' parts of B, which may fit L3.
         between = min(footprint, max(threads // firsts * width * column_bytes, caches.l2))
-        again = line_counts(caches, between, (rereads - 1) * columns * column_bytes)
-        return counts | {name: counts[name] + lines for name, lines in again.items()}
+        again = (rereads - 1) * columns * column_bytes
+        return counts | line_counts(caches, between, again, ".again")
 
     def compile(self, plan: GemvPlan) -> Program:
         problem, compiler = plan.problem, self.engine.compiler

@@ -12,7 +12,7 @@ from engines.cpu.work import ceil_div
 
 RUN, OFFSET, LINES_LEFT, RUN_BYTES, STRIDE, PACE = range(0, 48, 8)
 TURN_STEPS = 16  # Tiles take a turn at fetching after about this many.
-FASTEST_PACE = 32  # Lines in a turn. More would only stall the tile.
+FASTEST_PACE = 64  # Lines in a turn, which is as many as a tile can read.
 
 
 @compiled

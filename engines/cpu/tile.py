@@ -73,8 +73,7 @@ class Tile(Routine):
         a_ahead: Value, b_ahead: Value, b_ahead_step: Value, lookahead: Value,
     ) -> None:  # fmt: skip
         words, most = self.arithmetic.words_per_vector, self.arithmetic.panel_vectors
-        # Tiles that wait for memory are only of full width: a request may wait for their compiler.
-        least = most if self.fetching.is_hurried or self.arithmetic.widens_b else 1
+        least = most if self._is_full_width else 1
         shapes = product(range(1, TILE_ROWS + 1), range(least, most + 1))
         selector = rows * 8 + code.lanewise("smax", (columns + (words - 1)) // words, least)
         gap = b_ahead_step * sections * steps
@@ -127,6 +126,11 @@ class Tile(Routine):
             with code.loop(0, code.least(steps - first, line_steps)):
                 self._steps(totals, starts, [place.value], reader)
                 place.value += a_step
+
+    @property
+    def _is_full_width(self) -> bool:
+        """Tiles that wait for memory have no other width: a request may wait for their compiler."""
+        return self.fetching.is_hurried or self.arithmetic.widens_b
 
     def _is_unrolled(self, height: int, width: int) -> bool:
         """Where a core is shared, a step's few other instructions cost a tenth of its time.

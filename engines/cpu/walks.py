@@ -73,14 +73,21 @@ def _opening(work: Any, task: int, boxes: int) -> Source:
 
 
 @compiled
+def _corner(work: Any, offset: int, k_index: int, column: int) -> int:
+    """Where a block begins in B."""
+    section, _, first, _ = k_range(work, k_index)
+    row = section * work.k + first
+    return int(work.b + offset + row * work.b_row_stride + column * work.b_column_stride)
+
+
+@compiled
 def _look_ahead(work: Any, own: int, source: Source, rows: int, columns: int) -> int:
     """Return a lookahead that fetches the source during a block's tiles for a box of that size."""
     offset, k_index, first_column, source_columns = source
-    section, sections, first, k = k_range(work, k_index)
-    start = work.b + offset + first_column * work.b_column_stride
-    start += (section * work.k + first) * work.b_row_stride
+    _, sections, _, k = k_range(work, k_index)
     tiles = ceil_div(rows, work.strip_rows) * ceil_div(columns, work.panel_columns)
     turns = tiles * work.section_block * ceil_div(work.k_block, work.depth * TURN_STEPS)
+    start = _corner(work, offset, k_index, first_column)
     aim(work, own + LOOKAHEAD_AT, start, sections * k, source_columns, turns)
     return own + LOOKAHEAD_AT
 
@@ -90,8 +97,9 @@ def walk_alone(address: int, worker: int) -> int:
     work = work_at(address)
     _switch(work, 1)
     own, boxes = own_scratch(work, worker), task_count(work)
-    in_slot, tasks = (-1, -1, -1), work.bands * boxes
+    slot, in_slot, tasks = own + work.slot_at, (-1, -1, -1), work.bands * boxes
     own_first, own_stop = run_of(work, worker, tasks)
+    row_bytes = work.panel_columns * work.b_word_bytes
     while True:
         task = claim(work, worker, tasks)
         if task < 0:
@@ -99,28 +107,37 @@ def walk_alone(address: int, worker: int) -> int:
         band, box = divmod(task, boxes)
         first_batch, batches, row, rows, column, columns = task_box(work, box)
         first_block, stop_block = blocks_of(work, band)
+        in_place = columns // work.panel_columns * work.panel_columns * work.b_in_place
+        beside, packed = column + in_place, columns - in_place
         for batch in range(first_batch, first_batch + batches):
-            offset, slot = batch_offset(work.b_runs, batch), own + work.slot_at
+            offset = batch_offset(work.b_runs, batch)
             for k_index in range(first_block, stop_block):
-                if in_slot != (offset, k_index, column):
+                if packed and in_slot != (offset, k_index, column):
                     in_slot, started = (offset, k_index, column), ticks() if worker == 0 else 0
                     b = work.b + offset
-                    pack_block(work, own, b, k_index, column, columns, slot, work.panel_bytes)
+                    pack_block(work, own, b, k_index, beside, packed, slot, work.panel_bytes)
                     if worker == 0:
                         work.packing_ticks += ticks() - started
-                following = offset, k_index + 1, column, columns
+                following, lookahead = (offset, k_index + 1, column, columns), 0
                 if k_index + 1 == stop_block and batch + 1 < first_batch + batches:
                     following = batch_offset(work.b_runs, batch + 1), first_block, column, columns
                 elif k_index + 1 == stop_block:
-                    is_last = not own_first <= task < own_stop - 1
-                    following = (*in_slot, 0) if is_last else _opening(work, task + 1, boxes)
-                lookahead = 0
-                if work.fetches_b and following[:3] != in_slot:
+                    following = offset, k_index, column, columns
+                    if own_first <= task < own_stop - 1:
+                        following = _opening(work, task + 1, boxes)
+                if work.fetches_b and following[:3] != (offset, k_index, column):
                     lookahead = _look_ahead(work, own, following, rows, columns)
-                multiply_block(
-                    address, work, own, slot, work.panel_bytes, 0, lookahead,
-                    batch, band, k_index, row, rows, column, columns,
-                )  # fmt: skip
+                if in_place:
+                    multiply_block(
+                        address, work, own, _corner(work, offset, k_index, column), row_bytes,
+                        work.b_row_stride, 0, lookahead, batch, band, k_index, row, rows, column,
+                        in_place,
+                    )  # fmt: skip
+                if packed:
+                    multiply_block(
+                        address, work, own, slot, work.panel_bytes, row_bytes * work.b_in_place, 0,
+                        lookahead, batch, band, k_index, row, rows, beside, packed,
+                    )  # fmt: skip
         count_band_task(work)
     join_bands(address, work, tasks)
     return _switch(work, 0)
@@ -182,7 +199,7 @@ def walk_prepared(address: int, worker: int) -> int:
                             work, prepared, *_opening(work, task + 1, boxes)[:3]
                         )
                     multiply_block(
-                        address, work, own, block, stride, after, 0, batch, band, k_index, row,
+                        address, work, own, block, stride, 0, after, 0, batch, band, k_index, row,
                         rows, column, min(beside, stop) - column,
                     )  # fmt: skip
         count_band_task(work)

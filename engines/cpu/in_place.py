@@ -1,0 +1,43 @@
+"""A few strips of A against a row-major B that is read where it lies.
+
+Packing B would take as long as they do. Blocks are shallow and wide, so that memory is read in long
+runs. Only a last panel that is not whole gets packed, since tiles read whole vectors.
+"""
+
+from dataclasses import dataclass
+
+from engines.cpu.arithmetic import Arithmetic
+from engines.cpu.code import Value
+from engines.cpu.machine import TILE_ROWS
+from engines.cpu.tile import Reader, Tile, Totals
+from engines.ops.problem import GemmProblem
+
+MOST_STRIPS = 4
+
+
+def in_place_arithmetic(problem: GemmProblem) -> Arithmetic | None:
+    """None if B is of no use as it lies. A word must be one element, so integers never are."""
+    b, accumulator = problem.b, problem.accumulator
+    if accumulator == "int32" or b.transposed or b.quantize or problem.m > MOST_STRIPS * TILE_ROWS:
+        return None
+    arithmetic = Arithmetic(accumulator, accumulator, b.dtype, accumulator)
+    return arithmetic if problem.n >= 2 * arithmetic.panel_columns else None
+
+
+@dataclass(frozen=True)
+class InPlaceTile(Tile):
+    """The steps of its panel lie `b_ahead_step` bytes apart."""
+
+    @property
+    def _is_full_width(self) -> bool:
+        return True
+
+    def _is_unrolled(self, height: int, width: int) -> bool:
+        return False
+
+    def _steps(
+        self, totals: Totals, starts: list[Value], offsets: list[Value], reader: Reader
+    ) -> None:
+        for offset in offsets:
+            self._step(offset.code, totals, starts, offset, reader.b.value)
+            reader.b.value += reader.step
