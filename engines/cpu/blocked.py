@@ -134,9 +134,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
                 blocks = blocks.looking_ahead(threads)
             yield blocks, share
         if not (self.packs_a or blocks.prepared) and (loose := in_place_arithmetic(problem)):
-            blocks = Blocks(problem, caches, loose, False, in_place=True).looking_ahead(threads)
-            if rates.reads_in_place or not blocks.looks_ahead:
-                yield blocks, 1.0
+            yield Blocks(problem, caches, loose, False, in_place=True).looking_ahead(threads), 1.0
 
     def _splits(self, whole: Blocks, share: float, window: Box, threads: int) -> Iterator[Blocking]:
         plain = self._staged_a(whole)

@@ -109,7 +109,6 @@ class Rates:
     reads_straight: bool = False  # Whether memory delivers a prepared B faster in one run.
     fetches_into_l1: bool = False  # Whether it is faster when prefetches pass L2 by.
     looks_ahead: bool = False  # Whether an inline B gains by being fetched before it is packed.
-    reads_in_place: bool = False  # Whether a few strips gain by not packing it, even if it is far.
 
     def total(self, counts: Counts) -> float:
         return math.fsum(map(mul, counts.values(), map(self.cycles.__getitem__, counts)))

@@ -7,12 +7,14 @@ runs. Only a last panel that is not whole gets packed, since tiles read whole ve
 from dataclasses import dataclass
 
 from engines.cpu.arithmetic import Arithmetic
-from engines.cpu.code import Value
+from engines.cpu.code import CACHE_LINE, Value
 from engines.cpu.machine import TILE_ROWS
+from engines.cpu.packing import PREFETCH_ROWS
 from engines.cpu.tile import Reader, Tile, Totals
 from engines.ops.problem import GemmProblem
 
 MOST_STRIPS = 4
+ALIASED_ROW_BYTES = 8192  # Rows of a multiple of this share so few sets of L2 that a block is lost.
 
 
 def in_place_arithmetic(problem: GemmProblem) -> Arithmetic | None:
@@ -21,7 +23,8 @@ def in_place_arithmetic(problem: GemmProblem) -> Arithmetic | None:
     if accumulator == "int32" or b.transposed or b.quantize or problem.m > MOST_STRIPS * TILE_ROWS:
         return None
     arithmetic = Arithmetic(accumulator, accumulator, b.dtype, accumulator)
-    return arithmetic if problem.n >= 2 * arithmetic.panel_columns else None
+    is_aliased = problem.n * arithmetic.b_word_bytes % ALIASED_ROW_BYTES == 0
+    return None if is_aliased or problem.n < 2 * arithmetic.panel_columns else arithmetic
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class InPlaceTile(Tile):
     def _steps(
         self, totals: Totals, starts: list[Value], offsets: list[Value], reader: Reader
     ) -> None:
+        code = reader.step.code
         for offset in offsets:
-            self._step(offset.code, totals, starts, offset, reader.b.value)
+            for line in range(0, self.arithmetic.row_bytes, CACHE_LINE):
+                code.prefetch(reader.b.value + reader.step * PREFETCH_ROWS, line)
+            self._step(code, totals, starts, offset, reader.b.value)
             reader.b.value += reader.step

@@ -10,9 +10,9 @@ from engines.cpu.code import CACHE_LINE, I64, Value, Variable
 from engines.cpu.native import compiled, write
 from engines.cpu.work import ceil_div
 
-RUN, OFFSET, LINES_LEFT, RUN_BYTES, STRIDE, PACE = range(0, 48, 8)
+RUN, OFFSET, BYTES_LEFT, RUN_BYTES, STRIDE, PACE = range(0, 48, 8)
 TURN_STEPS = 16  # Tiles take a turn at fetching after about this many.
-FASTEST_PACE = 64  # Lines in a turn, which is as many as a tile can read.
+FASTEST_PACE = 4096  # Bytes in a turn, which is as many as a tile can read.
 
 
 @compiled
@@ -23,15 +23,14 @@ def aim(work: Any, lookahead: int, start: int, k: int, columns: int, turns: int)
         runs, length, stride = columns, k * work.b_size, work.b_column_stride
     if stride < length + CACHE_LINE:
         runs, length = 1, runs * stride
-    if (start | stride) % CACHE_LINE:
-        length += CACHE_LINE - 1
-    lines = runs * ceil_div(length, CACHE_LINE)
+    length = (ceil_div(length, CACHE_LINE) + ((start | stride) % CACHE_LINE > 0)) * CACHE_LINE
+    pace = ceil_div(runs * length, turns * CACHE_LINE) * CACHE_LINE
     write(lookahead + RUN, start)
     write(lookahead + OFFSET, 0)
-    write(lookahead + LINES_LEFT, lines)
+    write(lookahead + BYTES_LEFT, runs * length)
     write(lookahead + RUN_BYTES, length)
     write(lookahead + STRIDE, stride)
-    write(lookahead + PACE, min(ceil_div(lines, turns), FASTEST_PACE))
+    write(lookahead + PACE, min(pace, FASTEST_PACE))
 
 
 def take_turn(lookahead: Value, level: int) -> None:
@@ -40,14 +39,15 @@ def take_turn(lookahead: Value, level: int) -> None:
     with code.when(lookahead.differs(0)):
         start, place, left, length, stride, pace = (
             code.load(I64, lookahead, field)
-            for field in (RUN, OFFSET, LINES_LEFT, RUN_BYTES, STRIDE, PACE)
+            for field in (RUN, OFFSET, BYTES_LEFT, RUN_BYTES, STRIDE, PACE)
         )
-        run, offset, lines = Variable(start), Variable(place), code.least(pace, left)
-        with code.loop(0, lines):
-            code.prefetch(run.value, offset.value, level)
-            goes_on = offset.value + CACHE_LINE < length
-            run.value = code.where(goes_on, run.value, run.value + stride)
-            offset.value = code.where(goes_on, offset.value + CACHE_LINE, 0)
+        run, offset, end = Variable(start), Variable(place), place + code.least(pace, left)
+        with code.loop(0, end, length) as passed:
+            stop = code.least(end - passed, length)
+            with code.loop(run.value + offset.value, run.value + stop, CACHE_LINE) as line:
+                code.prefetch(line, 0, level)
+            run.value = code.where(stop < length, run.value, run.value + stride)
+            offset.value = code.where(stop < length, stop, 0)
         code.store(run.value, lookahead, RUN)
         code.store(offset.value, lookahead, OFFSET)
-        code.store(left - lines, lookahead, LINES_LEFT)
+        code.store(left - (end - place), lookahead, BYTES_LEFT)

@@ -49,8 +49,7 @@ def duels(host: Host) -> dict[str, Request]:
     return {
         "reads_straight": product(2, far, far, stored=True),
         "fetches_into_l1": product(12, far, far, stored=True),
-        "looks_ahead": product(40, far * 7 // 8, far // 2),
-        "reads_in_place": product(12, far * 7 // 8, far * 5 // 8),
+        "looks_ahead": product(32, far * 7 // 8, far),
     }
 
 

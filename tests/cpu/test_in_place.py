@@ -22,7 +22,6 @@ from tests.engines.harness import tensors
 @pytest.fixture(params=[1 << 20, 32 << 10], ids=["near", "fetched ahead"])
 def in_place(request, crowded, monkeypatch):
     engine = crowded.engines[0]
-    monkeypatch.setattr(engine, "rates", replace(engine.rates, reads_in_place=True))
     monkeypatch.setattr(engine, "caches", Caches(l2=request.param))
     monkeypatch.setattr(memory, "empty", guarded)
     monkeypatch.setattr(memory, "lasting", lambda size: guarded((size,)))
