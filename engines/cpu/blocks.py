@@ -26,6 +26,10 @@ TAIL_READ_BYTES = 8  # A tail is cut from the last of its row.
 STRIP_PITCH = 8  # Words from one step of a packed strip to the next.
 SUMS_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
 
+# A block's address, the bytes between its panels, and for `InPlaceTile` those between its steps.
+Panels = tuple[int, int, int]
+Box = tuple[int, int, int, int]  # The first row and column, each with its count.
+
 
 @compiled
 def k_range(work: Any, k_index: int) -> tuple[int, int, int, int]:
@@ -180,15 +184,14 @@ def _sums_of_box(
 
 @compiled
 def multiply_block(
-    address: int, work: Any, own: int, block: int, panel_stride: int, b_pitch: int,
-    next_block: int, lookahead: int, batch: int, band: int, k_index: int, first_row: int,
-    row_count: int, column: int, columns: int,
+    address: int, work: Any, own: int, b: Panels, next_block: int, lookahead: int, batch: int,
+    band: int, k_index: int, box: Box,
 ) -> None:  # fmt: skip
     """Add the block's terms to a box of sums, and after the last block of K, finish the box.
 
-    `b_pitch` is the bytes between its steps, for a tile that reads B in place, and else 0.
     Meanwhile it fetches the prepared `next_block`, or what the `lookahead` aims at. Each may be 0.
     """
+    (block, panel_stride, b_pitch), (first_row, row_count, column, columns) = b, box
     section, sections, first, k = k_range(work, k_index)
     table, a = own + TABLE_AT, work.a + batch_offset(work.a_runs, batch)
     runs, steps, a_step = sections, ceil_div(k, work.depth), work.sum_size

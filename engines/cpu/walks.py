@@ -1,7 +1,8 @@
 """The orders in which threads visit the blocks of B. Each is a body for the thread team.
 
 An inline B is packed a block at a time into each thread's own slot, so scratch does not grow with
-B. Many threads may instead pack a window's part together, and then treat it as a prepared B.
+B, unless it is read in place. Many threads may instead pack a window's part together, and then
+treat it as a prepared B.
 """
 
 from typing import Any
@@ -81,14 +82,16 @@ def _corner(work: Any, offset: int, k_index: int, column: int) -> int:
 
 
 @compiled
-def _look_ahead(work: Any, own: int, source: Source, rows: int, columns: int) -> int:
-    """Return a lookahead that fetches the source during a block's tiles for a box of that size."""
-    offset, k_index, first_column, source_columns = source
+def _look_ahead(work: Any, own: int, this: Source, following: Source, rows: int) -> int:
+    """Return a lookahead that fetches the following block while those rows meet this one, or 0."""
+    (offset, k_index, column, columns), (_, _, _, these_columns) = following, this
+    if following == this or not columns:
+        return 0
     _, sections, _, k = k_range(work, k_index)
-    tiles = ceil_div(rows, work.strip_rows) * ceil_div(columns, work.panel_columns)
+    tiles = ceil_div(rows, work.strip_rows) * ceil_div(these_columns, work.panel_columns)
     turns = tiles * work.section_block * ceil_div(work.k_block, work.depth * TURN_STEPS)
-    start = _corner(work, offset, k_index, first_column)
-    aim(work, own + LOOKAHEAD_AT, start, sections * k, source_columns, turns)
+    start = _corner(work, offset, k_index, column)
+    aim(work, own + LOOKAHEAD_AT, start, sections * k, columns, turns)
     return own + LOOKAHEAD_AT
 
 
@@ -100,6 +103,7 @@ def walk_alone(address: int, worker: int) -> int:
     slot, in_slot, tasks = own + work.slot_at, (-1, -1, -1), work.bands * boxes
     own_first, own_stop = run_of(work, worker, tasks)
     row_bytes = work.panel_columns * work.b_word_bytes
+    copy = slot, work.panel_bytes, row_bytes * work.b_in_place
     while True:
         task = claim(work, worker, tasks)
         if task < 0:
@@ -108,7 +112,9 @@ def walk_alone(address: int, worker: int) -> int:
         first_batch, batches, row, rows, column, columns = task_box(work, box)
         first_block, stop_block = blocks_of(work, band)
         in_place = columns // work.panel_columns * work.panel_columns * work.b_in_place
-        beside, packed = column + in_place, columns - in_place
+        beside, packed, after_task = column + in_place, columns - in_place, (0, 0, 0, 0)
+        if work.fetches_b and own_first <= task < own_stop - 1:
+            after_task = _opening(work, task + 1, boxes)
         for batch in range(first_batch, first_batch + batches):
             offset = batch_offset(work.b_runs, batch)
             for k_index in range(first_block, stop_block):
@@ -118,26 +124,19 @@ def walk_alone(address: int, worker: int) -> int:
                     pack_block(work, own, b, k_index, beside, packed, slot, work.panel_bytes)
                     if worker == 0:
                         work.packing_ticks += ticks() - started
-                following, lookahead = (offset, k_index + 1, column, columns), 0
-                if k_index + 1 == stop_block and batch + 1 < first_batch + batches:
+                this, following = (offset, k_index, column, columns), after_task
+                if k_index + 1 < stop_block:
+                    following = offset, k_index + 1, column, columns
+                elif batch + 1 < first_batch + batches:
                     following = batch_offset(work.b_runs, batch + 1), first_block, column, columns
-                elif k_index + 1 == stop_block:
-                    following = offset, k_index, column, columns
-                    if own_first <= task < own_stop - 1:
-                        following = _opening(work, task + 1, boxes)
-                if work.fetches_b and following[:3] != (offset, k_index, column):
-                    lookahead = _look_ahead(work, own, following, rows, columns)
+                ahead = _look_ahead(work, own, this, following, rows) if work.fetches_b else 0
                 if in_place:
-                    multiply_block(
-                        address, work, own, _corner(work, offset, k_index, column), row_bytes,
-                        work.b_row_stride, 0, lookahead, batch, band, k_index, row, rows, column,
-                        in_place,
-                    )  # fmt: skip
+                    lying = _corner(work, offset, k_index, column), row_bytes, work.b_row_stride
+                    left = row, rows, column, in_place
+                    multiply_block(address, work, own, lying, 0, ahead, batch, band, k_index, left)
                 if packed:
-                    multiply_block(
-                        address, work, own, slot, work.panel_bytes, row_bytes * work.b_in_place, 0,
-                        lookahead, batch, band, k_index, row, rows, beside, packed,
-                    )  # fmt: skip
+                    right = row, rows, beside, packed
+                    multiply_block(address, work, own, copy, 0, ahead, batch, band, k_index, right)
         count_band_task(work)
     join_bands(address, work, tasks)
     return _switch(work, 0)
@@ -198,10 +197,8 @@ def walk_prepared(address: int, worker: int) -> int:
                         after, _ = _prepared_block(
                             work, prepared, *_opening(work, task + 1, boxes)[:3]
                         )
-                    multiply_block(
-                        address, work, own, block, stride, 0, after, 0, batch, band, k_index, row,
-                        rows, column, min(beside, stop) - column,
-                    )  # fmt: skip
+                    b, part = (block, stride, 0), (row, rows, column, min(beside, stop) - column)
+                    multiply_block(address, work, own, b, after, 0, batch, band, k_index, part)
         count_band_task(work)
     join_bands(address, work, tasks)
     return _switch(work, 0)
