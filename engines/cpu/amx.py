@@ -12,6 +12,7 @@ from llvmlite import ir
 from engines.cpu.arithmetic import AMX_SIDE as SIDE
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import CACHE_LINE, I8, I32, I64, Code, Value, Variable, Vector
+from engines.cpu.fetching import Fetching
 from engines.cpu.jit import Routine
 from engines.cpu.lookahead import take_turn
 from engines.cpu.packing import Packer
@@ -101,13 +102,13 @@ class MatrixTile(Routine):
     """
 
     arithmetic: Arithmetic
-    b_streams: int
+    fetching: Fetching
     registers: type[Registers]
 
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, _: Value, steps: Value,
         strip: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
-        a_ahead: Value, b_ahead: Value, b_ahead_step: Value, lookahead: Value,
+        a_ahead: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value, lookahead: Value,
     ) -> None:  # fmt: skip
         unit = self.registers(code)
         chunks = (steps + (SIDE - 1)) // SIDE
@@ -115,7 +116,7 @@ class MatrixTile(Routine):
         for is_tall in code.branches(rows > SIDE):
             height, width = (2, 2) if is_tall else (1, 4)
             cells = dict(enumerate(product(range(height), range(width))))
-            ahead = _Ahead(code, table, a_ahead, b_ahead, b_ahead_step, steps, 4 // width)
+            ahead = _Ahead(code, table, a_ahead, b_ahead, b_ahead_step, b_gap, 4 // width)
             with code.loop(0, columns, width * SIDE) as first:
                 box = _Box(sums + first * 4, sums_stride, rows, columns - first, height, width)
                 places = [box.place(*cell) for cell in cells.values()]
@@ -134,7 +135,7 @@ class MatrixTile(Routine):
                         if i == 0:
                             unit.load(right, b + j * ROW_BYTES, b_stride, once=True)
                         unit.multiply_add(self.arithmetic, register, left, right)
-                    ahead.fetch(chunk, first // (width * SIDE), self.b_streams)
+                    ahead.fetch(chunk, first // (width * SIDE), self.fetching)
                     take_turn(lookahead, level=2)
                 for register, place in enumerate(places):
                     unit.store(register, place, box.stride)
@@ -145,22 +146,22 @@ class _Ahead:
     """The prefetches of a call, spread evenly over the chunks of its `passes`."""
 
     def __init__(
-        self, code: Code, table: Value, a_ahead: Value, b_ahead: Value, b_step: Value, steps: Value,
+        self, code: Code, table: Value, a_ahead: Value, b_ahead: Value, b_step: Value, b_gap: Value,
         passes: int,
     ) -> None:  # fmt: skip
         self._code, self._table, self._a_ahead, self._passes = code, table, a_ahead, passes
-        self._wanted, self._gap = Variable(b_ahead), b_step * steps
+        self._wanted, self._gap = Variable(b_ahead), b_gap
         self._share = b_step * (SIDE // passes)
         self._stride = code.where(b_step > CACHE_LINE, b_step, CACHE_LINE)
 
-    def fetch(self, chunk: Value, turn: Value, b_streams: int) -> None:
+    def fetch(self, chunk: Value, turn: Value, fetching: Fetching) -> None:
         code, rows = self._code, ROWS_AHEAD // self._passes
         for row in range(rows):
             start = code.load(I64, self._table, (turn * rows + row) * 8)
             code.prefetch(start + self._a_ahead, chunk * ROW_BYTES, level=2)
         with code.loop(0, self._share, self._stride) as offset:
-            for stream in range(b_streams):
-                code.prefetch(self._wanted.value + offset, self._gap * stream, level=2)
+            for run in range(fetching.runs):
+                code.prefetch(self._wanted.value + offset, self._gap * run, fetching.level)
         self._wanted.value += self._share
 
 

@@ -87,7 +87,7 @@ def pack_block(
             count = min(work.panel_columns, columns - index * work.panel_columns)
             sums = panel + work.panel_bytes - SUMS_ROW_BYTES
             a_step = work.a_ones if work.switch_amx else 0
-            call(work.tile, 1, count, table, 1, steps, a_step, panel, sums, 0, 0, 0, panel, 0, 0)
+            call(work.tile, 1, count, table, 1, steps, a_step, panel, sums, 0, 0, 0, panel, 0, 0, 0)
 
 
 @compiled
@@ -161,7 +161,7 @@ def _copy_tails(work: Any, own: int, rows: int, k: int) -> None:
 def _add_tails(
     work: Any, own: int, rows: int, columns: int, b: int, sums: int, stride: int
 ) -> None:
-    call(work.tile, rows, columns, own + TAIL_TABLE_AT, 1, 1, 0, b, sums, stride, 1, 0, b, 0, 0)
+    call(work.tile, rows, columns, own + TAIL_TABLE_AT, 1, 1, 0, b, sums, stride, 1, 0, b, 0, 0, 0)
 
 
 @compiled
@@ -214,6 +214,8 @@ def multiply_block(
         height = ceil_div(row_count, strips)
     a_ahead = height * work.a_row_stride * work.fetches_a
     b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
+    b_share = b_step * runs * steps  # Of each run of each panel, for a strip to fetch.
+    b_gap = strips * b_share * (next_block > 0)
 
     for index in range(panels if work.chunk_steps else 0):
         panel, within = block + index * panel_stride, index * work.panel_columns
@@ -235,7 +237,7 @@ def multiply_block(
         sums, finished = first_sums + strip * height * stride * sums_wait, 0
         if work.needs_row_sums:
             ones = work.b_ones
-            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0, 0)
+            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0, 0, 0)
             if has_tails:
                 _add_tails(work, own, rows, 1, ones, own, 4)
 
@@ -244,16 +246,15 @@ def multiply_block(
             count, run = min(work.panel_columns, columns - within), sums + finished * sum_step
             tile = run + (within - finished) * work.sum_size
             ahead, step = panel, b_pitch
-            if next_block:  # Each strip fetches its share of each panel.
-                share = b_step * work.b_streams * runs * steps
-                ahead, step = next_block + index * panel_stride + strip * share, b_step
+            if next_block:
+                ahead, step = next_block + index * panel_stride + strip * b_share, b_step
             entries, next_rows = table, a_ahead * (index == 0)
             if work.switch_amx:  # Its tile prefetches only some of the rows, so panels take turns.
                 entries, next_rows = table + (index * ROWS_AHEAD & height - 1) * 8, a_ahead
             if not work.chunk_steps:
                 call(
                     work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, adds,
-                    next_rows, ahead, step, lookahead,
+                    next_rows, ahead, step, b_gap, lookahead,
                 )  # fmt: skip
             if has_tails:
                 last_step = panel + steps * work.panel_columns * work.b_word_bytes

@@ -6,6 +6,7 @@ from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import Rates
 from engines.cpu.machine import ISA
+from engines.planner.tiling import ceil_div
 
 
 class Fetching(NamedTuple):
@@ -18,9 +19,12 @@ class Fetching(NamedTuple):
         return self.runs != 1
 
 
-_NEAR_BYTES = 1024 if ISA.vector_bytes == CACHE_LINE else 0  # Narrower vectors need no help.
+_IS_WIDE = ISA.vector_bytes == CACHE_LINE
+_NEAR_BYTES = 1024 if _IS_WIDE else 0  # Narrower vectors need no help.
 
 IN_RUNS = Fetching(4, _NEAR_BYTES)
+# Into L1, since Intel's prefetchers follow a run only if L1 asks for it.
+IN_MANY_RUNS = Fetching(8, 0, level=1) if _IS_WIDE else IN_RUNS
 STRAIGHT = Fetching(0, 4096)
 IN_CHUNKS = Fetching(2, 0, level=1)  # See chunks.py.
 
@@ -35,7 +39,10 @@ def fetching_for(arithmetic: Arithmetic, rows: int, rates: Rates) -> Fetching:
     With few strips, one line at each step would leave gaps in the next panel. That is worse than no
     prefetching, since it throws the hardware's own off the trail.
     """
-    if rows > arithmetic.strip_rows * (2 if arithmetic.is_amx else 3):
-        return at_leisure(rates)
-    is_straight = rates.reads_straight and rows <= arithmetic.strip_rows and not arithmetic.is_amx
-    return STRAIGHT if is_straight else IN_RUNS
+    strips = ceil_div(rows, arithmetic.strip_rows)
+    if arithmetic.is_amx:
+        return IN_RUNS if strips <= 2 else at_leisure(rates)
+    if strips == 1:
+        return STRAIGHT if rates.reads_straight else IN_MANY_RUNS
+    most = 5 if _IS_WIDE and not rates.reads_straight else 3
+    return IN_RUNS if strips <= most else at_leisure(rates)

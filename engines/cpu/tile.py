@@ -60,8 +60,8 @@ class Tile(Routine):
     nothing outside the tile is read from or written to `sums`.
 
     Meanwhile it asks for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
-    at each step for a line of each run of B that it is `fetching`. They follow each other from
-    `b_ahead` on, and advance by `b_ahead_step` bytes. It also serves any `lookahead`.
+    at each step for a line of each run of B that it is `fetching`. They lie `b_gap` bytes apart
+    from `b_ahead` on, and advance by `b_ahead_step`. It also serves any `lookahead`.
     """
 
     arithmetic: Arithmetic
@@ -70,18 +70,17 @@ class Tile(Routine):
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
         a_step: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
-        a_ahead: Value, b_ahead: Value, b_ahead_step: Value, lookahead: Value,
+        a_ahead: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value, lookahead: Value,
     ) -> None:  # fmt: skip
         words, most = self.arithmetic.words_per_vector, self.arithmetic.panel_vectors
         least = most if self._is_full_width else 1
         shapes = product(range(1, TILE_ROWS + 1), range(least, most + 1))
         selector = rows * 8 + code.lanewise("smax", (columns + (words - 1)) // words, least)
-        gap = b_ahead_step * sections * steps
         for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
             zero = code.constant(self.arithmetic.vector, 0)
             totals = [[Variable(zero) for _ in range(width)] for _ in range(height)]
             reader = Reader(
-                Variable(panel), Variable(b_ahead), b_ahead_step, gap, a_ahead, Variable(sums),
+                Variable(panel), Variable(b_ahead), b_ahead_step, b_gap, a_ahead, Variable(sums),
                 sums_stride, sums + sums_stride * height, lookahead,
             )  # fmt: skip
             # All at once, their misses would hold up B's. So each waits its turn, if there is time.

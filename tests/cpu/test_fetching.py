@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from engines.cpu.fetching import IN_CHUNKS, STRAIGHT
+from engines.cpu.fetching import IN_CHUNKS, IN_MANY_RUNS, STRAIGHT
 from engines.cpu.machine import TILE_ROWS, Caches
 from engines.cpu.probes import duels
 from engines.cpu.tile import Tile
@@ -16,7 +16,8 @@ from tests import oracle
 from tests.cpu.amx_emulation import AMX, with_amx
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
-SIZES = list(product([*range(1, TILE_ROWS + 2), 12, 17, 36, 37], (64, 129), (1, 15, 17, 129, 2101)))
+ROWS = *range(1, TILE_ROWS + 2), 12, 17, 30, 36, 37
+SIZES = list(product(ROWS, (64, 129), (1, 15, 17, 129, 2101)))
 
 
 @pytest.fixture(params=[False, True], ids=["in runs", "straight, in chunks and ahead"])
@@ -34,6 +35,7 @@ def hybrid(engine, monkeypatch):
     yield Subject(Runtime([engine]), "cpu", "hybrid", prepared=True)
     ways = {each.fetching for each in routines if isinstance(each, Tile)}
     assert (STRAIGHT in ways) == engine.rates.reads_straight
+    assert IN_MANY_RUNS in ways or engine.rates.reads_straight
     assert (IN_CHUNKS in ways) == engine.rates.fetches_into_l1
 
 
