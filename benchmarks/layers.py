@@ -19,7 +19,7 @@ from benchmarks import prepared_peers as peers
 from benchmarks.cpu import operands, ours
 from benchmarks.peak import bandwidth_timers, peak_timer
 from benchmarks.peers import give_numpy_its_best, hold_to_avx2, is_held_to_avx2
-from benchmarks.turns import Timer, console, report, take_turns
+from benchmarks.turns import SETTLE_SECONDS, Timer, console, report, take_turns
 from engines.cpu.engine import CpuEngine
 from engines.ops.configs import Config, Gemm, GemmLowp
 from engines.ops.dtypes import Array
@@ -73,6 +73,7 @@ class Bench:
             console.print(f"No peer multiplies {dtype} on this CPU")
             return
         names = "ours", *rivals
+        settle = SETTLE_SECONDS / (1 if "NumPy" in rivals else 2)  # The others spin for less.
         table = Table("M×N×K", *names, "× fastest", "of roofline", title=f"{dtype}, G op/s")
         ratios, bandwidths, reading = defaultdict(list), [], {}
         for group, (m, n, k) in _layer_shapes(self.sizes):
@@ -82,7 +83,7 @@ class Bench:
             timers |= {name: peer(a, weights) for name, peer in rivals.items()}
             timers["peak"] = peak_timer(self.engine, operations, dtype)
             readers = bandwidth_timers(self.engine, b.nbytes) if m == 1 else {}
-            seconds = take_turns(timers | readers, rounds=9, turn=0.03, settle=0.06)
+            seconds = take_turns(timers | readers, rounds=9, turn=0.03, settle=settle)
             if readers:
                 reading[n, k] = min(seconds.pop(name) for name in readers)
             seconds["memory"] = reading[n, k]

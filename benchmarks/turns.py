@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from rich.console import Console
 
-SETTLE_SECONDS = 0.12  # OpenBLAS's and OpenMP's threads spin for this long after their last job.
+SETTLE_SECONDS = 0.12  # OpenBLAS's threads spin for nearly this long after their last job.
 
 Timer = Callable[[], float]  # Runs once, and returns the seconds that count.
 
