@@ -12,7 +12,6 @@ from llvmlite import ir
 from engines.cpu.arithmetic import AMX_SIDE as SIDE
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import CACHE_LINE, I8, I32, I64, Code, Value, Variable, Vector
-from engines.cpu.fetching import Fetching
 from engines.cpu.jit import Routine
 from engines.cpu.lookahead import take_turn
 from engines.cpu.packing import Packer
@@ -102,7 +101,7 @@ class MatrixTile(Routine):
     """
 
     arithmetic: Arithmetic
-    fetching: Fetching
+    b_streams: int
     registers: type[Registers]
 
     def emit(
@@ -135,7 +134,7 @@ class MatrixTile(Routine):
                         if i == 0:
                             unit.load(right, b + j * ROW_BYTES, b_stride, once=True)
                         unit.multiply_add(self.arithmetic, register, left, right)
-                    ahead.fetch(chunk, first // (width * SIDE), self.fetching)
+                    ahead.fetch(chunk, first // (width * SIDE), self.b_streams)
                     take_turn(lookahead, level=2)
                 for register, place in enumerate(places):
                     unit.store(register, place, box.stride)
@@ -154,14 +153,14 @@ class _Ahead:
         self._share = b_step * (SIDE // passes)
         self._stride = code.where(b_step > CACHE_LINE, b_step, CACHE_LINE)
 
-    def fetch(self, chunk: Value, turn: Value, fetching: Fetching) -> None:
+    def fetch(self, chunk: Value, turn: Value, b_streams: int) -> None:
         code, rows = self._code, ROWS_AHEAD // self._passes
         for row in range(rows):
             start = code.load(I64, self._table, (turn * rows + row) * 8)
             code.prefetch(start + self._a_ahead, chunk * ROW_BYTES, level=2)
         with code.loop(0, self._share, self._stride) as offset:
-            for run in range(fetching.runs):
-                code.prefetch(self._wanted.value + offset, self._gap * run, fetching.level)
+            for stream in range(b_streams):
+                code.prefetch(self._wanted.value + offset, self._gap * stream, level=2)
         self._wanted.value += self._share
 
 

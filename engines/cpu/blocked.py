@@ -297,7 +297,7 @@ class Amx(_Blocked):
     ) -> None:
         routine = self.engine.compiler.routine
         work.switch_amx = routine(amx.Switch(self.registers))
-        work.tile = routine(amx.MatrixTile(arithmetic, fetching, self.registers))
+        work.tile = routine(amx.MatrixTile(arithmetic, fetching.runs, self.registers))
         work.pack_a = routine(amx.PackChunks(a.dtype, arithmetic.a, work.depth, 1, AMX_SIDE))
 
 
