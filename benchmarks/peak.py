@@ -53,12 +53,12 @@ class MatrixMultiplyAdds(Routine):
 
     def emit(self, code: Code, cells: Value, turns: Value) -> None:
         unit = amx.Registers(code)
-        unit.configure()
+        unit.fit(*[code.constant(I64, 2 * amx.SIDE)] * 2)
         for register in range(amx.REGISTERS):
             unit.load(register, cells, code.constant(I64, amx.ROW_BYTES))
         with code.loop(0, turns):
             for sums in range(4):
-                unit.multiply_add(self.arithmetic, sums, 4 + sums // 2, 6 + sums % 2)
+                unit.multiply_add(self.arithmetic, sums, amx.LEFT + sums // 2, amx.RIGHT + sums % 2)
         unit.release()
 
 

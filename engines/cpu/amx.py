@@ -1,9 +1,10 @@
-"""Routines for Intel's matrix unit, whose eight registers each hold 16 rows of 64 bytes.
+"""Routines for Intel's matrix unit, whose eight registers each hold up to 16 rows of 64 bytes.
 
-One instruction multiplies 16 × 16 words of A by 16 steps of 16 columns of a panel, so panels are
-those of the vector tiles, padded with zeros to a multiple of 16 steps.
+One instruction multiplies 16 × 16 words of A by 16 steps of 16 columns of a panel. Those steps are
+a *chunk*. Panels are two vectors wide and padded with zeros to whole chunks.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -11,16 +12,20 @@ from llvmlite import ir
 
 from engines.cpu.arithmetic import AMX_SIDE as SIDE
 from engines.cpu.arithmetic import Arithmetic
-from engines.cpu.code import CACHE_LINE, I8, I32, I64, Code, Value, Variable, Vector
+from engines.cpu.code import CACHE_LINE, I8, I16, I64, Code, Value, Variable, Vector
+from engines.cpu.fetching import Fetching
 from engines.cpu.jit import Routine
 from engines.cpu.lookahead import take_turn
 from engines.cpu.packing import Packer
 
 REGISTERS = 8
+LEFT, RIGHT = 4, 6  # The first of A's two registers, and of B's. Four of sums come before.
 ROW_BYTES = 64
 REGISTER_BYTES = SIDE * ROW_BYTES
-CHUNK_BYTES = 2 * REGISTER_BYTES  # Of a packed strip: 16 steps of its 32 rows.
+CHUNK_BYTES = 2 * REGISTER_BYTES  # Of a panel, and of a packed strip.
 ROWS_AHEAD = 8  # Of the next strip, that one call prefetches.
+CLOSING_CHUNKS = 8  # During which a tile asks for the lines that it will write.
+CONFIG, WIDTHS_AT, HEIGHTS_AT = Vector(I64, 8), 16, 48
 
 
 class Registers:
@@ -29,10 +34,26 @@ class Registers:
     def __init__(self, code: Code) -> None:
         self.code = code
 
-    def configure(self) -> None:
-        config = [1, *[0] * 15, *[ROW_BYTES, 0] * REGISTERS, *[0] * 16, *[SIDE] * 8, *[0] * 8]
-        place = self.code.spill(self.code.constant(Vector(I8, 64), config))
-        self._emit("ldtilecfg", (), self.code.pointer(place))
+    def fit(self, rows: Value, columns: Value) -> None:
+        """Shape the registers for that many sums, so that they touch nothing beyond an edge."""
+        code = self.code
+        heights, widths = (
+            [code.clip(x - at, 1, SIDE) for at in (0, SIDE)] for x in (rows, columns)
+        )
+        whole = [code.constant(I64, SIDE)]
+        shapes = [*product(heights, widths), *product(heights, whole), *product(whole, widths)]
+        config = code.spill(code.constant(CONFIG, [1, *[0] * 7]))
+        for register, (height, width) in enumerate(shapes):
+            code.store((width * 4).to(I16), config, WIDTHS_AT + 2 * register)
+            code.store(height.to(I8), config, HEIGHTS_AT + register)
+        self._configure(config)
+
+    def _configure(self, config: Value) -> None:
+        """Looking costs a tenth of what configuring does, and most tiles are like the last."""
+        code, current = self.code, self.code.reserve(CACHE_LINE)
+        self._emit("sttilecfg", (), code.pointer(current))
+        with code.when(~code.load(CONFIG, current).equals(code.load(CONFIG, config)).all()):
+            self._emit("ldtilecfg", (), code.pointer(config))
 
     def release(self) -> None:
         self._emit("tilerelease", ())
@@ -58,15 +79,13 @@ class Registers:
 
 
 @dataclass(frozen=True)
-class Switch(Routine):
-    """A thread turns the unit on for a job. Left on, it would add 8 KiB to each context switch."""
+class Release(Routine):
+    """A thread turns the unit off after a job. It would add 8 KiB to each context switch."""
 
     registers: type[Registers]
 
-    def emit(self, code: Code, on: Value) -> None:
-        registers = self.registers(code)
-        for wanted in code.branches(on.differs(0)):
-            (registers.configure if wanted else registers.release)()
+    def emit(self, code: Code) -> None:
+        self.registers(code).release()
 
 
 @dataclass(frozen=True)
@@ -95,95 +114,77 @@ class PackChunks(Packer):
 
 @dataclass(frozen=True)
 class MatrixTile(Routine):
-    """`Tile` for up to 32 rows of a packed `strip`.
+    """`Tile` for a `strip` of up to 32 rows, which lie `a_stride` apart.
 
-    `table` serves only to prefetch what lies `a_ahead` after the first ROWS_AHEAD rows in it.
+    With a stride of ROW_BYTES it is packed. `table` serves only to prefetch what lies `a_ahead`
+    after the first ROWS_AHEAD rows in it.
     """
 
     arithmetic: Arithmetic
-    b_streams: int
+    fetching: Fetching
     registers: type[Registers]
 
     def emit(
-        self, code: Code, rows: Value, columns: Value, table: Value, _: Value, steps: Value,
+        self, code: Code, rows: Value, columns: Value, table: Value, a_stride: Value, steps: Value,
         strip: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
         a_ahead: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value, lookahead: Value,
     ) -> None:  # fmt: skip
-        unit = self.registers(code)
-        chunks = (steps + (SIDE - 1)) // SIDE
-        a_stride, b_stride = (code.constant(I64, x) for x in (ROW_BYTES, self.arithmetic.row_bytes))
-        for is_tall in code.branches(rows > SIDE):
-            height, width = (2, 2) if is_tall else (1, 4)
-            cells = dict(enumerate(product(range(height), range(width))))
-            ahead = _Ahead(code, table, a_ahead, b_ahead, b_ahead_step, b_gap, 4 // width)
-            with code.loop(0, columns, width * SIDE) as first:
-                box = _Box(sums + first * 4, sums_stride, rows, columns - first, height, width)
-                places = [box.place(*cell) for cell in cells.values()]
-                for is_begun in code.branches(accumulate.differs(0)):
-                    if is_begun:
-                        box.copy(inward=True)
-                    for register, place in enumerate(places):
-                        unit.load(register, place, box.stride) if is_begun else unit.zero(register)
-                with code.loop(0, chunks) as chunk:
-                    a = strip + chunk * CHUNK_BYTES
-                    b = panel + chunk * SIDE * b_stride + first * 4
-                    for register, (i, j) in cells.items():
-                        left, right = 4 + i, 6 + j % 2
-                        if j == 0:
-                            unit.load(left, a + i * REGISTER_BYTES, a_stride)
-                        if i == 0:
-                            unit.load(right, b + j * ROW_BYTES, b_stride, once=True)
-                        unit.multiply_add(self.arithmetic, register, left, right)
-                    ahead.fetch(chunk, first // (width * SIDE), self.b_streams)
-                    take_turn(lookahead, level=2)
-                for register, place in enumerate(places):
-                    unit.store(register, place, box.stride)
-                box.copy(inward=False)
+        unit, chunks = self.registers(code), (steps + (SIDE - 1)) // SIDE
+        unit.fit(rows, columns)
+        a_step = code.where(a_stride.equals(ROW_BYTES), CHUNK_BYTES, ROW_BYTES)
+        shapes = {3 * height + width: (height, width) for height, width in product((1, 2), (1, 2))}
+        selector = (rows + (SIDE - 1)) // SIDE * 3 + (columns + (SIDE - 1)) // SIDE
+        for height, width in code.cases(selector, shapes):
+            cells = [*product(range(height), range(width))]
+            places = {2 * i + j: sums + sums_stride * (i * SIDE) + j * ROW_BYTES for i, j in cells}
+            for is_begun in code.branches(accumulate.differs(0)):
+                for register, place in places.items():
+                    unit.load(register, place, sums_stride) if is_begun else unit.zero(register)
+            wanted = Variable(b_ahead)
+            with code.loop(0, chunks) as chunk:
+                a, b = strip + chunk * a_step, panel + chunk * CHUNK_BYTES
+                self._add_chunk(unit, cells, a, a_stride, b)
+                _fetch_strip(table, a_ahead, chunk)
+                _fetch_runs(wanted, b_ahead_step, b_gap, self.fetching.runs)
+                _fetch_sums(sums, sums_stride, rows, width, chunks - 1 - chunk)
+                take_turn(lookahead, level=2)
+            for register, place in places.items():
+                unit.store(register, place, sums_stride)
 
-
-class _Ahead:
-    """The prefetches of a call, spread evenly over the chunks of its `passes`."""
-
-    def __init__(
-        self, code: Code, table: Value, a_ahead: Value, b_ahead: Value, b_step: Value, b_gap: Value,
-        passes: int,
-    ) -> None:  # fmt: skip
-        self._code, self._table, self._a_ahead, self._passes = code, table, a_ahead, passes
-        self._wanted, self._gap = Variable(b_ahead), b_gap
-        self._share = b_step * (SIDE // passes)
-        self._stride = code.where(b_step > CACHE_LINE, b_step, CACHE_LINE)
-
-    def fetch(self, chunk: Value, turn: Value, b_streams: int) -> None:
-        code, rows = self._code, ROWS_AHEAD // self._passes
-        for row in range(rows):
-            start = code.load(I64, self._table, (turn * rows + row) * 8)
-            code.prefetch(start + self._a_ahead, chunk * ROW_BYTES, level=2)
-        with code.loop(0, self._share, self._stride) as offset:
-            for stream in range(b_streams):
-                code.prefetch(self._wanted.value + offset, self._gap * stream, level=2)
-        self._wanted.value += self._share
-
-
-class _Box:
-    """Sums that registers load and store whole. At an edge they pass through the stack."""
-
-    def __init__(
-        self, sums: Value, stride: Value, rows: Value, columns: Value, height: int, width: int
+    def _add_chunk(
+        self, unit: Registers, cells: Sequence[tuple[int, int]], a: Value, a_stride: Value, b: Value
     ) -> None:
-        self._code = code = sums.code
-        self._sums, self._sums_stride = sums, stride
-        self._rows, self._columns = rows, code.least(columns, width * SIDE)
-        self._is_cut = (rows < height * SIDE) | (columns < width * SIDE)
-        self._start = code.where(self._is_cut, code.reserve(4 * REGISTER_BYTES), sums)
-        self.stride = code.where(self._is_cut, width * ROW_BYTES, stride)
+        """A register cannot be loaded while it is in use, so all that waits for L2 is lost time."""
+        code, share = unit.code, CHUNK_BYTES // len(cells)
+        b_stride = code.constant(I64, self.arithmetic.row_bytes)
+        for turn, (i, j) in enumerate(cells):
+            if j == 0:
+                unit.load(LEFT + i, a + a_stride * (i * SIDE), a_stride)
+            if i == 0:
+                unit.load(RIGHT + j, b + j * ROW_BYTES, b_stride, once=True)
+            unit.multiply_add(self.arithmetic, 2 * i + j, LEFT + i, RIGHT + j)
+            for line in range(0, share if self.fetching.near_bytes else 0, CACHE_LINE):
+                code.prefetch(b, self.fetching.near_bytes + turn * share + line)
 
-    def place(self, i: int, j: int) -> Value:
-        return self._start + self.stride * (i * SIDE) + j * ROW_BYTES
 
-    def copy(self, inward: bool) -> None:
-        code, vector = self._code, Vector(I32, SIDE)
-        with code.when(self._is_cut), code.loop(0, self._rows) as row:
-            ends = self._sums + row * self._sums_stride, self._start + row * self.stride
-            source, target = ends if inward else ends[::-1]
-            for first, rest in code.chunks(self._columns, SIDE):
-                code.store(code.load(vector, source, first * 4, rest), target, first * 4, rest)
+def _fetch_strip(table: Value, a_ahead: Value, chunk: Value) -> None:
+    code = table.code
+    with code.when(a_ahead.differs(0)):
+        for row in range(ROWS_AHEAD):
+            code.prefetch(code.load(I64, table, row * 8) + a_ahead, chunk * ROW_BYTES, level=2)
+
+
+def _fetch_runs(wanted: Variable, step: Value, gap: Value, runs: int) -> None:
+    code, start = step.code, wanted.value
+    with code.loop(start, start + step * SIDE, CACHE_LINE) as line:
+        for run in range(runs):
+            code.prefetch(line, gap * run, level=2)
+    wanted.value += step * SIDE
+
+
+def _fetch_sums(sums: Value, stride: Value, rows: Value, width: int, chunks_left: Value) -> None:
+    code, share = sums.code, 2 * SIDE // CLOSING_CHUNKS
+    first = chunks_left * share
+    with code.loop(first, code.least(first + share, rows)) as row:
+        for j in range(width):
+            code.prefetch(sums + row * stride, j * ROW_BYTES, to_write=True)

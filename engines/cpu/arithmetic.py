@@ -154,9 +154,9 @@ def vector_arithmetics(problem: GemmProblem) -> Iterator[Arithmetic]:
 def amx_arithmetic(problem: GemmProblem) -> Arithmetic | None:
     a, b = problem.a.dtype, problem.b.dtype
     if problem.accumulator == "int32":
-        return Arithmetic("amx.int8", a, b, "int32")
+        return Arithmetic("amx.int8", a, b, "int32", 2)
     if a == "bfloat16" or _may_round(problem):
-        return Arithmetic("amx.bfloat16", "bfloat16", "bfloat16", "float32")
+        return Arithmetic("amx.bfloat16", "bfloat16", "bfloat16", "float32", 2)
     return None
 
 

@@ -33,7 +33,7 @@ class BlockCosts:
         self.panels = ceil_div(self.vectors, arithmetic.panel_vectors)
         self.macs_per_step, self.idle_per_step = rows * self.vectors, self._idle_slots(rows)
         if arithmetic.is_amx:
-            self.macs_per_step = round_up(rows, AMX_SIDE) * round_up(self.vectors, 2)
+            self.macs_per_step = round_up(rows, AMX_SIDE) * self.vectors
         zero_point = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.b_zero_point
         self.sums_rows = zero_point or packing_shift(problem.b.dtype, arithmetic.b) != 0
         self.finishing = finish_counts(problem, rows * self.vectors)
@@ -58,7 +58,7 @@ class BlockCosts:
         (batches, rows, columns), blocks, task = self.window, self.blocks, sharing.task
         arithmetic, depth = blocks.arithmetic, blocks.depth
         passes = self.strips * ceil_div(columns, sharing.columns)
-        summing = 4 * AMX_SIDE if arithmetic.is_amx else TILE_ROWS
+        summing = 2 * AMX_SIDE if arithmetic.is_amx else TILE_ROWS
         macs = self.macs_per_step + self.sums_rows * passes * summing
         loads, visits = self.strips * self.vectors, depth.blocks + blocks.has_tails
         counts = self.finishing | {
@@ -101,7 +101,8 @@ class BlockCosts:
         b_steps = 0 if blocks.in_place else packings * steps
         a_steps = blocks.packs_a * self.strips * column_blocks * steps
         if arithmetic.is_amx:
-            a_steps, counts["pack.copy"] = 0, rows * column_blocks * steps / AMX_SIDE
+            lines = 0 if blocks.a_suits_registers else rows * column_blocks * steps / AMX_SIDE
+            a_steps, counts["pack.copy"] = 0, lines
         a_along, b_along = not problem.a.transposed, problem.b.transposed
         a_vectors = a_steps * STRIP_PITCH / arithmetic.words_per_vector
         counts["pack.along"] = a_along * a_vectors + b_along * b_steps * self.vectors

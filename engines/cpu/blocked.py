@@ -1,8 +1,8 @@
 """The kernels `interleaved`, `hybrid` and `amx`: register tiles over packed blocks of B.
 
 `hybrid` reads A where it lies. `interleaved` packs each strip of A on its way, which suits an A
-that is transposed, must be widened, or has sections that are no whole number of words. `amx` packs
-strips too, for the matrix unit.
+that is transposed, must be widened, or has sections that are no whole number of words. `amx`, for
+the matrix unit, packs a strip unless its rows are whole cache lines.
 """
 
 import math
@@ -84,6 +84,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     operations = ("gemm", "gemmlowp")
     packs_a: ClassVar[bool]
     strip_rows: ClassVar[int] = TILE_ROWS
+    panel_vectors: ClassVar[int] = ISA.tile_vectors
 
     def _arithmetics(self, problem: GemmProblem) -> Iterable[Arithmetic]:
         return (each.fitted(problem) for each in vector_arithmetics(problem))
@@ -95,7 +96,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
 
     def tiles(self, split: Blocking) -> KernelInfo:
         arithmetic = split.blocks.arithmetic
-        widest = ISA.tile_vectors * arithmetic.words_per_vector  # The same for all pieces of a B.
+        widest = self.panel_vectors * arithmetic.words_per_vector  # The same for all pieces of a B.
         return KernelInfo(
             name=self.name,
             lhs_info=LhsInfo(m0=self.strip_rows, k0=arithmetic.depth),
@@ -172,6 +173,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         is_far = 2 * a.nbytes > self.engine.caches.l2
         work.fetches_a = arithmetic.is_amx or (is_far and not self.packs_a)
         work.fetches_b, work.b_in_place = blocking.blocks.looks_ahead, blocking.blocks.in_place
+        work.a_in_place = blocking.blocks.a_suits_registers
         self._choose_b_packer(work, problem, arithmetic)
         self._choose_tile(work, a, arithmetic, fetching)
         finish = finish_for(problem)
@@ -193,7 +195,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         problem, rates = plan.problem, self.engine.rates
         arithmetic, rows = plan.detail.blocks.arithmetic, plan.detail.task[1]
         if not is_prepared or problem.n <= arithmetic.panel_columns - arithmetic.words_per_vector:
-            return at_leisure(rates)  # Only its tiles come in every width.
+            return at_leisure(arithmetic, rates)  # Only its tiles come in every width.
         if (
             rates.fetches_into_l1
             and rows > TILE_ROWS
@@ -275,7 +277,7 @@ class Hybrid(_Blocked):
 
 
 class Amx(_Blocked):
-    name, packs_a, strip_rows = "amx", True, 2 * AMX_SIDE
+    name, packs_a, strip_rows, panel_vectors = "amx", True, 2 * AMX_SIDE, 2
     registers = amx.Registers
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
@@ -296,8 +298,8 @@ class Amx(_Blocked):
         self, work: Work, a: Stack, arithmetic: Arithmetic, fetching: Fetching
     ) -> None:
         routine = self.engine.compiler.routine
-        work.switch_amx = routine(amx.Switch(self.registers))
-        work.tile = routine(amx.MatrixTile(arithmetic, fetching.runs, self.registers))
+        work.release_amx = routine(amx.Release(self.registers))
+        work.tile = routine(amx.MatrixTile(arithmetic, fetching, self.registers))
         work.pack_a = routine(amx.PackChunks(a.dtype, arithmetic.a, work.depth, 1, AMX_SIDE))
 
 

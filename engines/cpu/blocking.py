@@ -20,6 +20,7 @@ from engines.ops.problem import GemmProblem, IntegerEpilogue
 from engines.planner.tiling import balance, ceil_div, round_up
 
 FEWEST_PANELS = 4  # That a block has room for, so that a strip is fetched for several tiles.
+MATRIX_PANELS = 16  # Likewise, for the matrix unit. Half will do, if no strip is packed.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Few read the least, and many end the most evenly.
 SHALLOWEST_BAND = 32  # Steps.
@@ -124,7 +125,8 @@ class Blocks:
 
     def deepened(self) -> Iterator["Blocks"]:
         """One block in place of two. It stays in its slot, so tasks can be small and end evenly."""
-        is_plain = not (self.prepared or self.packs_a or self.most_in_slice)
+        copies_a = self.packs_a and not self.a_suits_registers
+        is_plain = not (self.prepared or copies_a or self.most_in_slice)
         if is_plain and self.depth.blocks == 2 and self.problem.m >= MANY_ROWS:
             yield replace(self, stretch=2)
 
@@ -154,6 +156,18 @@ class Blocks:
         return is_plain and problem.k >= TAIL_READ_BYTES and problem.k % arithmetic.depth > 0
 
     @cached_property
+    def a_suits_registers(self) -> bool:
+        """Whether the matrix unit can load A where it lies."""
+        problem, arithmetic = self.problem, self.arithmetic
+        return self._has_whole_chunks and problem.a.dtype == arithmetic.a and not problem.patches
+
+    @cached_property
+    def _has_whole_chunks(self) -> bool:
+        problem, arithmetic = self.problem, self.arithmetic
+        is_plain = arithmetic.is_amx and problem.b.dtype == arithmetic.b and problem.sections == 1
+        return is_plain and problem.k % (arithmetic.depth * arithmetic.step_unit) == 0
+
+    @cached_property
     def brief_panels(self) -> int:
         panel_bytes = self.arithmetic.panel_columns * DTYPES[self.problem.b.dtype].size
         return ceil_div(IN_PLACE_RUN_BYTES if self.in_place else BRIEF_RUN_BYTES, panel_bytes)
@@ -172,13 +186,19 @@ class Blocks:
         return max(STRIP_PITCH, self.arithmetic.strip_rows) * self.arithmetic.word_bytes
 
     @cached_property
+    def _usual_steps(self) -> int:
+        caches, panel_steps = self.caches, self.caches.block_bytes // self.arithmetic.row_bytes
+        if not self.arithmetic.is_amx:
+            return min(caches.strip_bytes // self.strip_step_bytes, panel_steps // FEWEST_PANELS)
+        # The unit idles while sums are loaded and stored, which costs more than outgrowing L1 does.
+        is_deep = self.prepared and self._has_whole_chunks
+        return panel_steps // (MATRIX_PANELS // 2 if is_deep else MATRIX_PANELS)
+
+    @cached_property
     def depth(self) -> KBlocks:
         """Of a prepared B it depends on B alone, so that it serves any A."""
         arithmetic, k, sections = self.arithmetic, self.problem.k, self.problem.sections
-        limit = self.stretch * min(
-            self.caches.strip_bytes // self.strip_step_bytes,
-            self.caches.block_bytes // (FEWEST_PANELS * arithmetic.row_bytes),
-        )
+        limit = self.stretch * self._usual_steps
         if self.is_brief:
             most = IN_PLACE_STEPS if self.in_place else BRIEF_STEPS
             limit = min(limit, most, BRIEF_RUNS // arithmetic.depth)

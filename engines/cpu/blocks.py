@@ -13,7 +13,7 @@ then a table of addresses.
 
 from typing import Any
 
-from engines.cpu.amx import ROWS_AHEAD
+from engines.cpu.amx import ROW_BYTES, ROWS_AHEAD
 from engines.cpu.bands import band_sums
 from engines.cpu.chunks import multiply_in_chunks
 from engines.cpu.epilogue import finish_box
@@ -24,6 +24,7 @@ from engines.cpu.work import batch_offset, ceil_div, out_address
 TAILS_AT, TAIL_TABLE_AT, LOOKAHEAD_AT, TABLE_AT = 128, 192, 256, 320
 TAIL_READ_BYTES = 8  # A tail is cut from the last of its row.
 STRIP_PITCH = 8  # Words from one step of a packed strip to the next.
+PANELS_WORTH_ALIGNING = 4  # Rows that straddle cache lines cost the matrix unit a third.
 SUMS_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
 
 # A block's address, the bytes between its panels, and for `InPlaceTile` those between its steps.
@@ -86,7 +87,7 @@ def pack_block(
             write(table, work.a_ones)
             count = min(work.panel_columns, columns - index * work.panel_columns)
             sums = panel + work.panel_bytes - SUMS_ROW_BYTES
-            a_step = work.a_ones if work.switch_amx else 0
+            a_step = work.a_ones if work.release_amx else 0
             call(work.tile, 1, count, table, 1, steps, a_step, panel, sums, 0, 0, 0, panel, 0, 0, 0)
 
 
@@ -126,14 +127,9 @@ def _pack_strip(
     work: Any, own: int, strip: int, a: int, row: int, rows_left: int, sections: int, first: int,
     k: int,
 ) -> None:  # fmt: skip
-    """Copy the strip's rows, and for a vector tile, point the table at the copy."""
+    """Copy the strip's rows, and point the table at the copy."""
     table, place = own + TABLE_AT, strip % work.strips_per_pack
     packed = own + work.strips_at + place * work.strip_bytes
-    if work.switch_amx:
-        for each in range(sections):
-            entry, rows = table + each * work.strip_rows * 8, min(work.strip_rows, rows_left)
-            call(work.pack_a, entry, rows, k, packed, each * ceil_div(k, work.depth))
-        return
     if work.a_along:
         section_bytes = ceil_div(k, work.depth) * STRIP_PITCH * work.sum_size
         for each in range(sections):
@@ -145,6 +141,20 @@ def _pack_strip(
         call(work.pack_a, source, work.a_column_stride, rows, k, packed, work.strip_bytes)
     for i in range(TILE_ROWS):
         write(table + 8 * i, packed + i * work.sum_size)
+
+
+@compiled
+def _matrix_strip(
+    work: Any, own: int, rows: int, sections: int, k: int, panels: int
+) -> tuple[int, int]:
+    """The stride and the address from which the matrix unit loads the rows in the table."""
+    table, packed = own + TABLE_AT, own + work.strips_at
+    if work.a_in_place and (read(table) % ROW_BYTES == 0 or panels < PANELS_WORTH_ALIGNING):
+        return work.a_row_stride, read(table)
+    for each in range(sections):
+        entry = table + each * work.strip_rows * 8
+        call(work.pack_a, entry, rows, k, packed, each * ceil_div(k, work.depth))
+    return ROW_BYTES, packed
 
 
 @compiled
@@ -200,8 +210,6 @@ def multiply_block(
         steps -= 1
     if work.pack_a:
         runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
-    if work.switch_amx:
-        a_step = own + work.strips_at  # Its tile takes the packed strip here.
     first_sums, stride = _sums_of_box(work, own, batch, band, first_row, column)
     first_block, _ = blocks_of(work, band)
     adds = work.first_k_block + k_index - first_block  # Not 0, if the sums have begun.
@@ -230,7 +238,9 @@ def multiply_block(
         row, rows_left = first_row + strip * height, row_count - strip * height
         rows = min(height, rows_left)
         _point_at_rows(work, table, a, row, rows, section, sections, first)
-        if work.pack_a:
+        if work.release_amx:  # Its tile takes other arguments in their place.
+            runs, a_step = _matrix_strip(work, own, rows, sections, k, panels)
+        elif work.pack_a:
             _pack_strip(work, own, strip, a, row, rows_left, sections, first, k)
         if has_tails:
             _copy_tails(work, own, rows, k)
@@ -249,8 +259,8 @@ def multiply_block(
             if next_block:
                 ahead, step = next_block + index * panel_stride + strip * b_share, b_step
             entries, next_rows = table, a_ahead * (index == 0)
-            if work.switch_amx:  # Its tile prefetches only some of the rows, so panels take turns.
-                entries, next_rows = table + (index * ROWS_AHEAD & height - 1) * 8, a_ahead
+            if work.release_amx and index * ROWS_AHEAD < rows:  # Panels share the prefetching.
+                entries, next_rows = table + index * ROWS_AHEAD * 8, a_ahead
             if not work.chunk_steps:
                 call(
                     work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, adds,

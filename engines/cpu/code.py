@@ -322,7 +322,9 @@ class Code:
     def _copy(self, target: Any, source: Any, count: Value, kind: Type) -> None:
         cgutils.raw_memcpy(self.builder, target, source, count.ir, size_of(kind.element))
 
-    def prefetch(self, base: Value, offset: Value | int = 0, level: int = 1) -> None:
+    def prefetch(
+        self, base: Value, offset: Value | int = 0, level: int = 1, to_write: bool = False
+    ) -> None:
         """Ask for a cache line in L1 or L2. Any address will do: a prefetch never faults."""
-        options = (self.constant(I32, each) for each in (0, 4 - level, 1))
+        options = (self.constant(I32, each) for each in (int(to_write), 4 - level, 1))
         self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(base, offset), *options)

@@ -54,7 +54,7 @@ UNITS = {
     # Vectors packed, and elements of A copied by NumPy.
     "pack.across": Unit("prepare", 3.0),
     "pack.along": Unit("prepare", 6.0),
-    "pack.copy": Unit("prepare", 2.0),
+    "pack.copy": Unit("prepare", 6.0),
     "stage": Unit("prepare", 4.0),
     # Calls of a routine, vectors of sums stored, and vectors finished.
     "call": Unit("merge", 40.0),

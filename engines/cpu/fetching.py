@@ -27,9 +27,12 @@ IN_RUNS = Fetching(4, _NEAR_BYTES)
 IN_MANY_RUNS = Fetching(8, 0, level=1) if _IS_WIDE else IN_RUNS
 STRAIGHT = Fetching(0, 4096)
 IN_CHUNKS = Fetching(2, 0, level=1)  # See chunks.py.
+MATRIX_IN_RUNS, MATRIX_AT_LEISURE = Fetching(4, 4096), Fetching(1, 4096)
 
 
-def at_leisure(rates: Rates) -> Fetching:
+def at_leisure(arithmetic: Arithmetic, rates: Rates) -> Fetching:
+    if arithmetic.is_amx:
+        return MATRIX_AT_LEISURE
     return Fetching(1, _NEAR_BYTES, level=1 if rates.fetches_into_l1 else 2)
 
 
@@ -41,8 +44,8 @@ def fetching_for(arithmetic: Arithmetic, rows: int, rates: Rates) -> Fetching:
     """
     strips = ceil_div(rows, arithmetic.strip_rows)
     if arithmetic.is_amx:
-        return IN_RUNS if strips <= 2 else at_leisure(rates)
+        return MATRIX_IN_RUNS if strips <= 2 else MATRIX_AT_LEISURE
     if strips == 1:
         return STRAIGHT if rates.reads_straight else IN_MANY_RUNS
     most = 5 if _IS_WIDE and not rates.reads_straight else 3
-    return IN_RUNS if strips <= most else at_leisure(rates)
+    return IN_RUNS if strips <= most else at_leisure(arithmetic, rates)

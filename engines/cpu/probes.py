@@ -74,6 +74,7 @@ def probes(host: Host) -> Iterator[Request]:
     for dtype in ("float64", "complex64", "bfloat16", "uint8"):
         yield product(360, 384, 512, dtype)
     yield from (product(600, 1000, 1000, dtype) for dtype in ("bfloat16", "uint8"))
+    yield from (product(100, 320, k, "uint8", stored=True) for k in (3000, 3008))  # For `amx`.
     yield Request.of(Gemm(), dict.fromkeys("ab", TensorSpec("float32", (300, 20, 20))))
     for length in (4000, 50_000, 600_000):
         yield Request.of(Mul(), dict.fromkeys("ab", TensorSpec("float32", (length,))))

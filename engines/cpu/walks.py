@@ -30,9 +30,9 @@ Source = tuple[
 
 
 @compiled
-def _switch(work: Any, on: int) -> int:
-    if work.switch_amx:
-        call(work.switch_amx, on)
+def _leave(work: Any) -> int:
+    if work.release_amx:
+        call(work.release_amx)
     return 0
 
 
@@ -50,7 +50,6 @@ def _prepared_block(
 def prepare_all(address: int, worker: int) -> int:
     """Pack the whole of B into `out`. Here a batch is one of B's own matrices."""
     work = work_at(address)
-    _switch(work, 1)
     own, tasks = own_scratch(work, worker), task_count(work)
     while True:
         task = claim(work, worker, tasks)
@@ -62,7 +61,7 @@ def prepare_all(address: int, worker: int) -> int:
             for k_index in range(work.first_k_block, work.stop_k_block):
                 block, stride = _prepared_block(work, work.out, offset, k_index, column)
                 pack_block(work, own, work.b + offset, k_index, column, columns, block, stride)
-    return _switch(work, 0)
+    return _leave(work)
 
 
 @compiled
@@ -98,7 +97,6 @@ def _look_ahead(work: Any, own: int, this: Source, following: Source, rows: int)
 def walk_alone(address: int, worker: int) -> int:
     """Each task is a box of the output over a band of K, and threads share no block."""
     work = work_at(address)
-    _switch(work, 1)
     own, boxes = own_scratch(work, worker), task_count(work)
     slot, in_slot, tasks = own + work.slot_at, (-1, -1, -1), work.bands * boxes
     own_first, own_stop = run_of(work, worker, tasks)
@@ -139,7 +137,7 @@ def walk_alone(address: int, worker: int) -> int:
                     multiply_block(address, work, own, copy, 0, ahead, batch, band, k_index, right)
         count_band_task(work)
     join_bands(address, work, tasks)
-    return _switch(work, 0)
+    return _leave(work)
 
 
 @compiled
@@ -167,7 +165,6 @@ def _pack_window(work: Any, own: int) -> int:
 def walk_prepared(address: int, worker: int) -> int:
     """Each block is fetched during the one before, which may be the last of another task."""
     work = work_at(address)
-    _switch(work, 1)
     own, boxes = own_scratch(work, worker), task_count(work)
     prepared, started, tasks = work.b, ticks(), work.bands * boxes
     if work.pack_columns:
@@ -201,4 +198,4 @@ def walk_prepared(address: int, worker: int) -> int:
                     multiply_block(address, work, own, b, after, 0, batch, band, k_index, part)
         count_band_task(work)
     join_bands(address, work, tasks)
-    return _switch(work, 0)
+    return _leave(work)

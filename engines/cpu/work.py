@@ -34,13 +34,13 @@ _INTEGERS = (
     "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
     "strip_rows", "step_unit", "b_word_bytes", "b_streams", "chunk_steps", "pack_columns",
     "a_along", "b_along", "sums_in_out", "has_tails", "fetches_a", "fetches_b", "b_in_place",
-    "finish_columns",
+    "a_in_place", "finish_columns",
     # Bands of K, each of `band_blocks` in every slice. A row of their sums is `band_stride` bytes.
     "bands", "band_blocks", "band_stride", "join_bands",
     # Offsets in a worker's scratch.
     "strips_at", "slot_at", "sums_at",
     # Routines; 0 where there is nothing to do.
-    "tile", "pack_a", "pack_b", "subtract_zero_points", "add_bands", "finish", "switch_amx",
+    "tile", "pack_a", "pack_b", "subtract_zero_points", "add_bands", "finish", "release_amx",
     # Zero points: which sums they need, and ones in the dtypes of A and B to take them with.
     "needs_row_sums", "needs_column_sums", "a_ones", "b_ones",
     "offset", "shift_by", "zero_a", "zero_b", "zero_out",

@@ -8,7 +8,7 @@ import pytest
 
 from engines.cpu.amx import REGISTER_BYTES, REGISTERS, ROW_BYTES, SIDE, Registers
 from engines.cpu.blocked import Amx
-from engines.cpu.code import F32, I32, Vector
+from engines.cpu.code import F32, I8, I16, I32, I64, Vector
 from engines.cpu.engine import KERNELS
 from engines.cpu.machine import ISA, request_amx
 
@@ -22,14 +22,17 @@ class Emulated(Registers):
         self._memory = code.reserve(REGISTERS * REGISTER_BYTES)
 
     def _rows(self, register):
-        with self.code.loop(0, SIDE) as i:
+        with self.code.loop(0, self.code.load(I8, self._config, 48 + register).to(I64)) as i:
             yield i, self._row(register, i)
+
+    def _words(self, register):
+        return self.code.load(I16, self._config, 16 + 2 * register).to(I64) // 4
 
     def _row(self, register, i):
         return self._memory + register * REGISTER_BYTES + i * ROW_BYTES
 
-    def configure(self):
-        pass
+    def _configure(self, config):
+        self._config = config
 
     def release(self):
         pass
@@ -40,11 +43,11 @@ class Emulated(Registers):
 
     def load(self, register, start, stride, once=False):
         for i, row in self._rows(register):
-            self.code.store(self.code.load(ROW, start, i * stride), row)
+            self.code.store(self.code.load(ROW, start, i * stride, self._words(register)), row)
 
     def store(self, register, start, stride):
         for i, row in self._rows(register):
-            self.code.store(self.code.load(ROW, row), start, i * stride)
+            self.code.store(self.code.load(ROW, row), start, i * stride, self._words(register))
 
     def multiply_add(self, arithmetic, sums, a, b):
         code, bits = self.code, 32 // arithmetic.depth

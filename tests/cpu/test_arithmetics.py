@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from engines import memory
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request
 from engines.runtime import Runtime
@@ -50,6 +51,18 @@ def test_bytes(every_way, kernel, a, b):
             np.testing.assert_array_equal(result, expected)
             packed.add(dtype)
         assert packed & {"int8", "uint8"}
+
+
+@pytest.mark.parametrize("kernel", [AMX])
+@pytest.mark.parametrize("offset", [0, 1, 16])
+def test_rows_of_whole_cache_lines_at_any_address(every_way, kernel, offset):
+    document = {"a_zero_point": 3, "b_zero_point": 5}
+    for m, n, k in [(33, 20, 64), (70, 200, 128), (49, 130, 4160), (130, 33, 2112)]:
+        arrays = bytes_pair((m, k), (k, n))
+        a = memory.empty((offset + m * k,))[offset:].view(arrays["a"].dtype).reshape(m, k)
+        a[...] = arrays["a"]
+        for _, result in every_way(GemmLowp(**document, kernel=kernel), arrays | {"a": a}):
+            np.testing.assert_array_equal(result, oracle.gemmlowp(document, **arrays))
 
 
 @pytest.mark.parametrize("kernel", ["hybrid", AMX])

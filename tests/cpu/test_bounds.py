@@ -91,6 +91,15 @@ def test_prepared_bytes(subject, kernel):
         )
 
 
+@pytest.mark.parametrize("kernel", [AMX])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_matrix_registers_stop_at_the_edges(subject, kernel, prepared):
+    edges, amx = (1, 15, 16, 17, 31, 32, 33, 49), replace(subject(kernel), prepared=prepared)
+    for m, n, k in product(edges, edges, (64, 192)):
+        amx.gemmlowp({}, **bytes_pair((m, k), (k, n)))
+        amx.gemm({}, **tensors("bfloat16", a=(m, k // 2), b=(k // 2, n)))
+
+
 @pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])
 @pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize("transposed", [False, True])
