@@ -143,10 +143,14 @@ def arithmetic_for(dtype: str) -> Arithmetic:
 
 
 def vector_arithmetics(problem: GemmProblem) -> Iterator[Arithmetic]:
-    """The exact one, and any that may be quicker for this problem."""
-    yield (exact := arithmetic_for(problem.a.dtype))
-    if problem.constant_b and DTYPES[problem.b.dtype].size < DTYPES[exact.b].size:
-        yield replace(exact, b=problem.b.dtype)  # Half the bytes, for a few rows.
+    """Those that may be the quickest for this problem."""
+    exact = arithmetic_for(problem.a.dtype)
+    may_stay_narrow = problem.constant_b and DTYPES[problem.b.dtype].size < DTYPES[exact.b].size
+    # For one strip, twice the bytes are level at best, and slow once other work has had the caches.
+    if not may_stay_narrow or problem.m > TILE_ROWS:
+        yield exact
+    if may_stay_narrow:
+        yield replace(exact, b=problem.b.dtype)
     if HAS_BFLOAT16 and _may_round(problem):
         yield arithmetic_for("bfloat16")
 

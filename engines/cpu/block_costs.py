@@ -41,7 +41,8 @@ class BlockCosts:
         if sums := blocks.band_sums(window):
             self.finishing = self.finishing or {"finish": rows * self.vectors}
             self.joining = sums.joining_counts(threads)
-        self.footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
+        b_bytes = blocks.prepared_bytes if blocks.prepared else problem.b.nbytes
+        self.footprint = problem.a.nbytes + b_bytes + problem.out_bytes
 
     def _idle_slots(self, rows: int) -> int:
         """In tiles that wait on their own sums. Widening fills them, and `int16` never waits."""

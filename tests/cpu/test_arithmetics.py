@@ -77,6 +77,15 @@ def test_bfloat16(every_way, kernel):
         assert "bfloat16" in packed
 
 
+@pytest.mark.parametrize(("rows", "kinds"), [(6, {"float16"}), (7, {"float16", "float32"})])
+def test_one_strip_never_has_a_stored_b_widened_for_it(cpu, rows, kinds):
+    arrays = tensors("float16", a=(rows, 100), b=(100, 200))
+    request = Request.of(Gemm(kernel="hybrid"), arrays | {"b": stored(arrays["b"])})
+    plan, _ = cpu.judge(request).accepted()
+    splits = plan.kernel.splits(plan.problem, plan.window_shape, 1)
+    assert {each.blocks.arithmetic.b for each in splits if each.prepares} == kinds
+
+
 @pytest.mark.parametrize("k", [7, 9, 1025, 2049])
 def test_a_row_that_ends_within_a_word_takes_nothing_from_the_next(every_way, k):
     arrays = tensors("bfloat16", a=(14, k), b=(k, 70))
