@@ -23,7 +23,6 @@ LEFT, RIGHT = 4, 6  # The first of A's two registers, and of B's. Four of sums c
 ROW_BYTES = 64
 REGISTER_BYTES = SIDE * ROW_BYTES
 CHUNK_BYTES = 2 * REGISTER_BYTES  # Of a panel, and of a packed strip.
-ROWS_AHEAD = 8  # Of the next strip, that one call prefetches.
 CLOSING_CHUNKS = 8  # During which a tile asks for the lines that it will write.
 CONFIG, WIDTHS_AT, HEIGHTS_AT = Vector(I64, 8), 16, 48
 
@@ -114,10 +113,9 @@ class PackChunks(Packer):
 
 @dataclass(frozen=True)
 class MatrixTile(Routine):
-    """`Tile` for a `strip` of up to 32 rows, which lie `a_stride` apart.
+    """`Tile` for up to 32 rows, which lie `a_stride` apart from the first address in `table` on.
 
-    With a stride of ROW_BYTES it is packed. `table` serves only to prefetch what lies `a_ahead`
-    after the first ROWS_AHEAD rows in it.
+    A stride of ROW_BYTES is that of a packed strip. Prefetching A gains nothing here.
     """
 
     arithmetic: Arithmetic
@@ -125,12 +123,13 @@ class MatrixTile(Routine):
     registers: type[Registers]
 
     def emit(
-        self, code: Code, rows: Value, columns: Value, table: Value, a_stride: Value, steps: Value,
-        strip: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
-        a_ahead: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value, lookahead: Value,
+        self, code: Code, rows: Value, columns: Value, table: Value, _sections: Value, steps: Value,
+        a_stride: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
+        _a_ahead: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value, lookahead: Value,
     ) -> None:  # fmt: skip
         unit, chunks = self.registers(code), (steps + (SIDE - 1)) // SIDE
         unit.fit(rows, columns)
+        strip = code.load(I64, table)
         a_step = code.where(a_stride.equals(ROW_BYTES), CHUNK_BYTES, ROW_BYTES)
         shapes = {3 * height + width: (height, width) for height, width in product((1, 2), (1, 2))}
         selector = (rows + (SIDE - 1)) // SIDE * 3 + (columns + (SIDE - 1)) // SIDE
@@ -144,7 +143,6 @@ class MatrixTile(Routine):
             with code.loop(0, chunks) as chunk:
                 a, b = strip + chunk * a_step, panel + chunk * CHUNK_BYTES
                 self._add_chunk(unit, cells, a, a_stride, b)
-                _fetch_strip(table, a_ahead, chunk)
                 _fetch_runs(wanted, b_ahead_step, b_gap, self.fetching.runs)
                 _fetch_sums(sums, sums_stride, rows, width, chunks - 1 - chunk)
                 take_turn(lookahead, level=2)
@@ -165,13 +163,6 @@ class MatrixTile(Routine):
             unit.multiply_add(self.arithmetic, 2 * i + j, LEFT + i, RIGHT + j)
             for line in range(0, share if self.fetching.near_bytes else 0, CACHE_LINE):
                 code.prefetch(b, self.fetching.near_bytes + turn * share + line)
-
-
-def _fetch_strip(table: Value, a_ahead: Value, chunk: Value) -> None:
-    code = table.code
-    with code.when(a_ahead.differs(0)):
-        for row in range(ROWS_AHEAD):
-            code.prefetch(code.load(I64, table, row * 8) + a_ahead, chunk * ROW_BYTES, level=2)
 
 
 def _fetch_runs(wanted: Variable, step: Value, gap: Value, runs: int) -> None:

@@ -171,7 +171,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             work.chunk_steps = chunk_steps(work.task_rows, arithmetic, self.engine.caches)
         work.b_streams = max(fetching.runs, 1)
         is_far = 2 * a.nbytes > self.engine.caches.l2
-        work.fetches_a = arithmetic.is_amx or (is_far and not self.packs_a)
+        work.fetches_a = is_far and not self.packs_a
         work.fetches_b, work.b_in_place = blocking.blocks.looks_ahead, blocking.blocks.in_place
         work.a_in_place = blocking.blocks.a_suits_registers
         self._choose_b_packer(work, problem, arithmetic)

@@ -13,7 +13,7 @@ then a table of addresses.
 
 from typing import Any
 
-from engines.cpu.amx import ROW_BYTES, ROWS_AHEAD
+from engines.cpu.amx import ROW_BYTES
 from engines.cpu.bands import band_sums
 from engines.cpu.chunks import multiply_in_chunks
 from engines.cpu.epilogue import finish_box
@@ -87,8 +87,7 @@ def pack_block(
             write(table, work.a_ones)
             count = min(work.panel_columns, columns - index * work.panel_columns)
             sums = panel + work.panel_bytes - SUMS_ROW_BYTES
-            a_step = work.a_ones if work.release_amx else 0
-            call(work.tile, 1, count, table, 1, steps, a_step, panel, sums, 0, 0, 0, panel, 0, 0, 0)
+            call(work.tile, 1, count, table, 1, steps, 0, panel, sums, 0, 0, 0, panel, 0, 0, 0)
 
 
 @compiled
@@ -144,17 +143,16 @@ def _pack_strip(
 
 
 @compiled
-def _matrix_strip(
-    work: Any, own: int, rows: int, sections: int, k: int, panels: int
-) -> tuple[int, int]:
-    """The stride and the address from which the matrix unit loads the rows in the table."""
+def _matrix_strip(work: Any, own: int, rows: int, sections: int, k: int, panels: int) -> int:
+    """Like `_pack_strip`, if the rows need it. Return their stride."""
     table, packed = own + TABLE_AT, own + work.strips_at
     if work.a_in_place and (read(table) % ROW_BYTES == 0 or panels < PANELS_WORTH_ALIGNING):
-        return work.a_row_stride, read(table)
+        return int(work.a_row_stride)
     for each in range(sections):
         entry = table + each * work.strip_rows * 8
         call(work.pack_a, entry, rows, k, packed, each * ceil_div(k, work.depth))
-    return ROW_BYTES, packed
+    write(table, packed)
+    return ROW_BYTES
 
 
 @compiled
@@ -238,8 +236,8 @@ def multiply_block(
         row, rows_left = first_row + strip * height, row_count - strip * height
         rows = min(height, rows_left)
         _point_at_rows(work, table, a, row, rows, section, sections, first)
-        if work.release_amx:  # Its tile takes other arguments in their place.
-            runs, a_step = _matrix_strip(work, own, rows, sections, k, panels)
+        if work.release_amx:
+            a_step = _matrix_strip(work, own, rows, sections, k, panels)
         elif work.pack_a:
             _pack_strip(work, own, strip, a, row, rows_left, sections, first, k)
         if has_tails:
@@ -258,13 +256,10 @@ def multiply_block(
             ahead, step = panel, b_pitch
             if next_block:
                 ahead, step = next_block + index * panel_stride + strip * b_share, b_step
-            entries, next_rows = table, a_ahead * (index == 0)
-            if work.release_amx and index * ROWS_AHEAD < rows:  # Panels share the prefetching.
-                entries, next_rows = table + index * ROWS_AHEAD * 8, a_ahead
             if not work.chunk_steps:
                 call(
-                    work.tile, rows, count, entries, runs, steps, a_step, panel, tile, stride, adds,
-                    next_rows, ahead, step, b_gap, lookahead,
+                    work.tile, rows, count, table, runs, steps, a_step, panel, tile, stride, adds,
+                    a_ahead * (index == 0), ahead, step, b_gap, lookahead,
                 )  # fmt: skip
             if has_tails:
                 last_step = panel + steps * work.panel_columns * work.b_word_bytes
