@@ -48,7 +48,7 @@ class Registers:
         self._configure(config)
 
     def _configure(self, config: Value) -> None:
-        """Looking costs a tenth of what configuring does, and most tiles are like the last."""
+        """Configuring is slow, and most tiles are like the last."""
         code, current = self.code, self.code.reserve(CACHE_LINE)
         self._emit("sttilecfg", (), code.pointer(current))
         with code.when(~code.load(CONFIG, current).equals(code.load(CONFIG, config)).all()):
@@ -79,7 +79,7 @@ class Registers:
 
 @dataclass(frozen=True)
 class Release(Routine):
-    """A thread turns the unit off after a job. It would add 8 KiB to each context switch."""
+    """A thread turns the unit off after a job. Left on, it adds 8 KiB to each context switch."""
 
     registers: type[Registers]
 
@@ -143,7 +143,7 @@ class MatrixTile(Routine):
             with code.loop(0, chunks) as chunk:
                 a, b = strip + chunk * a_step, panel + chunk * CHUNK_BYTES
                 self._add_chunk(unit, cells, a, a_stride, b)
-                _fetch_runs(wanted, b_ahead_step, b_gap, self.fetching.runs)
+                _fetch_runs(wanted, b_ahead_step, b_gap, self.fetching)
                 _fetch_sums(sums, sums_stride, rows, width, chunks - 1 - chunk)
                 take_turn(lookahead, level=2)
             for register, place in places.items():
@@ -161,15 +161,15 @@ class MatrixTile(Routine):
             if i == 0:
                 unit.load(RIGHT + j, b + j * ROW_BYTES, b_stride, once=True)
             unit.multiply_add(self.arithmetic, 2 * i + j, LEFT + i, RIGHT + j)
-            for line in range(0, share if self.fetching.near_bytes else 0, CACHE_LINE):
+            for line in range(0, share, CACHE_LINE):
                 code.prefetch(b, self.fetching.near_bytes + turn * share + line)
 
 
-def _fetch_runs(wanted: Variable, step: Value, gap: Value, runs: int) -> None:
+def _fetch_runs(wanted: Variable, step: Value, gap: Value, fetching: Fetching) -> None:
     code, start = step.code, wanted.value
     with code.loop(start, start + step * SIDE, CACHE_LINE) as line:
-        for run in range(runs):
-            code.prefetch(line, gap * run, level=2)
+        for run in range(fetching.runs):
+            code.prefetch(line, gap * run, fetching.level)
     wanted.value += step * SIDE
 
 

@@ -18,6 +18,7 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 
 AMX_SIDE = 16  # Rows, and words in a row, of a matrix register.
+AMX_VECTORS = 2  # Of a panel: one for each of the registers that hold B.
 NARROW_FROM_STEPS = 512  # A shallower panel stays in L2, padding and all.
 
 
@@ -158,9 +159,9 @@ def vector_arithmetics(problem: GemmProblem) -> Iterator[Arithmetic]:
 def amx_arithmetic(problem: GemmProblem) -> Arithmetic | None:
     a, b = problem.a.dtype, problem.b.dtype
     if problem.accumulator == "int32":
-        return Arithmetic("amx.int8", a, b, "int32", 2)
+        return Arithmetic("amx.int8", a, b, "int32", AMX_VECTORS)
     if a == "bfloat16" or _may_round(problem):
-        return Arithmetic("amx.bfloat16", "bfloat16", "bfloat16", "float32", 2)
+        return Arithmetic("amx.bfloat16", "bfloat16", "bfloat16", "float32", AMX_VECTORS)
     return None
 
 

@@ -17,6 +17,7 @@ from engines import memory
 from engines.cpu import amx, walks
 from engines.cpu.arithmetic import (
     AMX_SIDE,
+    AMX_VECTORS,
     Arithmetic,
     amx_arithmetic,
     arithmetic_for,
@@ -277,7 +278,7 @@ class Hybrid(_Blocked):
 
 
 class Amx(_Blocked):
-    name, packs_a, strip_rows, panel_vectors = "amx", True, 2 * AMX_SIDE, 2
+    name, packs_a, strip_rows, panel_vectors = "amx", True, 2 * AMX_SIDE, AMX_VECTORS
     registers = amx.Registers
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
