@@ -143,7 +143,7 @@ class MatrixTile(Routine):
             with code.loop(0, chunks) as chunk:
                 a, b = strip + chunk * a_step, panel + chunk * CHUNK_BYTES
                 self._add_chunk(unit, cells, a, a_stride, b)
-                _fetch_runs(wanted, b_ahead_step, b_gap, self.fetching)
+                self.fetching.advance(wanted, b_ahead_step * SIDE, b_gap)
                 _fetch_sums(sums, sums_stride, rows, width, chunks - 1 - chunk)
                 take_turn(lookahead, level=2)
             for register, place in places.items():
@@ -163,14 +163,6 @@ class MatrixTile(Routine):
             unit.multiply_add(self.arithmetic, 2 * i + j, LEFT + i, RIGHT + j)
             for line in range(0, share, CACHE_LINE):
                 code.prefetch(b, self.fetching.near_bytes + turn * share + line)
-
-
-def _fetch_runs(wanted: Variable, step: Value, gap: Value, fetching: Fetching) -> None:
-    code, start = step.code, wanted.value
-    with code.loop(start, start + step * SIDE, CACHE_LINE) as line:
-        for run in range(fetching.runs):
-            code.prefetch(line, gap * run, fetching.level)
-    wanted.value += step * SIDE
 
 
 def _fetch_sums(sums: Value, stride: Value, rows: Value, width: int, chunks_left: Value) -> None:

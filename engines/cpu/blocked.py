@@ -44,7 +44,7 @@ from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.ops.quantized import FORMATS
 from engines.ops.rules import Violation
-from engines.planner.tiling import window_shape
+from engines.planner.tiling import ceil_div, window_shape
 
 FINISH_COLUMNS = 64  # Sums that are only converted gain by staying in L1, which a strip's outgrow.
 
@@ -170,7 +170,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         fetching = self._fetching(plan, is_prepared)
         if fetching == IN_CHUNKS:
             work.chunk_steps = chunk_steps(work.task_rows, arithmetic, self.engine.caches)
-        work.b_streams = max(fetching.runs, 1)
+        strips = ceil_div(work.task_rows, self.strip_rows)
+        work.b_streams = fetching.streams(strips, arithmetic.row_bytes)
         is_far = 2 * a.nbytes > self.engine.caches.l2
         work.fetches_a = is_far and not self.packs_a
         work.fetches_b, work.b_in_place = blocking.blocks.looks_ahead, blocking.blocks.in_place

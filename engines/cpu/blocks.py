@@ -221,7 +221,7 @@ def multiply_block(
     a_ahead = height * work.a_row_stride * work.fetches_a
     b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
     b_share = b_step * runs * steps  # Of each run of each panel, for a strip to fetch.
-    b_gap = strips * b_share * (next_block > 0)
+    b_gap = strips * b_share * (next_block > 0 and work.b_streams > 1)
 
     for index in range(panels if work.chunk_steps else 0):
         panel, within = block + index * panel_stride, index * work.panel_columns

@@ -22,7 +22,7 @@ from engines.planner.probe import timers_for
 PASSES, MOST_ROUNDS, SECONDS_PER_TIMING = 3, 9, 0.002
 HOPELESS = 2.2  # Times the best plan's seconds.
 LONGEST_SECONDS = 0.02
-DUEL_ROUNDS = 25
+DUEL_ROUNDS, DUEL_SECONDS = 25, 0.06  # The least of both, for each way.
 TRUST_IN_TYPICAL = 0.14  # A unit twice as dear as typical weighs like this error in a probe.
 MOOD = 0.5  # Of an error that all plans of a probe share, the part that is put down to the moment.
 CHAIN_LINKS = 16
@@ -80,7 +80,9 @@ def _settle(host: Host, habit: str, request: Request) -> None:
         host.rates = replace(host.rates, **choice)
         plans.append(hybrid_plan(host, request))
         compile_plan(plans[-1])
-    host.rates = replace(host.rates, **choices[_time(plans, DUEL_ROUNDS).argmin()])
+    rounds = max(DUEL_ROUNDS, int(DUEL_SECONDS / plans[0].seconds))
+    without, with_it = _timings(plans, rounds).T
+    host.rates = replace(host.rates, **choices[int(np.median(with_it / without) < 1)])
 
 
 def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:
@@ -97,17 +99,21 @@ def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:
     ]
 
 
-def _time(plans: list[Plan[Any, Any]], rounds: int = 0) -> Array:
+def _time(plans: list[Plan[Any, Any]]) -> Array:
+    rounds = min(max(int(SECONDS_PER_TIMING / plans[0].seconds), 1), MOST_ROUNDS)
+    return np.median(_timings(plans, rounds), axis=0)
+
+
+def _timings(plans: list[Plan[Any, Any]], rounds: int) -> Array:
     """In shuffled turns: a plan that ran again would find each line in the right core's cache."""
     timers, is_stored = timers_for(plans), plans[0].problem.request.operands["b"].stored
-    rounds = rounds or min(max(int(SECONDS_PER_TIMING / plans[0].seconds), 1), MOST_ROUNDS)
     seconds, rng = np.empty((rounds, len(plans))), np.random.default_rng()
     for each in seconds:
         for place in rng.permutation(len(plans)):
             if is_stored:  # Such a B stays warm in use, but other plans read other forms of it.
                 timers[place]()
             each[place] = timers[place]().seconds
-    return np.median(seconds, axis=0)
+    return seconds
 
 
 def _fit(shares: np.ndarray, probe_of_plan: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from engines.cpu.arithmetic import Arithmetic
-from engines.cpu.code import CACHE_LINE
+from engines.cpu.code import CACHE_LINE, Value, Variable
 from engines.cpu.costs import Rates
 from engines.cpu.machine import ISA
 from engines.planner.tiling import ceil_div
@@ -13,10 +13,20 @@ class Fetching(NamedTuple):
     runs: int  # Of the next block, which it brings into the cache of that `level`.
     near_bytes: int  # How far ahead it brings its own panel into L1; 0 leaves that to the hardware.
     level: int = 2
+    is_hurried: bool = True  # Whether it waits for memory more than for arithmetic.
 
-    @property
-    def is_hurried(self) -> bool:
-        return self.runs != 1
+    def streams(self, strips: int, row_bytes: int) -> int:
+        """The runs that differ. A strip's share is whole bytes a step, so many would overshoot."""
+        is_fine = self.is_hurried or 2 * self.runs * strips <= row_bytes
+        return max(self.runs, 1) if is_fine else 1
+
+    def advance(self, wanted: Variable, size: Value, gap: Value) -> None:
+        """Emit prefetches for the next `size` bytes of each run."""
+        start = wanted.value
+        with size.code.loop(start, start + size, CACHE_LINE) as line:
+            for run in range(self.runs):
+                size.code.prefetch(line, gap * run, self.level)
+        wanted.value += size
 
 
 _IS_WIDE = ISA.vector_bytes == CACHE_LINE
@@ -27,13 +37,14 @@ IN_RUNS = Fetching(4, _NEAR_BYTES)
 IN_MANY_RUNS = Fetching(8, 0, level=1) if _IS_WIDE else IN_RUNS
 STRAIGHT = Fetching(0, 4096)
 IN_CHUNKS = Fetching(2, 0, level=1)  # See chunks.py.
-MATRIX_IN_RUNS, MATRIX_AT_LEISURE = Fetching(4, 4096), Fetching(1, 4096)
+MATRIX_IN_RUNS, MATRIX_AT_LEISURE = Fetching(4, 4096), Fetching(1, 4096, is_hurried=False)
 
 
 def at_leisure(arithmetic: Arithmetic, rates: Rates) -> Fetching:
     if arithmetic.is_amx:
         return MATRIX_AT_LEISURE
-    return Fetching(1, _NEAR_BYTES, level=1 if rates.fetches_into_l1 else 2)
+    runs, level = 1 if rates.reads_straight else IN_RUNS.runs, 1 if rates.fetches_into_l1 else 2
+    return Fetching(runs, _NEAR_BYTES * rates.fetches_near, level, is_hurried=False)
 
 
 def fetching_for(arithmetic: Arithmetic, rows: int, rates: Rates) -> Fetching:

@@ -38,6 +38,9 @@ class InPlaceTile(Tile):
     def _is_unrolled(self, height: int, width: int) -> bool:
         return False
 
+    def _fetch_at_leisure(self, reader: Reader, steps: Value | int) -> None:
+        """No block is prepared."""
+
     def _steps(
         self, totals: Totals, starts: list[Value], offsets: list[Value], reader: Reader
     ) -> None:

@@ -49,6 +49,7 @@ def duels(host: Host) -> dict[str, Request]:
     return {
         "reads_straight": product(2, far, far, stored=True),
         "fetches_into_l1": product(12, far, far, stored=True),
+        "fetches_near": product(240, 512, 512, stored=True),
         "looks_ahead": product(32, far * 7 // 8, far),
     }
 

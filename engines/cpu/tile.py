@@ -60,8 +60,8 @@ class Tile(Routine):
     nothing outside the tile is read from or written to `sums`.
 
     Meanwhile it asks for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
-    at each step for a line of each run of B that it is `fetching`. They lie `b_gap` bytes apart
-    from `b_ahead` on, and advance by `b_ahead_step`. It also serves any `lookahead`.
+    for each run of B that it is `fetching`. They lie `b_gap` bytes apart from `b_ahead` on, and
+    advance by `b_ahead_step` with each step. It also serves any `lookahead`.
     """
 
     arithmetic: Arithmetic
@@ -100,10 +100,11 @@ class Tile(Routine):
         code, word = steps.code, self.arithmetic.word_bytes
         line_steps, done = CACHE_LINE // word, code.constant(I64, 0)
 
-        def fetch_ahead(offset: Value) -> None:
+        def fetch_ahead(offset: Value, count: Value | int) -> None:
             _fetch_row_of_sums(reader, len(totals[0]))
             if not self.fetching.is_hurried:  # Others have a prepared B.
                 take_turn(reader.lookahead, self.fetching.level)
+                self._fetch_at_leisure(reader, count)
             with code.when(reader.a_ahead.differs(0)):
                 ahead = reader.a_ahead + _opposite(offset, steps * word)
                 for start in starts:
@@ -111,18 +112,19 @@ class Tile(Routine):
 
         if self._is_unrolled(len(totals), len(totals[0])):
             is_even = a_step.equals(word)
-            if self.fetching.runs > 1:  # A lone strip waits for memory, and gains by asking often.
+            if self.fetching.is_hurried and self.fetching.runs:  # A lone strip must ask often.
                 is_even &= reader.step * UNROLLED_STEPS < CACHE_LINE
             done = code.where(is_even, steps // line_steps * line_steps, 0)
             with code.loop(0, done * word, CACHE_LINE) as line:
-                fetch_ahead(line)
+                fetch_ahead(line, line_steps)
                 with code.loop(line, line + CACHE_LINE, UNROLLED_STEPS * word) as offset:
                     offsets = [offset + j * word for j in range(UNROLLED_STEPS)]
                     self._steps(totals, starts, offsets, reader)
         place = Variable(done * word)
         with code.loop(done, steps, line_steps) as first:
-            fetch_ahead(place.value)
-            with code.loop(0, code.least(steps - first, line_steps)):
+            count = code.least(steps - first, line_steps)
+            fetch_ahead(place.value, count)
+            with code.loop(0, count):
                 self._steps(totals, starts, [place.value], reader)
                 place.value += a_step
 
@@ -147,7 +149,8 @@ class Tile(Routine):
         near_step = CACHE_LINE * (1 if self.fetching.is_hurried or row_bytes <= CACHE_LINE else 2)
         read_bytes = len(totals[0]) * row_bytes // self.arithmetic.panel_vectors
         ahead = self.fetching.near_bytes
-        self._fetch_runs(reader, len(offsets))
+        if self.fetching.is_hurried:
+            self._fetch_runs(reader, len(offsets))
         for j, offset in enumerate(offsets):
             b = reader.b.value + j * row_bytes
             for line in range(-j * row_bytes % near_step, read_bytes if ahead else 0, near_step):
@@ -155,14 +158,13 @@ class Tile(Routine):
             self._step(code, totals, starts, offset, b)
         reader.b.value += len(offsets) * row_bytes
 
+    def _fetch_at_leisure(self, reader: Reader, steps: Value | int) -> None:
+        self.fetching.advance(reader.wanted, reader.step * steps, reader.gap)
+
     def _fetch_runs(self, reader: Reader, steps: int) -> None:
         code = reader.gap.code
         for run in range(self.fetching.runs):
             code.prefetch(reader.wanted.value, reader.gap * run, self.fetching.level)
-        if steps > 1 and not self.fetching.is_hurried:
-            with code.when(reader.step > CACHE_LINE // steps):
-                for j in range(1, steps):
-                    code.prefetch(reader.wanted.value, reader.step * j, self.fetching.level)
         reader.wanted.value += reader.step * steps
 
     def _step(
