@@ -103,7 +103,8 @@ class Arithmetic:
             # LLVM folds this into pmaddwd or smull. The faster pmaddubsw would saturate.
             terms = a.view(I16).to(I32) * b.view(I16).to(I32)
             even, odd = (terms.pick(range(first, terms.lanes, 2)) for first in (0, 1))
-            return total + (even + odd)
+            total += even + odd
+            return total if ISA.name == "generic" else total.pinned()
         return code.lanewise("fmuladd", a, b, total)
 
     @cached_property

@@ -4,7 +4,6 @@ import math
 
 from engines.cpu.arithmetic import AMX_SIDE, packing_shift
 from engines.cpu.blocking import Blocks, Sharing
-from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import finish_counts, line_counts
 from engines.cpu.host import Box, busiest_share, fullness
@@ -98,17 +97,16 @@ class BlockCosts:
     def _packing_counts(self, sharing: Sharing, packings: float) -> dict[str, float]:
         blocks, (_, rows, columns) = self.blocks, self.window
         problem, arithmetic, steps = blocks.problem, blocks.arithmetic, blocks.depth.total_steps
-        column_blocks, counts = ceil_div(columns, sharing.columns), {}
+        column_blocks = ceil_div(columns, sharing.columns)
         b_steps = 0 if blocks.in_place else packings * steps
-        a_steps = blocks.packs_a * self.strips * column_blocks * steps
-        if arithmetic.is_amx:
-            lines = 0 if blocks.a_suits_registers else rows * column_blocks * steps / AMX_SIDE
-            a_steps, counts["pack.copy"] = 0, lines
-        a_along, b_along = not problem.a.transposed, problem.b.transposed
-        a_vectors = a_steps * STRIP_PITCH / arithmetic.words_per_vector
-        counts["pack.along"] = a_along * a_vectors + b_along * b_steps * self.vectors
+        a_steps = (blocks.packs_a and not blocks.a_suits_registers) * column_blocks * steps
+        a_across, b_along = problem.a.transposed and not arithmetic.is_amx, problem.b.transposed
         b_vectors = b_steps * self.panels * arithmetic.panel_vectors
-        return counts | {"pack.across": (not a_along) * a_steps + (not b_along) * b_vectors}
+        return {
+            "pack.copy": (not a_across) * a_steps * rows / arithmetic.words_per_vector,
+            "pack.along": b_along * b_steps * self.vectors,
+            "pack.across": a_across * a_steps * self.strips + (not b_along) * b_vectors,
+        }
 
     def _passing_counts(self, sharing: Sharing) -> dict[str, float]:
         """The lines of A and of sums."""

@@ -33,7 +33,7 @@ from engines.cpu.fetching import IN_CHUNKS, Fetching, at_leisure, fetching_for
 from engines.cpu.host import Box, CpuKernel, Program, Split
 from engines.cpu.in_place import InPlaceTile, in_place_arithmetic
 from engines.cpu.machine import ISA, TILE_ROWS
-from engines.cpu.packing import PackAcross, PackAlong
+from engines.cpu.packing import PackAcross, PackAlong, PackRows
 from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.tile import Tile
 from engines.cpu.weights import PackWeights
@@ -223,8 +223,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         tile = InPlaceTile if work.b_in_place else ChunkTile if fetching == IN_CHUNKS else Tile
         work.tile, work.a_along = routine(tile(arithmetic, fetching)), not a.transposed
         if self.packs_a:
-            packer, lines = (PackAlong, STRIP_PITCH) if work.a_along else (PackAcross, TILE_ROWS)
-            work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, lines, STRIP_PITCH))
+            packer = PackRows if work.a_along else PackAcross
+            work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, TILE_ROWS, STRIP_PITCH))
 
     def _describe_zero_points(
         self, work: Work, problem: GemmProblem, arithmetic: Arithmetic

@@ -14,7 +14,7 @@ from engines.cpu.chunks import suits_chunks
 from engines.cpu.claims import SHARED_AT
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.host import Box
-from engines.cpu.machine import Caches
+from engines.cpu.machine import TILE_ROWS, Caches
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, IntegerEpilogue
 from engines.planner.tiling import balance, ceil_div, round_up
@@ -227,6 +227,13 @@ class Blocks:
         return round_up(self.depth.steps, self.arithmetic.step_unit)
 
     @cached_property
+    def strip_bytes(self) -> int:
+        if self.problem.a.transposed or self.arithmetic.is_amx:
+            return round_up(self.padded_steps * self.strip_step_bytes, CACHE_LINE)
+        row = self.depth.steps * self.arithmetic.word_bytes + CACHE_LINE  # Packers write vectors.
+        return TILE_ROWS * round_up(row, CACHE_LINE)
+
+    @cached_property
     def panel_bytes(self) -> int:
         return self.padded_steps * self.arithmetic.row_bytes + SUMS_ROW_BYTES
 
@@ -304,8 +311,7 @@ class Blocks:
         arithmetic = self.arithmetic
         width, height = arithmetic.panel_columns, arithmetic.strip_rows
         strips = TRANSPOSED_STRIPS if self.problem.a.transposed and not arithmetic.is_amx else 1
-        strip_bytes = round_up((self.padded_steps + 1) * self.strip_step_bytes, CACHE_LINE)
-        strip_bytes *= self.packs_a
+        strip_bytes = self.strip_bytes * self.packs_a
         strips_at = round_up(TABLE_AT + 8 * max(depth.sections * height, width), CACHE_LINE)
         slot_at = strips_at + strips * strip_bytes
         slot_panels = 0 if sharing.block_columns else 1 if self.in_place else columns // width

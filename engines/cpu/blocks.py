@@ -23,7 +23,7 @@ from engines.cpu.work import batch_offset, ceil_div, out_address
 
 TAILS_AT, TAIL_TABLE_AT, LOOKAHEAD_AT, TABLE_AT = 128, 192, 256, 320
 TAIL_READ_BYTES = 8  # A tail is cut from the last of its row.
-STRIP_PITCH = 8  # Words from one step of a packed strip to the next.
+STRIP_PITCH = 8  # Words from one step of a packed strip to the next, if A is transposed.
 PANELS_WORTH_ALIGNING = 4  # Rows that straddle cache lines cost the matrix unit a third.
 SUMS_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
 
@@ -129,17 +129,18 @@ def _pack_strip(
     """Copy the strip's rows, and point the table at the copy."""
     table, place = own + TABLE_AT, strip % work.strips_per_pack
     packed = own + work.strips_at + place * work.strip_bytes
+    stride = work.strip_bytes // TILE_ROWS if work.a_along else work.sum_size
     if work.a_along:
-        section_bytes = ceil_div(k, work.depth) * STRIP_PITCH * work.sum_size
+        section_bytes = ceil_div(k, work.depth) * work.sum_size
         for each in range(sections):
             entry, rows = table + each * TILE_ROWS * 8, min(TILE_ROWS, rows_left)
-            call(work.pack_a, entry, rows, k, packed + each * section_bytes)
+            call(work.pack_a, entry, rows, k, packed + each * section_bytes, stride)
     elif place == 0:  # Several strips at once, so that whole cache lines of A are used.
         source = a + row * work.a_row_stride + first * work.a_column_stride
         rows = min(work.strips_per_pack * TILE_ROWS, rows_left)
         call(work.pack_a, source, work.a_column_stride, rows, k, packed, work.strip_bytes)
     for i in range(TILE_ROWS):
-        write(table + 8 * i, packed + i * work.sum_size)
+        write(table + 8 * i, packed + i * stride)
 
 
 @compiled
@@ -207,7 +208,8 @@ def multiply_block(
     if has_tails:
         steps -= 1
     if work.pack_a:
-        runs, steps, a_step = 1, sections * steps, STRIP_PITCH * work.sum_size
+        runs, steps = 1, sections * steps
+        a_step *= 1 if work.a_along else STRIP_PITCH
     first_sums, stride = _sums_of_box(work, own, batch, band, first_row, column)
     first_block, _ = blocks_of(work, band)
     adds = work.first_k_block + k_index - first_block  # Not 0, if the sums have begun.

@@ -1,8 +1,8 @@
-"""Routines that lay A and B out as tiles read them: [step][line] words, in the packed dtype.
+"""Routines that lay A and B out as tiles read them, as words of the packed dtype.
 
-A *line* is a column of B or a row of A. Whichever operand it is, either its lines lie side by side
-in memory (B, or A transposed) or each line is contiguous along K (A, or B transposed). The last
-word of a line is padded with zeros.
+A *line* is a column of B or a row of A. Either the lines lie side by side in memory (B, or A
+transposed) or each is contiguous along K (A, or B transposed). All become [step][line], except that
+contiguous rows of A stay so. The last word of a line is padded with zeros.
 """
 
 from dataclasses import dataclass
@@ -86,27 +86,42 @@ class PackAcross(Packer):
 class PackAlong(Packer):
     """Pack `k` elements of each of `count` lines, whose addresses stand in `table`.
 
-    It transposes `lines` at once, a power of two; those past `count` repeat the last. Where a
-    vector holds two steps, it may write one step too many.
+    It transposes `lines` at once, which is a vector's words; those past `count` repeat the last.
     """
 
     def emit(self, code: Code, table: Value, count: Value, k: Value, target: Value) -> None:
         starts = [code.load(I64, table, code.least(count - 1, i) * 8) for i in range(self.lines)]
-        words = ISA.vector_bytes // self.word_bytes
-        length, word = words * self.depth, ir.IntType(8 * self.word_bytes)
+        length, word = self.lines * self.depth, ir.IntType(8 * self.word_bytes)
         for first, rest in code.chunks(k, length):
             vectors = [self.load(start, first, length, rest) for start in starts]
             if rest is not None:
                 vectors = [code.where(code.lanes_below(rest, length), x, 0) for x in vectors]
             chunk = target + first * (self.pitch * self.word_bytes // self.depth)
-            for index, vector in enumerate(_transpose([x.view(word) for x in vectors])):
-                step, line = divmod(index * words, self.lines)
-                offset = (step * self.pitch + line) * self.word_bytes
+            for step, vector in enumerate(_transpose([x.view(word) for x in vectors])):
+                offset = step * self.pitch * self.word_bytes
                 if rest is None:
                     code.store(vector, chunk, offset)
                 else:
                     with code.when(rest > step * self.depth):
                         code.store(vector, chunk, offset)
+
+
+@dataclass(frozen=True)
+class PackRows(Packer):
+    """Convert `k` elements of each of `count` rows, whose addresses stand in `table`.
+
+    They stay rows, `stride` bytes apart. It writes whole vectors.
+    """
+
+    def emit(
+        self, code: Code, table: Value, count: Value, k: Value, target: Value, stride: Value
+    ) -> None:
+        size = DTYPES[self.packed].size
+        length = ISA.vector_bytes // size
+        with code.loop(0, count) as row:
+            source, copy = code.load(I64, table, row * 8), target + row * stride
+            for first, rest in code.chunks(k, length):
+                code.store(self.load(source, first, length, rest), copy, first * size)
 
 
 def _interleave(rows: list[Value]) -> Value:
