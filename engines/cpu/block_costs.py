@@ -118,7 +118,10 @@ class BlockCosts:
         sums_stay = 3 * sharing.task[1] * sharing.columns * blocks.arithmetic.word_bytes <= l2
         visits = blocks.slices if sums_stay else blocks.depth.blocks
         sums_bytes = rows * self.vectors * visits * ISA.vector_bytes
-        return line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
+        counts = line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")
+        if blocks.slices > 1 and not blocks.sums_in_out:  # They fill memory beside the result's.
+            counts |= line_counts(blocks.caches, self.footprint, sums_bytes)
+        return counts
 
     def _b_counts(self, sharing: Sharing, packings: float, hidden: float) -> dict[str, float]:
         """The lines of B, of which the arithmetic hides that many bytes if it prefetches."""

@@ -30,7 +30,7 @@ from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.chunks import ChunkTile, chunk_steps, suits_chunks
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
 from engines.cpu.fetching import IN_CHUNKS, Fetching, at_leisure, fetching_for
-from engines.cpu.host import Box, CpuKernel, Program, Split
+from engines.cpu.host import TEAM_EFFICIENCY, Box, CpuKernel, Program, Split
 from engines.cpu.in_place import InPlaceTile, in_place_arithmetic
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.packing import PackAcross, PackAlong, PackRows
@@ -44,7 +44,7 @@ from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.ops.quantized import FORMATS
 from engines.ops.rules import Violation
-from engines.planner.tiling import ceil_div, window_shape
+from engines.planner.tiling import balance, ceil_div, window_shape
 
 FINISH_COLUMNS = 64  # Sums that are only converted gain by staying in L1, which a strip's outgrow.
 
@@ -120,8 +120,18 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             if whole.depth.blocks > 1 and not problem.top_k:
                 count = max(int(whole.depth.blocks * WINDOW_SECONDS / seconds), 1)
                 blocks = replace(whole, most_in_slice=count)
-                window = window_shape(problem, seconds / blocks.slices, *self.window_units(problem))
-                yield from ((window, each) for each in self._splits(blocks, share, window, threads))
+                for window in self._windows(blocks, seconds / blocks.slices, threads):
+                    splits = self._splits(blocks, share, window, threads)
+                    yield from ((window, each) for each in splits)
+
+    def _windows(self, blocks: Blocks, seconds: float, threads: int) -> Iterator[Box]:
+        """The usual one, and one of whole blocks for each thread, in which none is packed twice."""
+        problem, width = blocks.problem, blocks.arithmetic.panel_columns
+        yield (usual := window_shape(problem, seconds, *self.window_units(problem)))
+        unit = balance(problem.n, threads * blocks.most_panels * width, threads * width)
+        even = window_shape(problem, seconds * TEAM_EFFICIENCY, self.strip_rows, unit, math.inf)
+        if even != usual and not blocks.prepared:
+            yield even
 
     def _blocks(self, problem: GemmProblem, threads: int) -> Iterator[tuple[Blocks, float]]:
         """For each arithmetic, with the part of packing B that the job is charged."""

@@ -245,14 +245,19 @@ class Blocks:
         panels = ceil_div(columns, self.arithmetic.panel_columns)
         return panels * self.packed_blocks * self.panel_bytes
 
+    @cached_property
+    def most_panels(self) -> int:
+        """Of a block."""
+        most = max(self.caches.block_bytes // (self.depth.steps * self.arithmetic.row_bytes), 1)
+        return min(most, self.brief_panels) if self.is_brief else most
+
     def sharings(self, window: Box, threads: int) -> Iterator[Sharing]:
         (batches, rows, columns), width = window, self.arithmetic.panel_columns
         unit = self.arithmetic.strip_rows
         panels, strips = ceil_div(columns, width), ceil_div(rows, unit)
         if self.bands * batches * panels * strips < threads:
             return
-        widest = max(self.caches.block_bytes // (self.depth.steps * self.arithmetic.row_bytes), 1)
-        widest = min(widest, self.brief_panels) if self.is_brief else widest
+        widest = self.most_panels
         tallest = MAX_PARTIAL_ROWS if self.sums_are_own and self.depth.blocks > 1 else rows
 
         def height(parts: int) -> int:

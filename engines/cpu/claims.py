@@ -35,14 +35,17 @@ def _ends(counter: int) -> tuple[int, int]:
 
 
 @compiled
-def claim(work: Any, worker: int, tasks: int) -> int:
-    """Return a task that no other thread will get, or −1 once all are taken."""
+def claim(work: Any, worker: int, tasks: int, spared: int = 0) -> int:
+    """Return a task that no other thread will get, or −1 once there is none for this one.
+
+    Another thread that has begun its run keeps the last `spared` tasks of it.
+    """
     for turn in range(work.threads):
         owner = (worker + turn) % work.threads
         counter = work.claims + owner * COUNTER_BYTES
         first, stop = run_of(work, owner, tasks)
         front, back = _ends(atomic_read(counter))  # Cheaper than adding, where it is too late.
-        if front + back < stop - first:
+        if front + back + (spared if turn and front else 0) < stop - first:
             front, back = _ends(atomic_add(counter, 1 << BACK_BITS if turn else 1))
             if front + back < stop - first:
                 return stop - 1 - back if turn else first + front

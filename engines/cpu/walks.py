@@ -102,8 +102,9 @@ def walk_alone(address: int, worker: int) -> int:
     own_first, own_stop = run_of(work, worker, tasks)
     row_bytes = work.panel_columns * work.b_word_bytes
     copy = slot, work.panel_bytes, row_bytes * work.b_in_place
+    packing, spared = 0, 0  # Ticks for a block, and the tasks that would be done in that time.
     while True:
-        task = claim(work, worker, tasks)
+        task, begun = claim(work, worker, tasks, spared), ticks()
         if task < 0:
             break
         band, box = divmod(task, boxes)
@@ -117,11 +118,12 @@ def walk_alone(address: int, worker: int) -> int:
             offset = batch_offset(work.b_runs, batch)
             for k_index in range(first_block, stop_block):
                 if packed and in_slot != (offset, k_index, column):
-                    in_slot, started = (offset, k_index, column), ticks() if worker == 0 else 0
+                    in_slot, started = (offset, k_index, column), ticks()
                     b = work.b + offset
                     pack_block(work, own, b, k_index, beside, packed, slot, work.panel_bytes)
+                    packing = ticks() - started
                     if worker == 0:
-                        work.packing_ticks += ticks() - started
+                        work.packing_ticks += packing
                 this, following = (offset, k_index, column, columns), after_task
                 if k_index + 1 < stop_block:
                     following = offset, k_index + 1, column, columns
@@ -135,6 +137,8 @@ def walk_alone(address: int, worker: int) -> int:
                 if packed:
                     right = row, rows, beside, packed
                     multiply_block(address, work, own, copy, 0, ahead, batch, band, k_index, right)
+        # To help another, a thread must pack its block. Near its end, that only delays both.
+        spared = packing // max(ticks() - begun, 1) if own_first <= task < own_stop else 0
         count_band_task(work)
     join_bands(address, work, tasks)
     return _leave(work)
