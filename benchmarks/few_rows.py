@@ -23,7 +23,7 @@ from engines.shelf import Segment
 from engines.tensors import Stored
 
 SIZES = [(28672, 8192), (8192, 28672)]  # N and K, of Llama 70B's feed-forward block.
-ROWS = (1, 4, 16)
+ROWS = (1, 4, 16, 256)
 
 
 def compare(runtime: Runtime, m: int, b: Stored, theirs: torch.Tensor) -> tuple[str, float, float]:

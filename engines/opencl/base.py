@@ -4,8 +4,9 @@ import math
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
+from engines.errors import DeviceError
 from engines.excerpts import Excerpt
 from engines.kernel import Kernel, Operand, Operands, Phases, Plan, ProblemT, Terms, Window
 from engines.opencl import mirrors
@@ -19,6 +20,7 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
 from engines.planner.tiling import ceil_div
+from engines.planner.trial import Trial
 from engines.shelf import AMORTISED_OVER
 
 if TYPE_CHECKING:
@@ -83,6 +85,20 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             if isinstance(problem, GemmProblem) and problem.top_k:
                 self.engine.selector.program(DTYPES[problem.out_dtype].size)
             return self.build(plan.problem, config)
+
+    def find_flaw(self, trial: Trial, plan: Plan[GemmProblem, Detail[ConfigT]]) -> str | None:
+        """For a kernel that checks itself as it compiles: why it fails the trial, if it does."""
+        try:
+            plan.program = DeviceKernel.compile(self, cast(Any, plan))
+            return trial.run(plan)
+        except DeviceError as error:
+            return str(error)
+
+    def give_way(self, plan: Plan[ProblemT, Detail[ConfigT]], name: str, flaw: str) -> object:
+        """Report what is dropped, make the plan `tiled`'s, and return its program."""
+        self.engine.dropped[name] = flaw
+        vars(plan).update(vars(self.engine.fallback(plan.problem)), window_shape=plan.window_shape)
+        return plan.program
 
     def prepare(self, plan: Plan[ProblemT, Detail[ConfigT]], b: Operand) -> None:
         shape = plan.detail.excerpt_shape

@@ -21,6 +21,7 @@ from engines.opencl.gemv import THREADS, Gemv
 from engines.opencl.selection import Selector
 from engines.opencl.tensor_core.kernel import TensorCore
 from engines.opencl.tensor_core.shapes import instructions_for
+from engines.opencl.tensor_core.weight_only import WeightOnly
 from engines.opencl.tiled import Tiled
 from engines.ops.configs import GemmInfo
 from engines.planner.calibration import calibrated, digest
@@ -50,7 +51,7 @@ class OpenClEngine(Engine):
             filter(None, (self.tiled, self.gemv, *self.acl_kernels, self.elementwise))
         )
         if instructions := instructions_for(device.capability):
-            self.kernels = (*self.kernels, TensorCore(self, instructions))
+            self.kernels = (*self.kernels, TensorCore(self, instructions), WeightOnly(self))
         self._unpinned = memory.POOL.source, memory.POOL.idle_limit
 
     def pin_host_memory(self) -> None:

@@ -1,6 +1,5 @@
 """`gemv`: few rows or few outputs, at the speed of memory. K is split to fill the device."""
 
-import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,7 +8,8 @@ from engines.opencl import arguments, mirrors
 from engines.opencl.base import Detail, DeviceKernel
 from engines.opencl.cost import Load, Pace, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
-from engines.opencl.programs import Program, gemm_source, source_of
+from engines.opencl.programs import Program, source_of
+from engines.opencl.spans import add_spans, adding_program, adding_seconds, partial_sums
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
@@ -93,8 +93,7 @@ class Gemv(DeviceKernel[GemmProblem, Strip]):
             groups, span = self._split(problem, strip, shape)
             spans = ceil_div(problem.k, span)
             mac, reading, merge = self.loop_work(problem, shape, groups * spans, pace, span)
-            adding = 8 * spans * math.prod(shape) / rates.memory_bytes_per_second
-            return Work(mac, reading, merge + adding)
+            return Work(mac, reading, merge + adding_seconds(rates, shape, spans))
 
         info = KernelInfo(
             name=self.name, lhs_info=LhsInfo(m0=strip.rows), rhs_info=RhsInfo(n0=COLUMNS)
@@ -120,10 +119,9 @@ class Gemv(DeviceKernel[GemmProblem, Strip]):
             defines["A_TRANSPOSED"] = a.transposed
             defines["A_ALIGNED"] = a.columns % 4 == 0
             defines["B_ALIGNED"] = b.columns % 4 == 0
-        sums = arguments.epilogue_defines(problem) | {"STORED": arguments.DTYPE_CODES["float32"]}
         return Programs(
             get("gemv", source_of(["weights", "gemv"], defines)),
-            get("add_spans", gemm_source(["add_spans"], sums)),
+            adding_program(self.device, problem),
         )
 
     def enqueue(
@@ -131,8 +129,8 @@ class Gemv(DeviceKernel[GemmProblem, Strip]):
     ) -> None:
         problem, shape = plan.problem, (len(part.batches), len(part.rows), len(part.columns))
         groups, span = self._split(problem, plan.detail.config, shape)
-        spans, quads = ceil_div(problem.k, span), groups_of(shape, (1, 1, 4))
-        partial, threads = pipeline.scratch(16 * spans * quads), self.device.flat_threads
+        spans = ceil_div(problem.k, span)
+        partial = partial_sums(pipeline, shape, spans)
         pipeline.launch(
             plan.program.multiply,
             groups * spans,
@@ -143,17 +141,7 @@ class Gemv(DeviceKernel[GemmProblem, Strip]):
             mirrors.b_columns(pipeline, problem, operands["b"], part),
             partial,
         )
-        pipeline.launch(
-            plan.program.add_spans,
-            ceil_div(quads, threads),
-            threads,
-            arguments.box_record(part),
-            arguments.longs(spans),
-            partial,
-            arguments.epilogue_record(problem),
-            *mirrors.epilogue_buffers(pipeline, problem, operands, part),
-            out,
-        )
+        add_spans(pipeline, plan, operands, part, partial, spans, out)
 
 
 def pace_name(b_transposed: bool) -> str:

@@ -32,6 +32,11 @@ class Format:
     scale_dtype: str
 
     @property
+    def greatest(self) -> int:
+        """Of its integers."""
+        return (1 << self.bits - 1) - 1
+
+    @property
     def row_bytes(self) -> int:
         return PANEL_COLUMNS * self.row_depth * self.bits // 8
 
@@ -64,7 +69,7 @@ class Format:
 
     def _quantize_panels(self, weights: Array, target: Array) -> None:
         (k, n), (panels, groups, _) = weights.shape, target.shape
-        depth, greatest = self.group_depth(k), 2 ** (self.bits - 1) - 1
+        depth, greatest = self.group_depth(k), self.greatest
         padded = np.zeros((groups * depth, panels * PANEL_COLUMNS), np.float32)
         padded[:k, :n] = weights
         x = padded.reshape(groups, depth, panels, PANEL_COLUMNS)

@@ -9,7 +9,8 @@ from engines.kernel import Operand, Plan
 from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, OutInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
-from engines.ops.request import Request
+from engines.ops.quantized import FORMATS, FormatName
+from engines.ops.request import Request, TensorSpec
 from engines.ops.resolve import resolve
 
 RAGGED = 133, 264, 301  # M, N and K: over a tile each way, and no multiple of a step.
@@ -19,11 +20,14 @@ class Trial:
     """Its operands are small integers, whose sums are exact in every format."""
 
     def __init__(
-        self, dtypes: tuple[str, str], info: GemmInfo, size: tuple[int, int, int] = RAGGED
-    ) -> None:
+        self, dtypes: tuple[str, str], info: GemmInfo, size: tuple[int, int, int] = RAGGED,
+        quantize: FormatName | None = None,
+    ) -> None:  # fmt: skip
         rng = np.random.default_rng()  # Fresh, since a recycled buffer may hold an earlier answer.
         m, n, k = size
         a, b = rng.integers(0, 8, (m, k)), rng.integers(0, 8, (k, n))
+        if form := quantize and FORMATS[quantize]:
+            b[:: form.group_depth(k)] = -form.greatest  # So that every scale is 1.
         self._expected = a @ b
         given = a.T if info.transpose_a else a, b.T if info.transpose_b else b
         arrays = {
@@ -33,11 +37,15 @@ class Trial:
         config: Config = GemmLowp()
         if DTYPES[dtypes[0]].kind == "float":
             config = Gemm(out=OutInfo(dtype="float32"), gemm_info=info)
-        resolution = resolve(Request.of(config, arrays))
+        specs = {name: TensorSpec.of(array) for name, array in arrays.items()}
+        specs["b"] = specs["b"]._replace(stored=bool(quantize), quantize=quantize)
+        resolution = resolve(Request.of(config, specs))
         assert isinstance(resolution.problem, GemmProblem)
         assert resolution.out
         self.problem, self._out = resolution.problem, resolution.out
         self._operands = {name: Operand(x) for name, x in resolution.bind(arrays).items()}
+        if form:
+            self._operands["b"] = Operand(form.quantize(b, np.empty(form.nbytes(k, n), np.uint8)))
 
     def run(self, plan: Plan[GemmProblem, Any]) -> str | None:
         """Say what is wrong with the plan's answer, if anything."""

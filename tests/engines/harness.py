@@ -28,6 +28,7 @@ LIMITS = {
         "b.dtype.mismatch",
         "b.quantize",
     },
+    "weight_only": {"a.dtype.unsupported", "convolution.unsupported", "b.quantize"},
     "native": ACL_LIMITS,
     "reshaped": ACL_LIMITS,
     "reshaped_only_rhs": ACL_LIMITS,

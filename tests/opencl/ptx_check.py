@@ -3,12 +3,14 @@
 `make test-ptx` runs this. It needs no GPU, and shows that the PTX is legal, not that it is right.
 """
 
+import re
 import subprocess
 import sysconfig
 from pathlib import Path
 
 import pytest
 
+from engines.opencl.tensor_core import weight_only
 from engines.opencl.tensor_core.ptx import retarget, source_for
 from engines.opencl.tensor_core.shapes import TILES, format_of
 from engines.ops.configs import Gemm, GemmLowp
@@ -36,13 +38,13 @@ def problem_of(dtype, config):
     return resolve(Request.of(config, specs)).problem
 
 
-def assemble(source, instruction, folder):
+def assemble(source, instruction, folder, *options):
     hopper = instruction == "wgmma"
     command = [*CLANG.split(), f"-march={'sm_90' if hopper else 'sm_80'}", "-", "-o", "-"]
     ptx = subprocess.run(command, input=source.encode(), stdout=subprocess.PIPE, check=True).stdout
     (folder / "kernel.ptx").write_bytes(retarget(ptx) if hopper else ptx)
     ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"))
-    command = [ptxas, "-v", f"-arch={'sm_90a' if hopper else 'sm_80'}", "kernel.ptx"]
+    command = [ptxas, "-v", *options, f"-arch={'sm_90a' if hopper else 'sm_80'}", "kernel.ptx"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
@@ -61,6 +63,17 @@ def test_it_assembles_without_spills_or_serialised_products(problem, tile, tmp_p
     assert result.returncode == 0, result.stderr
     assert " 0 bytes spill stores" in result.stderr
     assert "(C75" not in result.stderr  # ptxas's notes on wgmma and setmaxnreg.
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("strip", weight_only.STRIPS)
+def test_weight_only_fits_its_share_of_the_registers(quantize, strip, tmp_path):
+    b = TensorSpec("float32", (512, 512), stored=True, quantize=quantize)
+    problem = resolve(Request.of(Gemm(), {"a": TensorSpec("float32", (8, 512)), "b": b})).problem
+    source = weight_only.source_for(weight_only.defines_for(problem, strip))
+    result = assemble(source, "mma", tmp_path, f"-maxrregcount={strip.registers}")
+    assert result.returncode == 0, result.stderr
+    assert int(re.search(r"(\d+) bytes spill stores", result.stderr)[1]) <= 64  # A few addresses.
 
 
 def test_an_illegal_instruction_is_caught(tmp_path):

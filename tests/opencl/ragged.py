@@ -6,16 +6,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import pytest
 
 from engines.opencl import selection
 from engines.opencl.device import Device, find_devices
 from engines.opencl.engine import OpenClEngine
 from engines.opencl.tiles import SMALLEST
 from engines.ops.configs import Gemm
+from engines.ops.quantized import FORMATS
 from tests.engines.harness import bytes_pair, stored, tensors
 from tests.opencl.support import forced, tiles
 from tests.opencl.test_residency import check_ranking, run, whole_numbers
 from tests.opencl.test_tiles import ALL_TILES, check_layout
+from tests.opencl.warp_emulation import add_weight_only
 
 LAYOUTS = list(product([False, True], repeat=2))
 PADDED = {"convolution": {"padding": (1, 2, 2, 1), "stride": (1, 2), "dilation": (2, 1)}}
@@ -91,6 +94,17 @@ def weights(engine):
             np.testing.assert_array_equal(run(engine, config, a=a, b=halves).result, a @ b)
 
 
+def weight_only(engine):
+    add_weight_only(engine, pytest.MonkeyPatch())
+    kernel = engine.kernels[-1]
+    kernel.find_flaw = lambda *_: None  # Its trial would take minutes here.
+    for (m, n, k), quantize in product([(3, 67, 163), (9, 1, 1)], ["int8", "int4"]):
+        a, b = whole_numbers(a=(m, k), b=(k, n))
+        b[::32] = FORMATS[quantize].greatest
+        job = run(engine, Gemm(kernel=kernel.name), a=a, b=stored(b, (), quantize))
+        np.testing.assert_array_equal(job.result, a @ b)
+
+
 def top_k(engine):
     selection.CHUNK = 64  # So that short rows take several rounds.
     a, b = whole_numbers(a=(2, 3, 2), b=(2, 2, 203))
@@ -101,7 +115,7 @@ def top_k(engine):
 
 GROUPS = {
     each.__name__: each
-    for each in (every_tile, floats, integers, acl, elementwise, gemv, weights, top_k)
+    for each in (every_tile, floats, integers, acl, elementwise, gemv, weights, weight_only, top_k)
 }
 
 

@@ -60,7 +60,8 @@ def test_a_query_against_a_resident_table_moves_only_itself_and_its_answer(
     monkeypatch.setattr(stored_tensors, "PIECE_BYTES", 1000 * 32 * 4)
     query, rows = whole_numbers(a=(3, 32), b=(2900, 32))
     table, pieces = stored(rows, [2500]), 4
-    for kernel in (each.name for each in engine.kernels if "gemm" in each.operations):
+    kernels = [each.name for each in engine.kernels if "gemm" in each.operations]
+    for kernel in (name for name in kernels if name != "weight_only"):  # It needs `quantize`.
         config = Gemm(kernel=kernel, gemm_info=TABLE, top_k=10)
         run(engine, config, a=query, b=table)
         del writes[:], reads[:]

@@ -1,4 +1,4 @@
-// Adds up what gemv.cl summed over each span of K, and finishes it. A work-item has one quad.
+// Adds up what was summed over each span of K, and finishes it. A work-item has one quad.
 
 kernel void add_spans(const Box box, const long spans, global const float4 *restrict partial,
                       EPILOGUE_PARAMETERS) {

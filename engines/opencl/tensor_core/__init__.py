@@ -1,1 +1,1 @@
-"""`tensor_core`: products on NVIDIA's matrix units, through PTX inlined in OpenCL C."""
+"""Products on NVIDIA's matrix units, through PTX inlined in OpenCL C."""

@@ -5,7 +5,6 @@ from collections.abc import Collection, Hashable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from engines.errors import DeviceError
 from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import arguments, mirrors
 from engines.opencl.base import Detail, DeviceKernel, check_plain_b
@@ -121,25 +120,17 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         config = plan.detail.config
         key = config.tile.instruction, config.format
         if key not in self._flaws:
-            self._flaws[key] = self._find_flaw(plan.problem, config.tile)
+            self._flaws[key] = self._try_tile(plan.problem, config.tile)
         if flaw := self._flaws[key]:
-            self.engine.dropped[f"{self.name} ({key[0]})"] = flaw
-            vars(plan).update(
-                vars(self.engine.fallback(plan.problem)), window_shape=plan.window_shape
-            )
-            return plan.program
+            return self.give_way(plan, f"{self.name} ({key[0]})", flaw)
         return super().compile(plan)
 
-    def _find_flaw(self, like: GemmProblem, tile: Tile) -> str | None:
+    def _try_tile(self, like: GemmProblem, tile: Tile) -> str | None:
         trial = Trial((like.a.dtype, like.b.dtype), GemmInfo(fast_math=like.fast_math))
         form = format_of(trial.problem)
         assert form
         plan = self.plan_config(trial.problem, Config(tile, form, *layouts(trial.problem, form)))
-        try:
-            plan.program = super().compile(plan)
-            return trial.run(plan)
-        except DeviceError as error:
-            return str(error)
+        return self.find_flaw(trial, plan)
 
     def build(self, problem: GemmProblem, config: Config) -> Programs:
         tile, form = config.tile, config.format

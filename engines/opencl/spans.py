@@ -1,0 +1,46 @@
+"""The last launch of a kernel that splits K: it adds the spans' sums, and finishes them."""
+
+import math
+from typing import Any
+
+from engines.kernel import Operands, Plan, Window
+from engines.opencl import arguments, mirrors
+from engines.opencl.cost import Rates, Shape, groups_of
+from engines.opencl.device import Device
+from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.programs import Program, gemm_source
+from engines.ops.problem import GemmProblem
+from engines.planner.tiling import ceil_div
+
+QUAD = 1, 1, 4
+
+
+def adding_seconds(rates: Rates, shape: Shape, spans: int) -> float:
+    return 8 * spans * math.prod(shape) / rates.memory_bytes_per_second
+
+
+def adding_program(device: Device, problem: GemmProblem) -> Program:
+    sums = arguments.epilogue_defines(problem) | {"STORED": arguments.DTYPE_CODES["float32"]}
+    return device.programs.get("add_spans", gemm_source(["add_spans"], sums))
+
+
+def partial_sums(pipeline: Pipeline, shape: Shape, spans: int) -> Buffer:
+    return pipeline.scratch(16 * spans * groups_of(shape, QUAD))
+
+
+def add_spans(
+    pipeline: Pipeline, plan: Plan[GemmProblem, Any], operands: Operands, part: Window,
+    partial: Buffer, spans: int, out: Buffer,
+) -> None:  # fmt: skip
+    threads = pipeline.device.flat_threads
+    pipeline.launch(
+        plan.program.add_spans,
+        ceil_div(groups_of(map(len, part), QUAD), threads),
+        threads,
+        arguments.box_record(part),
+        arguments.longs(spans),
+        partial,
+        arguments.epilogue_record(plan.problem),
+        *mirrors.epilogue_buffers(pipeline, plan.problem, operands, part),
+        out,
+    )

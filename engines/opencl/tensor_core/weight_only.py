@@ -1,0 +1,206 @@
+"""`weight_only`: a quantized B on the tensor cores, widened in registers as it streams by."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from engines.kernel import Operands, Plan, Window
+from engines.opencl import arguments, mirrors
+from engines.opencl.base import Detail, DeviceKernel
+from engines.opencl.cost import Load, Shape, Work, groups_of
+from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.programs import Program, source_of
+from engines.opencl.spans import add_spans, adding_program, adding_seconds, partial_sums
+from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
+from engines.ops.problem import GemmProblem
+from engines.ops.quantized import PANEL_COLUMNS
+from engines.ops.rules import Violation
+from engines.planner.tiling import ceil_div, round_up
+from engines.planner.trial import Trial
+
+if TYPE_CHECKING:
+    from engines.opencl.engine import OpenClEngine
+
+STEP, WARPS = 32, 4
+THREADS, UNIT_REGISTERS = 32 * WARPS, 1 << 16
+COLUMNS = WARPS * PANEL_COLUMNS  # Of a work-group.
+CUTTING_THREADS = 512
+SHORTEST_SPAN = 256  # The sums of shorter ones would outweigh their weights.
+TERMS = {"float32": 3, "float16": 2, "bfloat16": 1}
+
+
+class Strip(NamedTuple):
+    octets: int  # Of rows.
+    stages: int  # Of the ring, which must fit in 48 KiB.
+    crowd: int  # The groups that share a compute unit, and its registers.
+
+    @property
+    def rows(self) -> int:
+        return 8 * self.octets
+
+    @property
+    def registers(self) -> int:
+        """Of a work-item. Given a few more, the compiler would leave a group to a second wave."""
+        return min(UNIT_REGISTERS // (self.crowd * THREADS) // 8 * 8, 255)
+
+
+STRIPS = Strip(1, 4, 4), Strip(2, 4, 4), Strip(4, 3, 3), Strip(8, 2, 2)
+# Hopper's cycles for one step of a group: to widen it, and for each term of each octet.
+WIDENING_CYCLES, OCTET_CYCLES = {"int8": 290, "int4": 210}, 73
+
+
+class Config(NamedTuple):
+    strip: Strip
+    terms_bytes: int
+
+
+class Programs(NamedTuple):
+    cut: Program
+    multiply: Program
+    add_spans: Program
+
+
+WeightPlan = Plan[GemmProblem, Detail[Config]]
+
+
+class WeightOnly(DeviceKernel[GemmProblem, Config]):
+    name = "weight_only"
+    operations = ("gemm",)
+
+    def __init__(self, engine: "OpenClEngine") -> None:
+        super().__init__(engine)
+        self._flaws: dict[tuple[str | None, Strip], str | None] = {}  # Of what has checked itself.
+
+    def validate(self, problem: GemmProblem) -> Iterator[Violation]:
+        if not problem.b.quantize:
+            message = "b has no quantize, and weight_only reads nothing else; use tensor_core"
+            yield Violation("b.quantize", "b.quantize", message)
+            return
+        if problem.patches:
+            message = "weight_only reads no K-sections; use tiled"
+            yield Violation("convolution.unsupported", "gemm_info.convolution", message)
+        if problem.a.dtype not in TERMS or self.name in self.engine.dropped:
+            message = f"a is {problem.a.dtype}, which weight_only cannot multiply here; use tiled"
+            yield Violation("a.dtype.unsupported", "a", message)
+            return
+        yield from self.footprint(Config(_strip_for(problem), 0)).check(problem)
+
+    def estimate(self, problem: GemmProblem) -> list[WeightPlan]:
+        return [self.plan_strip(problem, _strip_for(problem))]
+
+    def plan_strip(self, problem: GemmProblem, strip: Strip) -> WeightPlan:
+        rates, units, cycles = self.engine.rates, self.device.units, _step_cycles(problem, strip)
+
+        def work(shape: Shape) -> Work:
+            groups, span, spans = self._split(problem, strip, shape)
+            turns = max(ceil_div(groups * spans, units), 2)  # A lone group waits out latencies.
+            mac = turns * span / STEP * cycles / self.device.hertz
+            moved = problem.b.nbytes * shape[2] / problem.n
+            reading = math.hypot(mac, moved / rates.memory_bytes_per_second) - mac
+            cutting = 2 * _terms_bytes(problem, strip, shape, problem.k)
+            cutting_seconds = cutting / rates.memory_bytes_per_second
+            return Work(mac, reading + cutting_seconds, adding_seconds(rates, shape, spans))
+
+        info = KernelInfo(
+            name=self.name, lhs_info=LhsInfo(m0=strip.rows), rhs_info=RhsInfo(n0=PANEL_COLUMNS)
+        )
+        load = Load(work, strip.rows, PANEL_COLUMNS, launches=3)
+        return self.plan(problem, self.refit(Config(strip, 0), problem), info, load)
+
+    def _split(self, problem: GemmProblem, strip: Strip, shape: Shape) -> tuple[int, int, int]:
+        """The groups that cover the outputs once, and the spans of K that fill the device once."""
+        groups = groups_of(shape, (1, strip.rows, COLUMNS))
+        spans = max(strip.crowd * self.device.units // groups, 1)
+        span = round_up(max(ceil_div(problem.k, spans), min(SHORTEST_SPAN, problem.k)), STEP)
+        return groups, span, ceil_div(problem.k, span)
+
+    def refit(self, config: Config, problem: GemmProblem) -> Config:
+        strip, whole = config.strip, (problem.batch, problem.m, problem.n)
+        return Config(strip, _terms_bytes(problem, strip, whole, problem.k))
+
+    def packed_sizes(self, config: Config) -> list[int]:
+        return [config.terms_bytes]
+
+    def compile(self, plan: WeightPlan) -> object:
+        key = quantize, strip = plan.problem.b.quantize, plan.detail.config.strip
+        if key not in self._flaws:
+            trial = Trial(("float32", "float32"), GemmInfo(), quantize=quantize)
+            self._flaws[key] = self.find_flaw(trial, self.plan_strip(trial.problem, strip))
+        if flaw := self._flaws[key]:
+            return self.give_way(plan, self.name, flaw)
+        return super().compile(plan)
+
+    def build(self, problem: GemmProblem, config: Config) -> Programs:
+        get, defines = self.device.programs.get, defines_for(problem, config.strip)
+        return Programs(
+            get("terms", source_of(["terms"], defines)),
+            get("weight_only", source_for(defines), options_for(config.strip)),
+            adding_program(self.device, problem),
+        )
+
+    def enqueue(
+        self, pipeline: Pipeline, plan: WeightPlan, operands: Operands, part: Window, out: Buffer
+    ) -> None:
+        problem, strip = plan.problem, plan.detail.config.strip
+        shape = batches, rows, _ = len(part.batches), len(part.rows), len(part.columns)
+        groups, span, spans = self._split(problem, strip, shape)
+        lines, box = spans * batches * round_up(rows, strip.rows), arguments.box_record(part)
+        terms = pipeline.scratch(_terms_bytes(problem, strip, shape, spans * span))
+        factors, partial = pipeline.scratch(4 * lines), partial_sums(pipeline, shape, spans)
+        pipeline.launch(
+            plan.program.cut,
+            lines,
+            min(round_up(span // 2, 32), CUTTING_THREADS),
+            box,
+            arguments.stack_record(problem.a),
+            arguments.longs(span),
+            mirrors.a_rows(pipeline, problem, operands["a"], part),
+            terms,
+            factors,
+            phase="pack",
+        )
+        pipeline.launch(
+            plan.program.multiply,
+            groups * spans,
+            THREADS,
+            box,
+            arguments.longs(problem.k),
+            arguments.longs(span),
+            terms,
+            factors,
+            mirrors.b_columns(pipeline, problem, operands["b"], part),
+            partial,
+        )
+        add_spans(pipeline, plan, operands, part, partial, spans, out)
+
+
+def defines_for(problem: GemmProblem, strip: Strip) -> dict[str, int]:
+    return {
+        "OCTETS": strip.octets,
+        "STAGES": strip.stages,
+        "WARPS": WARPS,
+        "TERMS": TERMS[problem.a.dtype],
+        "A_DTYPE": arguments.DTYPE_CODES[problem.a.dtype],
+        "WEIGHTS": arguments.weights_code(problem.b),
+    }
+
+
+def source_for(defines: dict[str, int]) -> str:
+    return source_of(["weights", "warp", "weight_only"], defines)
+
+
+def options_for(strip: Strip) -> list[str]:
+    return [f"-cl-nv-maxrregcount={strip.registers}"]
+
+
+def _step_cycles(problem: GemmProblem, strip: Strip) -> int:
+    multiplying = strip.octets * TERMS[problem.a.dtype] * OCTET_CYCLES
+    return WIDENING_CYCLES[str(problem.b.quantize)] + multiplying
+
+
+def _strip_for(problem: GemmProblem) -> Strip:
+    return min(STRIPS, key=lambda x: ceil_div(problem.m, x.rows) * _step_cycles(problem, x))
+
+
+def _terms_bytes(problem: GemmProblem, strip: Strip, shape: Shape, depth: int) -> int:
+    return shape[0] * round_up(shape[1], strip.rows) * depth * 2 * TERMS[problem.a.dtype]

@@ -1,0 +1,104 @@
+"""`weight_only`, whose matrix instruction is emulated where the device lacks it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from engines.opencl.tensor_core import weight_only
+from engines.ops.configs import Gemm
+from engines.ops.request import Request, TensorSpec
+from engines.runtime import Runtime
+from tests import oracle
+from tests.engines.harness import Subject, stored, tensors
+from tests.opencl.support import forced, judge
+from tests.opencl.warp_emulation import add_weight_only
+
+# Around an octet and a strip; a quad, a panel and a group; a step, a ring of them and a span.
+SIZES = [
+    (1, 1, 1), (7, 63, 31), (8, 65, 33), (9, 255, 129), (16, 257, 257), (17, 3, 64), (33, 130, 530),
+    (64, 70, 32), (121, 20, 40),
+]  # fmt: skip
+
+
+@pytest.fixture(params=["int8", "int4"])
+def quantize(request):
+    return request.param
+
+
+@pytest.fixture
+def subject(engine, monkeypatch):
+    add_weight_only(engine, monkeypatch)
+    return Subject(Runtime([engine]), engine.name, "weight_only")
+
+
+def multiply(subject, quantize, document=None, **arrays):
+    given = arrays | {"b": stored(arrays["b"], quantize=quantize)}
+    (result,) = subject.results(Gemm, document or {}, given)
+    return result
+
+
+def check(subject, quantize, document=None, **arrays):
+    expected = oracle.gemm(
+        document or {}, **arrays | {"b": oracle.dequantized(arrays["b"], quantize)}
+    )
+    oracle.assert_close(multiply(subject, quantize, document, **arrays), *expected, "float32")
+
+
+def test_sizes_around_every_edge(subject, quantize):
+    for m, n, k in SIZES:
+        x = tensors(a=(m, k), b=(k, n), bias=(n,))
+        x["b"] *= np.logspace(-3, 3, n, dtype=np.float32)
+        check(subject, quantize, {"gemm_info": {"activation": "relu"}}, **x)
+
+
+@pytest.mark.parametrize(("quantize", "dtype"), [("int8", "float16"), ("int4", "bfloat16")])
+def test_batches_of_a_narrow_transposed_a_in_windows(subject, quantize, dtype):
+    x = tensors(dtype, a=(3, 300, 7), b=(300, 200))
+    x["b"][5, 3], x["b"][40, 130] = np.nan, np.inf
+    document = {"gemm_info": {"transpose_a": True}, "out": {"dtype": "float32"}}
+    check(replace(subject, window_shape=(2, 5, 100)), quantize, document, **x)
+
+
+def test_every_bit_of_a_counts_at_any_magnitude(subject, quantize):
+    greatest, rng = {"int8": 127, "int4": 7}[quantize], np.random.default_rng(0)
+    exponents = np.array([-149, -135, -126, -115, -41, -39, 0, 126])[:, None]
+    a = (rng.uniform(-2, 2, (8, 32)) * 2.0**exponents).astype(np.float32)
+    a[:, 0] = 0
+    b = np.eye(32, dtype=np.float32)
+    b[0] = greatest  # So that every scale is 1.
+    np.testing.assert_array_equal(multiply(subject, quantize, a=a, b=b), a)
+
+
+def test_infinity_and_nan_stay_in_their_rows(subject, quantize):
+    x = tensors(a=(5, 40), b=(40, 70))
+    x["a"][0, 3], x["a"][2, 39] = np.inf, -np.inf
+    x["a"].view(np.uint32)[3, 7] = 0x7F800001  # A NaN whose leading half is infinity's.
+    with np.errstate(invalid="ignore"):
+        check(subject, quantize, **x)
+
+
+def test_the_sizes_meet_every_strip(subject, engine, quantize):
+    def strip_for(m, n, k):
+        b = TensorSpec("float32", (k, n), stored=True, quantize=quantize)
+        return judge(engine, {"kernel": "weight_only"}, a=(m, k), b=b).plans[0].detail.config.strip
+
+    assert {strip_for(*size) for size in SIZES} == set(weight_only.STRIPS)
+
+
+def test_a_plain_b_is_refused(subject):
+    verdict = judge(subject.runtime.engines[0], {"kernel": "weight_only"}, a=(4, 32), b=(32, 64))
+    assert [each.code for each in verdict.violations] == ["b.quantize"]
+
+
+def test_if_it_fails_its_trial_it_is_dropped_and_tiled_serves(subject, engine, monkeypatch):
+    source_for = weight_only.source_for
+    monkeypatch.setattr(weight_only, "source_for", lambda x: source_for(x).replace("c308", "c307"))
+    a, b = tensors(a=(5, 70), b=(70, 40)).values()
+    given = {"a": a, "b": stored(b, quantize="int4")}
+    (result,) = forced(engine, "weight_only").results(Gemm, {}, given)
+    oracle.assert_close(result, *oracle.gemm({}, a, oracle.dequantized(b, "int4")), "float32")
+    assert "were wrong" in engine.dropped["weight_only"]
+
+    later = Runtime([engine]).judge(Request.of(Gemm(), given))
+    assert {plan.kernel.name for plan in later.plans} == {"tiled", "gemv"}

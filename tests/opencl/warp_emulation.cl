@@ -1,0 +1,52 @@
+// Stands in for warp.cl on any device, by PTX's description of each instruction.
+
+typedef uint pair;
+
+INLINE uint pick_bytes(const uint low, const uint high, const uint which) {
+  uint x = 0;
+  for (int i = 0; i < 4; i++) x |= (upsample(high, low) >> 8 * (which >> 4 * i & 7) & 255) << 8 * i;
+  return x;
+}
+
+INLINE uint mask_and_set(const uint x, const uint mask, const uint set) { return x & mask | set; }
+
+INLINE float2 both_of(const pair x) { return (float2)(from_bfloat16(x), from_bfloat16(x >> 16)); }
+
+INLINE pair add_pairs(const pair x, const pair y) {
+  const float2 z = both_of(x) + both_of(y);
+  return upsample(to_bfloat16(z.s1), to_bfloat16(z.s0));
+}
+
+INLINE void start_copy(local uint4 *to, global const uint4 *from, const bool is_there) {
+  *to = is_there ? *from : 0;
+}
+
+INLINE void commit_copies(void) {}
+
+#define AWAIT_COPIES(but_last)
+
+// Lanes pass their registers through `board`, which has six words for each.
+#define multiply_add(...) multiply_through(board, __VA_ARGS__)
+INLINE float4 multiply_through(local uint *board, float4 sums, const uint4 left,
+                               const uint2 right) {
+  const uint item = get_local_id(0), g = item % 32 / 4, t = item % 4;
+  vstore4(left, 0, board + 6 * item);
+  vstore2(right, 2, board + 6 * item);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  local const uint *warp = board + 6 * (item - item % 32);
+  for (int i = 0; i < 8; i++) {
+    const int lane = i % 4, later = i / 4;
+    local const uint *rows = warp + 6 * (4 * g + lane) + 2 * later;
+    local const uint *columns = warp + 6 * (8 * t + lane) + 4 + later;
+    const float2 upper = both_of(rows[0]), lower = both_of(rows[1]);
+    const float2 even = both_of(columns[0]), odd = both_of(columns[6 * 4]);
+    sums += (float4)(upper.s00, lower.s00) * (float4)(even.s0, odd.s0, even.s0, odd.s0) +
+            (float4)(upper.s11, lower.s11) * (float4)(even.s1, odd.s1, even.s1, odd.s1);
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return sums;
+}
+
+// Hundreds of unrolled barriers would take minutes to compile.
+#undef UNROLL
+#define UNROLL ROLLED
