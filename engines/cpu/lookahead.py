@@ -11,7 +11,7 @@ from engines.cpu.native import compiled, write
 from engines.cpu.work import ceil_div
 
 RUN, OFFSET, BYTES_LEFT, RUN_BYTES, STRIDE, PACE = range(0, 48, 8)
-TURN_STEPS = 16  # Tiles take a turn at fetching after about this many.
+TURN_STEPS = 16  # Tiles take a turn at fetching after this many.
 FASTEST_PACE = 4096  # Bytes in a turn, which is as many as a tile can read.
 
 

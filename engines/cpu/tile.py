@@ -9,7 +9,7 @@ from engines.cpu.code import CACHE_LINE, I64, Code, Value, Variable, size_of
 from engines.cpu.elements import times_i
 from engines.cpu.fetching import Fetching
 from engines.cpu.jit import Routine
-from engines.cpu.lookahead import take_turn
+from engines.cpu.lookahead import TURN_STEPS, take_turn
 from engines.cpu.machine import ISA, TILE_ROWS
 
 UNROLLED_STEPS = 4
@@ -84,7 +84,7 @@ class Tile(Routine):
                 sums_stride, sums + sums_stride * height, lookahead,
             )  # fmt: skip
             # All at once, their misses would hold up B's. So each waits its turn, if there is time.
-            is_brief = sections * steps * self.arithmetic.word_bytes < height * CACHE_LINE
+            is_brief = sections * steps < height * TURN_STEPS
             with code.when(is_brief), code.loop(0, height):
                 _fetch_row_of_sums(reader, width)
             with code.loop(0, sections) as section:
@@ -98,7 +98,7 @@ class Tile(Routine):
         self, totals: Totals, starts: list[Value], steps: Value, a_step: Value, reader: Reader
     ) -> None:
         code, word = steps.code, self.arithmetic.word_bytes
-        line_steps, done = CACHE_LINE // word, code.constant(I64, 0)
+        turn_bytes, done = TURN_STEPS * word, code.constant(I64, 0)
 
         def fetch_ahead(offset: Value, count: Value | int) -> None:
             _fetch_row_of_sums(reader, len(totals[0]))
@@ -107,22 +107,22 @@ class Tile(Routine):
                 self._fetch_at_leisure(reader, count)
             with code.when(reader.a_ahead.differs(0)):
                 ahead = reader.a_ahead + _opposite(offset, steps * word)
-                for start in starts:
-                    code.prefetch(start, ahead, self.fetching.level)
+                for start, line in product(starts, range(0, turn_bytes, CACHE_LINE)):
+                    code.prefetch(start, ahead + line, self.fetching.level)
 
         if self._is_unrolled(len(totals), len(totals[0])):
             is_even = a_step.equals(word)
             if self.fetching.is_hurried and self.fetching.runs:  # A lone strip must ask often.
                 is_even &= reader.step * UNROLLED_STEPS < CACHE_LINE
-            done = code.where(is_even, steps // line_steps * line_steps, 0)
-            with code.loop(0, done * word, CACHE_LINE) as line:
-                fetch_ahead(line, line_steps)
-                with code.loop(line, line + CACHE_LINE, UNROLLED_STEPS * word) as offset:
+            done = code.where(is_even, steps // TURN_STEPS * TURN_STEPS, 0)
+            with code.loop(0, done * word, turn_bytes) as turn:
+                fetch_ahead(turn, TURN_STEPS)
+                with code.loop(turn, turn + turn_bytes, UNROLLED_STEPS * word) as offset:
                     offsets = [offset + j * word for j in range(UNROLLED_STEPS)]
                     self._steps(totals, starts, offsets, reader)
         place = Variable(done * word)
-        with code.loop(done, steps, line_steps) as first:
-            count = code.least(steps - first, line_steps)
+        with code.loop(done, steps, TURN_STEPS) as first:
+            count = code.least(steps - first, TURN_STEPS)
             fetch_ahead(place.value, count)
             with code.loop(0, count):
                 self._steps(totals, starts, [place.value], reader)
