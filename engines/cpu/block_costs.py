@@ -14,6 +14,7 @@ from engines.planner.tiling import ceil_div, round_up
 
 SUMS_IN_FLIGHT = 8  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
 BYTES_HIDDEN_BY_A_MAC = 2.5  # What memory delivers to a core in the time of one multiply-add.
+SCATTERED = 1.1  # What blocks of several panels cost in memory, since they are not read in order.
 AMX_SPEED = 6  # Over vector tiles, step for step.
 
 
@@ -140,6 +141,7 @@ class BlockCosts:
         fetched = row_tasks * self.panels * blocks.depth.blocks * blocks.panel_bytes
         exposed = _exposed(fetched, first, hidden)
         if blocks.prepared:
+            exposed *= SCATTERED if sharing.columns > blocks.arithmetic.panel_columns else 1
             return counts | line_counts(blocks.caches, self.footprint, exposed, ".prepared")
         # Other cores have just written them, and all waited for the last to finish.
         shared = (exposed + fetched / row_tasks) / CACHE_LINE
