@@ -62,12 +62,17 @@ def test_batches_of_a_narrow_transposed_a_in_windows(subject, quantize, dtype):
 
 def test_every_bit_of_a_counts_at_any_magnitude(subject, quantize):
     greatest, rng = {"int8": 127, "int4": 7}[quantize], np.random.default_rng(0)
-    exponents = np.array([-149, -135, -126, -115, -41, -39, 0, 126])[:, None]
+    exponents = np.array([-149, -135, -126, -115, -81, -79, 0, 126])[:, None]
     a = (rng.uniform(-2, 2, (8, 32)) * 2.0**exponents).astype(np.float32)
     a[:, 0] = 0
     b = np.eye(32, dtype=np.float32)
     b[0] = greatest  # So that every scale is 1.
     np.testing.assert_array_equal(multiply(subject, quantize, a=a, b=b), a)
+
+
+def test_a_small_a_meets_huge_weights(subject, quantize):
+    a = np.repeat(np.float32([[2**-41], [2**-81]]), 64, axis=1)
+    check(subject, quantize, a=a, b=np.full((64, 5), 2**126, np.float32))
 
 
 def test_infinity_and_nan_stay_in_their_rows(subject, quantize):

@@ -9,7 +9,8 @@
 //   OCTETS    of a strip
 //   TERMS, A_DTYPE, WEIGHTS
 
-#define TINY 0x1p-40f
+#define TINY 0x1p-80f
+#define BOOST 0x1p40f  // They stay too small to overflow with any weights.
 
 #if A_DTYPE == FLOAT32
 typedef float element;
@@ -54,12 +55,12 @@ kernel void terms(const Box box, const Stack a_stack, const long span,
   barrier(CLK_LOCAL_MEM_FENCE);
   if (fmax(largest.s0, largest.s1) >= TINY) atomic_or(&is_plain, 1);
   barrier(CLK_LOCAL_MEM_FENCE);
-  if (get_local_id(0) == 0) factors[group] = is_plain ? 1 : TINY;
+  if (get_local_id(0) == 0) factors[group] = is_plain ? 1 : 1 / BOOST;
 
   pairs += (long)(group / (8 * OCTETS)) * count * 8 * OCTETS * TERMS;
   pairs += row / 8 % OCTETS * TERMS * 128 + row % 8 * 16;
   for (uint i = get_local_id(0); i < count; i += get_local_size(0)) {
-    const float2 both = read_pair(a, stride, depth, first + i) * (is_plain ? 1 : 1 / TINY);
+    const float2 both = read_pair(a, stride, depth, first + i) * (is_plain ? 1 : BOOST);
     float x = both.s0, y = both.s1;
     UNROLL for (int term = 0; term < TERMS; term++)
       pairs[((long)(i / 16) * OCTETS * TERMS + term) * 128 + i % 16] =
