@@ -87,7 +87,7 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             return self.build(plan.problem, config)
 
     def find_flaw(self, trial: Trial, plan: Plan[GemmProblem, Detail[ConfigT]]) -> str | None:
-        """For a kernel that checks itself as it compiles: why it fails the trial, if it does."""
+        """Why the plan does not build or fails its trial, if it does."""
         try:
             plan.program = DeviceKernel.compile(self, cast(Any, plan))
             return trial.run(plan)

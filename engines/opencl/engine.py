@@ -72,11 +72,7 @@ class OpenClEngine(Engine):
         if not (gemv := self.gemv):
             return
         trial = Trial(("float32", "float32"), GemmInfo(), (7, 264, 301))
-        try:
-            flaw = trial.run(gemv.estimate(trial.problem)[0])
-        except DeviceError as error:
-            flaw = str(error)
-        if flaw:
+        if flaw := gemv.find_flaw(trial, gemv.estimate(trial.problem)[0]):
             self.gemv, self.dropped[gemv.name] = None, flaw
             self.kernels = tuple(kernel for kernel in self.kernels if kernel is not gemv)
 
