@@ -128,9 +128,11 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         """The usual one, and one of whole blocks for each thread, in which none is packed twice."""
         problem, width = blocks.problem, blocks.arithmetic.panel_columns
         yield (usual := window_shape(problem, seconds, *self.window_units(problem)))
+        if blocks.prepared:
+            return
         unit = balance(problem.n, threads * blocks.most_panels * width, threads * width)
         even = window_shape(problem, seconds * TEAM_EFFICIENCY, self.strip_rows, unit, math.inf)
-        if even != usual and not blocks.prepared:
+        if even != usual:
             yield even
 
     def _blocks(self, problem: GemmProblem, threads: int) -> Iterator[tuple[Blocks, float]]:
