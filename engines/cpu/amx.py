@@ -125,7 +125,8 @@ class MatrixTile(Routine):
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, _sections: Value, steps: Value,
         a_stride: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
-        _a_ahead: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value, lookahead: Value,
+        _a_ahead: Value, _a_rows: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value,
+        lookahead: Value,
     ) -> None:  # fmt: skip
         unit, chunks = self.registers(code), (steps + (SIDE - 1)) // SIDE
         unit.fit(rows, columns)

@@ -19,6 +19,7 @@ from engines.cpu.chunks import multiply_in_chunks
 from engines.cpu.epilogue import finish_box
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.native import call, clear, compiled, read, write
+from engines.cpu.tile import FEW_ROWS
 from engines.cpu.work import batch_offset, ceil_div, out_address
 
 TAILS_AT, TAIL_TABLE_AT, LOOKAHEAD_AT, TABLE_AT = 128, 192, 256, 320
@@ -50,6 +51,18 @@ def blocks_of(work: Any, band: int) -> tuple[int, int]:
     """The first block of K in this slice's band, and its stop."""
     first = work.first_k_block + band * work.band_blocks
     return first, min(first + work.band_blocks, work.stop_k_block)
+
+
+@compiled
+def _plain_tile(
+    work: Any, rows: int, columns: int, table: int, sections: int, steps: int, a_step: int,
+    panel: int, sums: int, stride: int, adds: int,
+) -> None:  # fmt: skip
+    """One that fetches nothing for later."""
+    call(
+        work.tile, rows, columns, table, sections, steps, a_step, panel, sums, stride, adds,
+        0, 0, panel, 0, 0, 0,
+    )  # fmt: skip
 
 
 @compiled
@@ -87,7 +100,7 @@ def pack_block(
             write(table, work.a_ones)
             count = min(work.panel_columns, columns - index * work.panel_columns)
             sums = panel + work.panel_bytes - SUMS_ROW_BYTES
-            call(work.tile, 1, count, table, 1, steps, 0, panel, sums, 0, 0, 0, panel, 0, 0, 0)
+            _plain_tile(work, 1, count, table, 1, steps, 0, panel, sums, 0, 0)
 
 
 @compiled
@@ -170,7 +183,7 @@ def _copy_tails(work: Any, own: int, rows: int, k: int) -> None:
 def _add_tails(
     work: Any, own: int, rows: int, columns: int, b: int, sums: int, stride: int
 ) -> None:
-    call(work.tile, rows, columns, own + TAIL_TABLE_AT, 1, 1, 0, b, sums, stride, 1, 0, b, 0, 0, 0)
+    _plain_tile(work, rows, columns, own + TAIL_TABLE_AT, 1, 1, 0, b, sums, stride, 1)
 
 
 @compiled
@@ -220,7 +233,8 @@ def multiply_block(
     strips, panels = ceil_div(row_count, height), ceil_div(columns, work.panel_columns)
     if work.b_streams > 1 and not work.pack_a:  # A short last strip would wait on its few sums.
         height = ceil_div(row_count, strips)
-    a_ahead = height * work.a_row_stride * work.fetches_a
+    # Asked for all at once, the next strip's rows would take L1's fill buffers from B.
+    a_share = FEW_ROWS if panels * FEW_ROWS >= height else height
     b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
     b_share = b_step * runs * steps  # Of each run of each panel, for a strip to fetch.
     b_gap = strips * b_share * (next_block > 0 and work.b_streams > 1)
@@ -246,10 +260,9 @@ def multiply_block(
             _copy_tails(work, own, rows, k)
         sums, finished = first_sums + strip * height * stride * sums_wait, 0
         if work.needs_row_sums:
-            ones = work.b_ones
-            call(work.tile, rows, 1, table, runs, steps, a_step, ones, own, 4, 0, 0, ones, 0, 0, 0)
+            _plain_tile(work, rows, 1, table, runs, steps, a_step, work.b_ones, own, 4, 0)
             if has_tails:
-                _add_tails(work, own, rows, 1, ones, own, 4)
+                _add_tails(work, own, rows, 1, work.b_ones, own, 4)
 
         for index in range(panels):
             panel, within = block + index * panel_stride, index * work.panel_columns
@@ -258,10 +271,12 @@ def multiply_block(
             ahead, step = panel, b_pitch
             if next_block:
                 ahead, step = next_block + index * panel_stride + strip * b_share, b_step
+            a_ahead = (height + index * a_share) * work.a_row_stride
+            a_rows = a_share if work.fetches_a and index * a_share < height else 0
             if not work.chunk_steps:
                 call(
                     work.tile, rows, count, table, runs, steps, a_step, panel, tile, stride, adds,
-                    a_ahead * (index == 0), ahead, step, b_gap, lookahead,
+                    a_ahead, a_rows, ahead, step, b_gap, lookahead,
                 )  # fmt: skip
             if has_tails:
                 last_step = panel + steps * work.panel_columns * work.b_word_bytes

@@ -76,6 +76,6 @@ def multiply_in_chunks(
                 write(table + 8 * i, a + (row + i) * work.a_row_stride + first * work.sum_size)
             call(
                 work.tile, min(height, rows - row), columns, table, 1, count, work.sum_size, chunk,
-                sums + row * stride, stride, adds + first, 0, ahead, spacing, 0, 0,
+                sums + row * stride, stride, adds + first, 0, 0, ahead, spacing, 0, 0,
             )  # fmt: skip
             ahead += share

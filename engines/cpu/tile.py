@@ -13,6 +13,7 @@ from engines.cpu.lookahead import TURN_STEPS, take_turn
 from engines.cpu.machine import ISA, TILE_ROWS
 
 UNROLLED_STEPS = 4
+FEW_ROWS = 2  # Of the next strip, for a tile to fetch where later ones take the rest.
 
 Totals = list[list[Variable]]
 
@@ -25,6 +26,7 @@ class Reader(NamedTuple):
     step: Value
     gap: Value  # From one run of B to the next.
     a_ahead: Value
+    a_rows: Value
     sums: Variable  # The next row to ask for.
     sums_stride: Value
     sums_stop: Value
@@ -59,9 +61,9 @@ class Tile(Routine):
     vectors. There are variants for counts of rows and of vectors, so edges waste no work, and
     nothing outside the tile is read from or written to `sums`.
 
-    Meanwhile it asks for the rows that lie `a_ahead` bytes after its own, unless that is 0, and
-    for each run of B that it is `fetching`. They lie `b_gap` bytes apart from `b_ahead` on, and
-    advance by `b_ahead_step` with each step. It also serves any `lookahead`.
+    Meanwhile it asks for what lies `a_ahead` bytes after its first `a_rows`: none, FEW_ROWS or all.
+    It asks too for each run of B that it is `fetching`. They lie `b_gap` bytes apart from `b_ahead`
+    on, and advance by `b_ahead_step` with each step. It also serves any `lookahead`.
     """
 
     arithmetic: Arithmetic
@@ -70,7 +72,8 @@ class Tile(Routine):
     def emit(
         self, code: Code, rows: Value, columns: Value, table: Value, sections: Value, steps: Value,
         a_step: Value, panel: Value, sums: Value, sums_stride: Value, accumulate: Value,
-        a_ahead: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value, lookahead: Value,
+        a_ahead: Value, a_rows: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value,
+        lookahead: Value,
     ) -> None:  # fmt: skip
         words, most = self.arithmetic.words_per_vector, self.arithmetic.panel_vectors
         least = most if self._is_full_width else 1
@@ -80,8 +83,8 @@ class Tile(Routine):
             zero = code.constant(self.arithmetic.vector, 0)
             totals = [[Variable(zero) for _ in range(width)] for _ in range(height)]
             reader = Reader(
-                Variable(panel), Variable(b_ahead), b_ahead_step, b_gap, a_ahead, Variable(sums),
-                sums_stride, sums + sums_stride * height, lookahead,
+                Variable(panel), Variable(b_ahead), b_ahead_step, b_gap, a_ahead, a_rows,
+                Variable(sums), sums_stride, sums + sums_stride * height, lookahead,
             )  # fmt: skip
             # All at once, their misses would hold up B's. So each waits its turn, if there is time.
             is_brief = sections * steps < height * TURN_STEPS
@@ -100,15 +103,20 @@ class Tile(Routine):
         code, word = steps.code, self.arithmetic.word_bytes
         turn_bytes, done = TURN_STEPS * word, code.constant(I64, 0)
 
+        def fetch_rows(rows: list[Value], ahead: Value) -> None:
+            for start, line in product(rows, range(0, turn_bytes, CACHE_LINE)):
+                code.prefetch(start, ahead + line, self.fetching.level)
+
         def fetch_ahead(offset: Value, count: Value | int) -> None:
             _fetch_row_of_sums(reader, len(totals[0]))
             if not self.fetching.is_hurried:  # Others have a prepared B.
                 take_turn(reader.lookahead, self.fetching.level)
                 self._fetch_at_leisure(reader, count)
-            with code.when(reader.a_ahead.differs(0)):
+            with code.when(reader.a_rows > 0):
                 ahead = reader.a_ahead + _opposite(offset, steps * word)
-                for start, line in product(starts, range(0, turn_bytes, CACHE_LINE)):
-                    code.prefetch(start, ahead + line, self.fetching.level)
+                fetch_rows(starts[:FEW_ROWS], ahead)
+                with code.when(reader.a_rows > FEW_ROWS):
+                    fetch_rows(starts[FEW_ROWS:], ahead)
 
         if self._is_unrolled(len(totals), len(totals[0])):
             is_even = a_step.equals(word)
