@@ -76,6 +76,7 @@ def main() -> None:
                 compile_plan, (x for each in requests for x in hopeful(runtime.judge(each)))
             )
         )
+    runtime.forget_verdicts()  # Each shape is estimated after the earlier ones have run.
     for request in requests:
         verdict, arrays = runtime.judge(request), tensors_for(request, arguments.stored)
         chosen = verdict.plans[0]

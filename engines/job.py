@@ -121,6 +121,8 @@ class Job:
         if not self._turns:
             self._set_up_turns()
         self.seconds += time.perf_counter() - started
+        if self.done:
+            self.plan.note_run(self.seconds)
 
     def _set_up_turns(self) -> None:
         self._turns: deque[tuple[_Turn, Callable[[], Seconds] | None, float]] = deque(

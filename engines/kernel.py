@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
+from engines.drift import Drift
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import Array
 from engines.ops.problem import GemmProblem, Problem
@@ -138,8 +139,18 @@ class Plan(Generic[ProblemT, DetailT]):
         return sum(self.terms)
 
     @cached_property
-    def seconds(self) -> float:
+    def calibrated_seconds(self) -> float:
         return self.cycles / self.kernel.engine.hertz
+
+    @cached_property
+    def seconds(self) -> float:
+        """At the engine's speed when it is first asked, so that plans keep their order."""
+        drift = self.kernel.engine.drift
+        return self.calibrated_seconds * (drift.factor if drift else 1.0)
+
+    def note_run(self, seconds: float) -> None:
+        if drift := self.kernel.engine.drift:
+            drift.observe(self.calibrated_seconds, seconds)
 
     @property
     def steps(self) -> int:
@@ -254,6 +265,7 @@ class Engine:
         self.device = device
         self.reason = reason
         self.hertz = 1e9
+        self.drift: Drift | None = None  # If its estimates follow its jobs.
         self.kernels: Sequence[Kernel[Any, Any]] = ()
         self.dropped: dict[str, str] = {}  # Kernels that failed their own check, with the reason.
         self.fault: str | None = None  # Why it is set aside.

@@ -96,6 +96,8 @@ class SearchJob(Job):
             self._ranking.write(**self._results)
             self.done, self._arrays = True, []
         self.seconds += perf_counter() - started
+        if self.done:
+            self.plan.note_run(self.seconds)
 
 
 def search_for(

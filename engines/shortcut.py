@@ -100,9 +100,10 @@ class ShortJob(Job):
             phases = shortcut.launches[taken](self._arrays)
         self._phases = added(self._phases, phases) if taken else phases
         self._steps_taken = taken = taken + 1
+        self.seconds += perf_counter() - started
         if taken == len(shortcut.launches):
             self.done, self._arrays = True, ()
-        self.seconds += perf_counter() - started
+            self.plan.note_run(self.seconds)
 
 
 def shortcut_for(

@@ -15,12 +15,15 @@ from engines.cpu.elementwise import Elementwise
 from engines.cpu.gemv import Gemv
 from engines.cpu.host import Host
 from engines.cpu.tuning import tuned
+from engines.drift import Drift
 from engines.planner.calibration import calibrated, digest, fingerprint
 
 KERNELS = (Interleaved, Hybrid, Gemv, Direct, Elementwise)
 
 
 class CpuEngine(Host):
+    drift: Drift
+
     def __init__(self, cache_dir: Path, threads: int | None = None) -> None:
         threads = threads or machine.usable_threads()
         tables = fingerprint(Path(ops.__file__).parent)  # Activations are compiled in.
@@ -38,7 +41,8 @@ class CpuEngine(Host):
         self.rates = calibrated(
             folder / f"rates-{threads}{'-amx' * has_amx}.json", Rates, lambda: measure_rates(self)
         )
-        self.hertz = self.rates.hertz
+        self.hertz, self.drift = self.rates.hertz, Drift()
 
     def describe_rates(self) -> Mapping[str, float]:
-        return {"hertz": self.hertz} | {f"cycles.{k}": v for k, v in self.rates.cycles.items()}
+        cycles = {f"cycles.{name}": each for name, each in self.rates.cycles.items()}
+        return {"hertz": self.hertz, "drift": self.drift.factor} | cycles

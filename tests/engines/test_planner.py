@@ -38,7 +38,7 @@ def test_windows_cover_the_output_once(runtime, m, n, k, batch):
 
 def test_long_jobs_are_cut_into_short_windows(runtime):
     plan = runtime.judge(product(8192, 8192, 2048)).plans[0]
-    assert plan.seconds / len(list(plan.windows())) / plan.slices <= 1.5 * WINDOW_SECONDS
+    assert plan.calibrated_seconds / plan.steps <= 1.5 * WINDOW_SECONDS
 
 
 def test_a_plans_tiles_select_it_again(runtime):
