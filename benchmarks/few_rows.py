@@ -44,7 +44,7 @@ def main() -> None:
     table = Table("B", "M", "kernel", "of bandwidth", "over torch's float32", box=None)
     matrices = [random_array(TensorSpec("float32", (k, n))) for n, k in SIZES]
     peers = [to_torch(each).cuda() for each in matrices]
-    for name in ("float32", "float16", *FORMATS):
+    for name in ("float32", "float16", "bfloat16", *FORMATS):
         quantize = name if name in FORMATS else None
         segments = [Segment(x if quantize else x.astype(name, copy=False)) for x in matrices]
         weights = [Stored(each.rows.shape, (each,), quantize) for each in segments]

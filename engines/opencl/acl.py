@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import acl_rules, arguments, mirrors
-from engines.opencl.base import Detail, DeviceKernel, check_plain_b
+from engines.opencl.base import Detail, DeviceKernel, check_unquantized_b
 from engines.opencl.cost import Load, Pace, Shape, Work, groups_of
 from engines.opencl.packing import NO_PACKING, Packed, Packing, build_packer
 from engines.opencl.pipeline import Buffer, Pipeline
@@ -59,7 +59,7 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
         yield from acl_rules.check_operands(problem, self.name)
-        yield from check_plain_b(problem, self.name)
+        yield from check_unquantized_b(problem, self.name)
         yield from self._check(problem, *self._complete(problem))
 
     def estimate(self, problem: GemmProblem) -> list[AclPlan]:

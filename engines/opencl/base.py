@@ -204,14 +204,17 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         self, problem: GemmProblem, shape: Shape, groups: int, pace: Pace, depth: int
     ) -> Work:
         """A launch of `groups` that each loop over `depth`, unless memory is slower than that."""
-        rates, (batches, rows, columns) = self.engine.rates, shape
         step = pace.seconds(groups, self.device.units)
-        step *= rates.slowdowns.get(problem.accumulator, 1.0)
-        a, b = problem.a, problem.b
+        step *= self.engine.rates.slowdowns.get(problem.accumulator, 1.0)
+        reading = self.reading_seconds(problem, shape)
+        return Work(step * depth, max(reading - step * depth, 0.0), step * EPILOGUE_DEPTH)
+
+    def reading_seconds(self, problem: GemmProblem, shape: Shape) -> float:
+        """To read once what a launch needs of A and B."""
+        a, b, (batches, rows, columns) = problem.a, problem.b, shape
         read = min(batches, a.count) * rows * problem.sections * problem.k * DTYPES[a.dtype].size
         read += min(batches, b.count) * columns * b.nbytes // (b.count * problem.n)
-        reading = read / rates.memory_bytes_per_second
-        return Work(step * depth, max(reading - step * depth, 0.0), step * EPILOGUE_DEPTH)
+        return read / self.engine.rates.memory_bytes_per_second
 
     def check_float64(self, needed: bool) -> Iterator[Violation]:
         if needed and not self.device.has_float64:
@@ -219,15 +222,10 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             yield Violation("device.float64", "engine", message)
 
 
-def check_plain_b(problem: GemmProblem, kernel: str) -> Iterator[Violation]:
-    """For the kernels that cannot widen B."""
-    a, b = problem.a, problem.b
-    if b.quantize:
-        message = f"b has quantize {b.quantize}, which {kernel} cannot read; use tiled or gemv"
+def check_unquantized_b(problem: GemmProblem, kernel: str) -> Iterator[Violation]:
+    if quantize := problem.b.quantize:
+        message = f"b has quantize {quantize}, which {kernel} cannot read; use tiled or gemv"
         yield Violation("b.quantize", "b.quantize", message)
-    elif b.dtype != a.dtype and problem.accumulator != "int32":
-        message = f"b is {b.dtype} but a is {a.dtype}; {kernel} needs one dtype; use tiled or gemv"
-        yield Violation("b.dtype.mismatch", "b", message)
 
 
 def _box_around(part: Window, corner: Shape, origin: Shape) -> Window:

@@ -12,8 +12,9 @@ from engines.kernel import Kernel, Plan, Window
 from engines.opencl.acl import DEFAULT_SIZE, GROUP_M, GROUP_N, AclKernel
 from engines.opencl.cost import EPILOGUE_DEPTH, Pace, Rates, Shape
 from engines.opencl.device import Device
-from engines.opencl.gemv import COLUMNS, Gemv, Strip, pace_name
+from engines.opencl.gemv import COLUMNS, Gemv, pace_name
 from engines.opencl.pipeline import Pipeline
+from engines.opencl.streamed import Strip
 from engines.opencl.tiles import Tile
 from engines.ops.configs import Config, Gemm, GemmLowp, Mul
 from engines.ops.request import Request, TensorSpec

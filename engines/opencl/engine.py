@@ -17,8 +17,10 @@ from engines.opencl.calibration import measure_rates
 from engines.opencl.cost import Rates
 from engines.opencl.device import Device, device_errors, find_devices
 from engines.opencl.elementwise import Elementwise
-from engines.opencl.gemv import THREADS, Gemv
+from engines.opencl.gemv import Gemv
 from engines.opencl.selection import Selector
+from engines.opencl.streamed import THREADS
+from engines.opencl.tensor_core.gemv import TensorGemv
 from engines.opencl.tensor_core.kernel import TensorCore
 from engines.opencl.tensor_core.shapes import instructions_for
 from engines.opencl.tensor_core.weight_only import WeightOnly
@@ -51,7 +53,7 @@ class OpenClEngine(Engine):
             filter(None, (self.tiled, self.gemv, *self.acl_kernels, self.elementwise))
         )
         if instructions := instructions_for(device.capability):
-            self.kernels = (*self.kernels, TensorCore(self, instructions), WeightOnly(self))
+            self.kernels += TensorCore(self, instructions), TensorGemv(self), WeightOnly(self)
         self._unpinned = memory.POOL.source, memory.POOL.idle_limit
 
     def pin_host_memory(self) -> None:

@@ -34,7 +34,7 @@ RULES = {
     "b.quantize": Rule(
         "both",
         "`quantize` is on a stored `b` of `gemm` that is one real matrix. "
-        "ACL's kernels and `tensor_core` do not take it, and `weight_only` needs it.",
+        "On OpenCL, only `tiled`, `gemv` and `weight_only` take it, and the last needs it.",
     ),
     "lowp.a.dtype": Rule("request", "`a` is uint8 or int8."),
     "lowp.b.dtype": Rule("request", "`b` is uint8 or int8."),

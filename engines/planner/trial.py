@@ -38,12 +38,14 @@ class Trial:
         if DTYPES[dtypes[0]].kind == "float":
             config = Gemm(out=OutInfo(dtype="float32"), gemm_info=info)
         specs = {name: TensorSpec.of(array) for name, array in arrays.items()}
-        specs["b"] = specs["b"]._replace(stored=bool(quantize), quantize=quantize)
+        is_narrower = dtypes[0] == "float32" and dtypes[1] != "float32"
+        specs["b"] = specs["b"]._replace(stored=bool(quantize) or is_narrower, quantize=quantize)
         resolution = resolve(Request.of(config, specs))
         assert isinstance(resolution.problem, GemmProblem)
         assert resolution.out
         self.problem, self._out = resolution.problem, resolution.out
-        self._operands = {name: Operand(x) for name, x in resolution.bind(arrays).items()}
+        bound = {"b": arrays["b"][None]} | dict(resolution.bind(arrays))  # It skips a stored B.
+        self._operands = {name: Operand(x) for name, x in bound.items()}
         if form:
             self._operands["b"] = Operand(form.quantize(b, np.empty(form.nbytes(k, n), np.uint8)))
 

@@ -22,13 +22,10 @@ LIMITS = {
     "amx": {"a.dtype.unsupported"},
     "direct": {"a.dtype.unsupported", "b.in_place", "convolution.unsupported"},
     "gemv": {"a.dtype.unsupported", "convolution.unsupported"},
-    "tensor_core": {
-        "a.dtype.unsupported",
-        "convolution.unsupported",
-        "b.dtype.mismatch",
-        "b.quantize",
+    **{
+        name: {"a.dtype.unsupported", "convolution.unsupported", "b.quantize"}
+        for name in ("tensor_core", "tensor_gemv", "weight_only")
     },
-    "weight_only": {"a.dtype.unsupported", "convolution.unsupported", "b.quantize"},
     "native": ACL_LIMITS,
     "reshaped": ACL_LIMITS,
     "reshaped_only_rhs": ACL_LIMITS,

@@ -40,7 +40,7 @@ def test_every_program_compiles_with_generic_pointers(engine, monkeypatch, speci
     engine.tiled.specialize = engine.gemv.specialize = specialize
     for config, specs in REQUESTS:
         for plan in Runtime([engine]).judge(Request.of(config, specs)).plans:
-            if plan.kernel.name not in ("tensor_core", "weight_only"):
+            if plan.kernel.name not in ("tensor_core", "tensor_gemv", "weight_only"):
                 compile_plan(plan)
     assert {"gemv", "tiled"} < set(sources.values())
     assert [name for source, name in sources.items() if not compiles(source, "CL2.0")] == []

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from engines.opencl.tensor_core import weight_only
+from engines.opencl.tensor_core import gemv, weight_only
 from engines.opencl.tensor_core.ptx import retarget, source_for
 from engines.opencl.tensor_core.shapes import TILES, format_of
+from engines.opencl.tensor_core.warps import registers_for
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request, TensorSpec
 from engines.ops.resolve import resolve
@@ -27,15 +28,17 @@ CASES = {
     "float16, stored directly": ("float16", Gemm(gemm_info={"activation": "relu"})),
     "bfloat16, common epilogue": ("bfloat16", Gemm(out={"dtype": "float64"})),
     "float32, split": ("float32", Gemm()),
+    "float32 by float16": ("float32", Gemm(), "float16"),
+    "float32 by bfloat16": ("float32", Gemm(), "bfloat16"),
     "tf32": ("float32", Gemm(gemm_info={"fast_math": True})),
     "int8, stored directly": ("int8", GemmLowp()),
     "uint8 with zero points": ("uint8", GemmLowp(a_zero_point=3, b_zero_point=4)),
 }
 
 
-def problem_of(dtype, config):
-    specs = dict.fromkeys("ab", TensorSpec(dtype, (512, 512)))
-    return resolve(Request.of(config, specs)).problem
+def problem_of(dtype, config, b_dtype=None, quantize=None):
+    b = TensorSpec(b_dtype or dtype, (512, 512), stored=True, quantize=quantize)
+    return resolve(Request.of(config, {"a": TensorSpec(dtype, (512, 512)), "b": b})).problem
 
 
 def assemble(source, instruction, folder, *options):
@@ -65,15 +68,26 @@ def test_it_assembles_without_spills_or_serialised_products(problem, tile, tmp_p
     assert "(C75" not in result.stderr  # ptxas's notes on wgmma and setmaxnreg.
 
 
+def check_fit(module, problem, strip, folder):
+    source = module.source_for(module.defines_for(problem, strip))
+    result = assemble(source, "mma", folder, f"-maxrregcount={registers_for(strip.crowd)}")
+    assert result.returncode == 0, result.stderr
+    assert int(re.search(r"(\d+) bytes spill stores", result.stderr)[1]) <= 64  # A few addresses.
+
+
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("strip", weight_only.STRIPS)
 def test_weight_only_fits_its_share_of_the_registers(quantize, strip, tmp_path):
-    b = TensorSpec("float32", (512, 512), stored=True, quantize=quantize)
-    problem = resolve(Request.of(Gemm(), {"a": TensorSpec("float32", (8, 512)), "b": b})).problem
-    source = weight_only.source_for(weight_only.defines_for(problem, strip))
-    result = assemble(source, "mma", tmp_path, f"-maxrregcount={strip.registers}")
-    assert result.returncode == 0, result.stderr
-    assert int(re.search(r"(\d+) bytes spill stores", result.stderr)[1]) <= 64  # A few addresses.
+    check_fit(weight_only, problem_of("float32", Gemm(), quantize=quantize), strip, tmp_path)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("b_dtype", "strip"), [(name, x) for name, strips in gemv.STRIPS.items() for x in strips]
+)
+def test_tensor_gemv_fits_its_share_of_the_registers(strip, b_dtype, transposed, tmp_path):
+    problem = problem_of("float32", Gemm(gemm_info={"transpose_b": transposed}), b_dtype)
+    check_fit(gemv, problem, strip, tmp_path)
 
 
 def test_an_illegal_instruction_is_caught(tmp_path):

@@ -18,7 +18,7 @@ from tests.engines.harness import bytes_pair, stored, tensors
 from tests.opencl.support import forced, tiles
 from tests.opencl.test_residency import check_ranking, run, whole_numbers
 from tests.opencl.test_tiles import ALL_TILES, check_layout
-from tests.opencl.warp_emulation import add_weight_only
+from tests.opencl.warp_emulation import add_kernel
 
 LAYOUTS = list(product([False, True], repeat=2))
 PADDED = {"convolution": {"padding": (1, 2, 2, 1), "stride": (1, 2), "dilation": (2, 1)}}
@@ -95,7 +95,7 @@ def weights(engine):
 
 
 def weight_only(engine):
-    add_weight_only(engine, pytest.MonkeyPatch())
+    add_kernel("weight_only", engine, pytest.MonkeyPatch())
     kernel = engine.kernels[-1]
     kernel.find_flaw = lambda *_: None  # Its trial would take minutes here.
     for (m, n, k), quantize in product([(3, 67, 163), (9, 1, 1)], ["int8", "int4"]):
@@ -103,6 +103,16 @@ def weight_only(engine):
         b[::32] = FORMATS[quantize].greatest
         job = run(engine, Gemm(kernel=kernel.name), a=a, b=stored(b, (), quantize))
         np.testing.assert_array_equal(job.result, a @ b)
+
+
+def tensor_gemv(engine):
+    add_kernel("tensor_gemv", engine, pytest.MonkeyPatch())
+    engine.kernels[-1].find_flaw = lambda *_: None
+    subject = forced(engine, "tensor_gemv")
+    for size, layout in product([(3, 67, 37), (4, 4, 36)], LAYOUTS[::3]):
+        check_layout(subject, *size, *layout)
+    a, b = np.full((9, 40), np.inf, np.float16), np.ones((3, 40), np.float16)
+    subject.gemm({"gemm_info": {"transpose_b": True}}, a=a, b=b)
 
 
 def top_k(engine):
@@ -115,8 +125,11 @@ def top_k(engine):
 
 GROUPS = {
     each.__name__: each
-    for each in (every_tile, floats, integers, acl, elementwise, gemv, weights, weight_only, top_k)
-}
+    for each in (
+        every_tile, floats, integers, acl, elementwise, gemv, weights, weight_only, tensor_gemv,
+        top_k,
+    )
+}  # fmt: skip
 
 
 def main(group, fault=None):

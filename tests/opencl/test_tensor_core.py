@@ -20,18 +20,18 @@ from tests import oracle
 from tests.engines.harness import tensors
 
 
-def lay_out(engine, values, along_k, planes=1, summed=False):
+def lay_out(engine, values, along_k, is_split=False, summed=False):
     """Lay [matrix, line, k] values out in two goes. Return the form, and its bytes by plane."""
     stored = np.ascontiguousarray(values if along_k else values.mT)
-    size = 2 if planes > 1 else values.itemsize
+    size = 2 if is_split else values.itemsize
     stack = Stack(values.dtype.name, *stored.shape, transposed=not along_k)
-    layout, device = Layout(stack, along_k, size, planes, 128, summed), engine.hardware
+    layout, device = Layout(stack, along_k, size, is_split, 128, summed), engine.hardware
     lines, operand = Lines(device, layout, device.allocate), Operand(stored)
-    packers = Packers.build(device, stack.dtype, planes)
+    packers = Packers.build(device, layout)
     with Pipeline(device, overlap=False) as pipeline:
         lines.fill(pipeline, packers, operand, 0, layout.lines // 2)
         buffer = lines.fill(pipeline, packers, operand, stack.count - 1, layout.lines)
-    packed = np.empty((stack.count, planes, layout.lines, layout.pitch), np.uint8)
+    packed = np.empty((stack.count, layout.planes, layout.lines, layout.pitch), np.uint8)
     cl.enqueue_copy(device.launches, packed, buffer)
     return lines, packed
 
@@ -54,18 +54,33 @@ def test_lines_are_contiguous_along_k_and_padded_with_zeros(engine, dtype):
 def test_three_bfloat16_terms_add_up_to_the_float32(engine, along_k):
     rng = np.random.default_rng(0)
     values = rng.choice([-1, 0, 1], (2, 50, 77)) * 2 ** rng.uniform(-102, 127, (2, 50, 77))
-    lines, packed = lay_out(engine, values.astype(np.float32), along_k, planes=3)
+    lines, packed = lay_out(engine, values.astype(np.float32), along_k, is_split=True)
     terms = packed.view(ml_dtypes.bfloat16)[..., :77].astype(np.float64)
     np.testing.assert_array_equal(terms.sum(axis=1), values.astype(np.float32))
     assert (abs(terms[:, 1:]) <= abs(terms[:, :-1]) / 256).all()
     assert lines.is_faithful(engine.hardware)
 
 
-@pytest.mark.parametrize("value", [np.inf, np.nan, 3.4e38, 1e-35, -1e-45])
-def test_values_that_do_not_split_are_noticed(engine, value):
-    values = np.ones((1, 4, 9), np.float32)
+def test_two_terms_add_up_to_any_finite_float16(engine):
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    values = values[np.isfinite(values)].reshape(1, -1, 64)
+    lines, packed = lay_out(engine, values, along_k=False, is_split=True)
+    assert packed.shape[1] == 2
+    np.testing.assert_array_equal(packed.view(ml_dtypes.bfloat16).astype(float).sum(axis=1), values)
+    assert lines.is_faithful(engine.hardware)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        *(("float32", each) for each in (np.inf, np.nan, 3.4e38, 1e-35, -1e-45)),
+        *product(["float16", "bfloat16"], [np.inf, np.nan]),
+    ],
+)
+def test_values_that_do_not_split_are_noticed(engine, dtype, value):
+    values = np.ones((1, 4, 9), dtype)
     values[0, 3, 8] = value
-    assert not lay_out(engine, values, True, planes=3)[0].is_faithful(engine.hardware)
+    assert not lay_out(engine, values, True, is_split=True)[0].is_faithful(engine.hardware)
 
 
 WRITES_NOTHING = "kernel void mma({}) {{}}".format(

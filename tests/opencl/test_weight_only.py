@@ -12,7 +12,7 @@ from engines.runtime import Runtime
 from tests import oracle
 from tests.engines.harness import Subject, stored, tensors
 from tests.opencl.support import forced, judge
-from tests.opencl.warp_emulation import add_weight_only
+from tests.opencl.warp_emulation import add_kernel
 
 # Around an octet and a strip; a quad, a panel and a group; a step, a ring of them and a span.
 SIZES = [
@@ -28,7 +28,7 @@ def quantize(request):
 
 @pytest.fixture
 def subject(engine, monkeypatch):
-    add_weight_only(engine, monkeypatch)
+    add_kernel("weight_only", engine, monkeypatch)
     return Subject(Runtime([engine]), engine.name, "weight_only")
 
 

@@ -12,14 +12,15 @@ INLINE uint mask_and_set(const uint x, const uint mask, const uint set) { return
 
 INLINE float2 both_of(const pair x) { return (float2)(from_bfloat16(x), from_bfloat16(x >> 16)); }
 
-INLINE pair add_pairs(const pair x, const pair y) {
-  const float2 z = both_of(x) + both_of(y);
-  return upsample(to_bfloat16(z.s1), to_bfloat16(z.s0));
-}
+INLINE pair round_to_pair(const float2 x) { return upsample(to_bfloat16(x.s1), to_bfloat16(x.s0)); }
+
+INLINE pair add_pairs(const pair x, const pair y) { return round_to_pair(both_of(x) + both_of(y)); }
 
 INLINE void start_copy(local uint4 *to, global const uint4 *from, const bool is_there) {
   *to = is_there ? *from : 0;
 }
+
+INLINE uint4 load_from_run(global const uint4 *from) { return *from; }
 
 INLINE void commit_copies(void) {}
 

@@ -1,29 +1,40 @@
-"""`weight_only` on a device without tensor cores."""
+"""`weight_only` and `tensor_gemv` on a device without tensor cores."""
 
+from functools import partial
 from pathlib import Path
 
 from engines.opencl.programs import source_of
-from engines.opencl.tensor_core import weight_only
+from engines.opencl.tensor_core import gemv, weight_only
 
-BOARD = {
-    "void multiply_octet(": "void multiply_octet(local uint *board, ",
-    "multiply_octet(sums": "multiply_octet(board, sums",
-    "  float4 sums[OCTETS][4];": "  local uint board[6 * 32 * WARPS];\n  float4 sums[OCTETS][4];",
+KERNELS = {
+    "weight_only": (weight_only, weight_only.WeightOnly, "multiply_octet"),
+    "tensor_gemv": (gemv, gemv.TensorGemv, "multiply_step"),
 }
 
 
-def emulated_source(defines):
-    head = source_of(["weights"], defines)
-    body = source_of(["weights", "weight_only"], defines).removeprefix(head)
-    for old, new in BOARD.items():
-        assert body.count(old) == 1
-        body = body.replace(old, new)
-    return head + Path(__file__).with_suffix(".cl").read_text() + body
+def emulated_source(source_for, multiply, defines):
+    """The function that multiplies is also handed a board, by which lanes exchange registers."""
+    source = source_for(defines)
+    for old, new in {
+        source_of(["warp"], {}).removeprefix(source_of([], {})): _read_emulation(),
+        f"void {multiply}(": f"void {multiply}(local uint *board, ",
+        f" {multiply}(sums": f" {multiply}(board, sums",
+        "  // Groups that read": "  local uint board[6 * 32 * WARPS];\n  // Groups that read",
+    }.items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    return source
 
 
-def add_weight_only(engine, monkeypatch):
+def _read_emulation():
+    return "\n" + Path(__file__).with_suffix(".cl").read_text()
+
+
+def add_kernel(name, engine, monkeypatch):
     """A device that has the instructions uses them."""
-    if not any(kernel.name == "weight_only" for kernel in engine.kernels):
-        monkeypatch.setattr(weight_only, "source_for", emulated_source)
-        monkeypatch.setattr(weight_only, "options_for", lambda _: [])
-        engine.kernels = (*engine.kernels, weight_only.WeightOnly(engine))
+    module, kind, multiply = KERNELS[name]
+    if not any(kernel.name == name for kernel in engine.kernels):
+        emulated = partial(emulated_source, module.source_for, multiply)
+        monkeypatch.setattr(module, "source_for", emulated)
+        monkeypatch.setattr(module, "options_for", lambda _: [])
+        engine.kernels = (*engine.kernels, kind(engine))

@@ -1,4 +1,4 @@
-// The instructions of weight_only.cl that OpenCL C lacks. A `pair` is two bfloat16s.
+// Instructions of NVIDIA's that OpenCL C lacks. A `pair` is two bfloat16s.
 
 typedef uint pair;
 
@@ -20,6 +20,20 @@ INLINE pair add_pairs(const pair x, const pair y) {
   pair z;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(z) : "r"(x), "r"(0x3f803f80), "r"(y));
   return z;
+}
+
+INLINE pair round_to_pair(const float2 x) {
+  pair y;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(x.s1), "f"(x.s0));
+  return y;
+}
+
+// The rest of its cache line comes as far as L2.
+INLINE uint4 load_from_run(global const uint4 *from) {
+  uint x, y, z, w;
+  asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"((ulong)from));
+  return (uint4)(x, y, z, w);
 }
 
 // Copies run in the background, in groups. Unless it `is_there`, a unit is zeroed and not read.

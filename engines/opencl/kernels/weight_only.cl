@@ -105,21 +105,10 @@ INLINE void multiply_octet(float4 sums[4], __private const Widened *step,
     sums[tile] += (float2)(step->scales[tile][0], step->scales[tile][1]).s0011 * own[tile];
 }
 
-// One row of a lane's quad, out of its four tiles.
-INLINE float4 quad_of_sums(const float4 tiles[4], const int place) {
-  float x[4];
-  UNROLL for (int i = 0; i < 4; i++) {
-    const float2 both = place < 2 ? tiles[i].lo : tiles[i].hi;
-    x[i] = place % 2 ? both.s1 : both.s0;
-  }
-  return (float4)(x[0], x[1], x[2], x[3]);
-}
-
 // `partial` is [spans, batches, rows, quads of columns].
-kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
-void weight_only(const Box box, const long depth, const long span,
-                 global const uint4 *restrict terms, global const float *restrict factors,
-                 global const uchar *restrict b, global float4 *restrict partial) {
+kernel void weight_only(const Box box, const long depth, const long span,
+                        global const uint4 *restrict terms, global const float *restrict factors,
+                        global const uchar *restrict b, global float4 *restrict partial) {
   local Stage ring[STAGES];
 
   // Groups that read the same part of B are neighbours, so that it comes from memory once.

@@ -8,7 +8,7 @@
 //
 //   TILE_M, TILE_N  outputs of a group. Below 64 rows, wgmma also multiplies rows that nobody reads
 //   STAGES          length of the ring
-//   PLANES          1, or 3 for float32 as bfloat16 terms
+//   A_PLANES        1, or 3 for float32 as bfloat16 terms; then B has B_PLANES of them
 //   TF32            operands are float32, which the copy engine rounds
 //   WGMMA, SUMS     the instruction's text, and its list of register operands
 //   DIRECT          0, or the dtype that the copy engine stores. Direct results skip the common
@@ -20,7 +20,8 @@
 #define THREADS (128 * (CONSUMERS + 1))
 #define A_BYTES (TILE_M * 128)
 #define B_BYTES (TILE_N * 128)
-#define STAGE_BYTES (PLANES * (A_BYTES + B_BYTES))
+#define B_AT (A_PLANES * A_BYTES)
+#define STAGE_BYTES (B_AT + B_PLANES * B_BYTES)
 #define CHUNKS_AT (STAGES * STAGE_BYTES)
 #define FULL_AT (CHUNKS_AT + 4 * CONSUMERS * CHUNKS * CHUNK_BYTES)
 #define EMPTY_AT (FULL_AT + 8 * STAGES)
@@ -38,17 +39,18 @@ INLINE Turn next(const Turn turn) {
 
 INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, const Place place,
                        const int steps, Turn *turn) {
-  const int a_matrix = PLANES * matrix_of(a_stack, box.batch + place.batch);
-  const int b_matrix = PLANES * matrix_of(b_stack, box.batch + place.batch);
+  const int a_matrix = A_PLANES * matrix_of(a_stack, box.batch + place.batch);
+  const int b_matrix = B_PLANES * matrix_of(b_stack, box.batch + place.batch);
   const int row = box.row + place.row, column = box.column + place.column;
   ROLLED for (int step = 0; step < steps; step++, *turn = next(*turn)) {
     const uint full = shared + FULL_AT + 8 * turn->stage, x = step * (TF32 ? 32 : 128);
     wait_for(shared + EMPTY_AT + 8 * turn->stage, turn->phase ^ 1, true);
     expect_bytes(full, STAGE_BYTES);
-    UNROLL for (int plane = 0; plane < PLANES; plane++) {
-      const uint at = shared + turn->stage * STAGE_BYTES + plane * (A_BYTES + B_BYTES);
-      load_box(at, maps, x, row, a_matrix + plane, full);
-      load_box(at + A_BYTES, maps + MAP_BYTES, x, column, b_matrix + plane, full);
+    const uint at = shared + turn->stage * STAGE_BYTES;
+    UNROLL for (int plane = 0; plane < A_PLANES; plane++) {
+      load_box(at + plane * A_BYTES, maps, x, row, a_matrix + plane, full);
+      if (plane < B_PLANES)
+        load_box(at + B_AT + plane * B_BYTES, maps + MAP_BYTES, x, column, b_matrix + plane, full);
     }
   }
 }
@@ -56,9 +58,9 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
 // Starts d += A · B over a stage, for one pair of planes. Without `keep`, d starts from zero.
 INLINE void multiply(sum *d, const uint stage, const int a_plane, const int b_plane,
                      const bool keep) {
-  const uint a_at = stage + a_plane * (A_BYTES + B_BYTES) + get_local_id(0) / 128 * (64 * 128);
+  const uint a_at = stage + a_plane * A_BYTES + get_local_id(0) / 128 * (64 * 128);
   const ulong a = matrix_descriptor(a_at);
-  const ulong b = matrix_descriptor(stage + b_plane * (A_BYTES + B_BYTES) + A_BYTES);
+  const ulong b = matrix_descriptor(stage + B_AT + b_plane * B_BYTES);
   UNROLL for (int i = 0; i < 4; i++)
     asm volatile(SM90A WGMMA "\n" : SUMS : "l"(a + 2 * i), "l"(b + 2 * i), "r"((int)(keep || i)));
 }
@@ -72,7 +74,7 @@ INLINE void release(const uint shared, const uint stage) {
 #define AWAIT_ALL() asm volatile(SM90A "wgmma.wait_group.sync.aligned 0;\n" : SUMS :: "memory")
 
 // Both loops run at least once: otherwise ptxas makes each wgmma wait for the one before.
-#if PLANES == 1
+#if A_PLANES == 1
 
 INLINE void multiply_tile(sum *d, const uint shared, const int steps, Turn *turn) {
   uint previous = 0;
@@ -95,7 +97,7 @@ INLINE void multiply_tile(sum *d, const uint shared, const int steps, Turn *turn
 
 // Tensor cores truncate as they add, which would bias a long sum. So each stage is summed apart,
 // smallest terms first, and added in ordinary float32 while the other warpgroup multiplies.
-// The three products left out are below 2^-24 of the whole.
+// The products left out are below 2^-24 of the whole.
 INLINE void multiply_tile(sum *total, const uint shared, const int steps, Turn *turn) {
   sum d[TILE_N / 2];
   UNROLL for (int i = 0; i < TILE_N / 2; i++) total[i] = d[i] = 0;
@@ -104,8 +106,8 @@ INLINE void multiply_tile(sum *total, const uint shared, const int steps, Turn *
     wait_for(shared + FULL_AT + 8 * turn->stage, turn->phase, false);
     BEGIN();
     UNROLL for (int order = 2; order >= 0; order--)
-      UNROLL for (int plane = 0; plane <= order; plane++)
-        multiply(d, shared + turn->stage * STAGE_BYTES, plane, order - plane, order < 2 || plane);
+      UNROLL for (int plane = 0; plane <= order && plane < B_PLANES; plane++)
+        multiply(d, shared + turn->stage * STAGE_BYTES, order - plane, plane, order < 2 || plane);
     COMMIT();
     AWAIT_ALL();
     release(shared, turn->stage);

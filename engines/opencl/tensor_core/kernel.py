@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import arguments, mirrors
-from engines.opencl.base import Detail, DeviceKernel, check_plain_b
+from engines.opencl.base import Detail, DeviceKernel, check_unquantized_b
 from engines.opencl.cost import Load, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program
@@ -39,7 +39,7 @@ class Config(NamedTuple):
 
 class Programs(NamedTuple):
     multiply: Program
-    packers: Packers
+    packers: dict[str, Packers]  # By operand.
 
 
 TensorPlan = Plan[GemmProblem, Detail[Config]]
@@ -62,7 +62,7 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         if problem.patches:
             message = "tensor_core reads no K-sections; use tiled"
             yield Violation("convolution.unsupported", "gemm_info.convolution", message)
-        yield from check_plain_b(problem, self.name)
+        yield from check_unquantized_b(problem, self.name)
         form = format_of(problem)
         if not (form and self._usable(form)):
             message = f"a is {problem.a.dtype}, which tensor_core cannot multiply here; use tiled"
@@ -97,12 +97,12 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         )
         work = partial(self._work, problem, config)
         # One operand is packed for each part, and the other once. Split ones each have a flag.
-        packs, flags = (not a.in_place) + (not b.in_place), FLAG_COMMANDS * (form.planes > 1)
+        packs, flags = (not a.in_place) + (not b.in_place), FLAG_COMMANDS * form.is_split
         load = Load(work, tile.m, tile.n, a_seconds, b_seconds, 1 + (packs > 0))
         return self.plan(problem, config, info, load._replace(window_commands=packs // 2 + flags))
 
     def _work(self, problem: GemmProblem, config: Config, shape: Shape) -> Work:
-        (tile, form, a, _), (batches, rows, columns) = config, shape
+        (tile, form, a, b), (batches, rows, columns) = config, shape
         waves = (
             ceil_div(groups_of(shape, (1, tile.m, tile.n)), self.device.units) / self.device.hertz
         )
@@ -110,8 +110,9 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         store: float = tile.epilogue_cycles
         if stores_directly(problem, tile):
             store = tile.store_cycles * DTYPES[problem.out_dtype].size / 2
-        lines = min(batches, problem.a.count) * rows + min(batches, problem.b.count) * columns
-        reading = lines * form.planes * a.line_bytes / self.engine.rates.memory_bytes_per_second
+        lines = min(batches, problem.a.count) * rows * a.planes
+        lines += min(batches, problem.b.count) * columns * b.planes
+        reading = lines * a.line_bytes / self.engine.rates.memory_bytes_per_second
         # The two overlap, but less well the closer they are.
         return Work(mac, math.hypot(mac, reading) - mac, waves * store)
 
@@ -137,7 +138,8 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         rewrite = retarget if tile.instruction == "wgmma" else None
         source = source_for(problem, form, tile)
         multiply = self.device.programs.get(tile.instruction, source, rewrite=rewrite)
-        return Programs(multiply, Packers.build(self.device, problem.a.dtype, form.planes))
+        a, b = (Packers.build(self.device, layout) for layout in (config.a, config.b))
+        return Programs(multiply, {"a": a, "b": b})
 
     def refit(self, config: Config, problem: GemmProblem) -> Config:
         return Config(config.tile, config.format, *layouts(problem, config.format))
@@ -151,7 +153,8 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         return config.b.key(self.device), config.b.packed_bytes + config.b.sums_bytes
 
     def keep(self, plan: TensorPlan, b: Operand) -> None:
-        Lines.keep(self.device, self.engine.shelf, plan.program.packers, b, plan.detail.config.b)
+        packers, layout = plan.program.packers["b"], plan.detail.config.b
+        Lines.keep(self.device, self.engine.shelf, packers, b, layout)
 
     def enqueue(
         self, pipeline: Pipeline, plan: TensorPlan, operands: Operands, part: Window, out: Buffer
@@ -162,7 +165,7 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
             lines = Lines.of(self.device, operands[name], layout)
             matrix = mirrors.last_matrix(layout.stack, part.batches)
             buffers.append(
-                lines.fill(pipeline, plan.program.packers, operands[name], matrix, count)
+                lines.fill(pipeline, plan.program.packers[name], operands[name], matrix, count)
             )
             sums.append(lines.sums)
         groups, maps = groups_of(map(len, part), plan.detail.corner), []

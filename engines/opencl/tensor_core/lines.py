@@ -11,7 +11,7 @@ from engines.opencl import arguments, mirrors
 from engines.opencl.device import Device
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program, source_of
-from engines.opencl.tensor_core.shapes import STEP_BYTES, Format
+from engines.opencl.tensor_core.shapes import STEP_BYTES, TERMS, Format
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.planner.tiling import ceil_div, round_up
@@ -22,9 +22,13 @@ class Layout(NamedTuple):
     stack: Stack
     along_k: bool  # As it is stored.
     size: int
-    planes: int
+    is_split: bool
     alignment: int  # That lines must have, to be read where they lie.
     summed: bool  # The other operand has zero points.
+
+    @property
+    def planes(self) -> int:
+        return TERMS[self.stack.dtype] if self.is_split else 1
 
     @property
     def lines(self) -> int:
@@ -40,7 +44,8 @@ class Layout(NamedTuple):
 
     @property
     def in_place(self) -> bool:
-        return self.along_k and self.planes == 1 and self.depth * self.size % self.alignment == 0
+        is_aligned = self.depth * self.size % self.alignment == 0
+        return self.along_k and is_aligned and not self.is_split
 
     @property
     def pitch(self) -> int:
@@ -70,8 +75,8 @@ def layouts(problem: GemmProblem, form: Format) -> tuple[Layout, Layout]:
     if isinstance(epilogue, IntegerEpilogue):
         summed = epilogue.b_zero_point, epilogue.a_zero_point
     return (
-        Layout(problem.a, not problem.a.transposed, form.size, form.planes, 16, summed[0]),
-        Layout(problem.b, problem.b.transposed, form.size, form.planes, STEP_BYTES, summed[1]),
+        Layout(problem.a, not problem.a.transposed, form.size, form.is_split, 16, summed[0]),
+        Layout(problem.b, problem.b.transposed, form.size, form.is_split, STEP_BYTES, summed[1]),
     )
 
 
@@ -80,9 +85,10 @@ class Packers(NamedTuple):
     add_up: Program | None
 
     @classmethod
-    def build(cls, device: Device, dtype: str, planes: int) -> "Packers":
-        size, kernel = DTYPES[dtype].size, device.programs.get
-        pack = kernel("k_major", source_of(["k_major"], {"SIZE": size, "PLANES": planes}))
+    def build(cls, device: Device, layout: Layout) -> "Packers":
+        size, kernel = DTYPES[layout.stack.dtype].size, device.programs.get
+        defines = {"SIZE": size, "TERMS": layout.planes * layout.is_split}
+        pack = kernel("k_major", source_of(["k_major"], defines))
         adding = source_of(["line_sums"], {"THREADS": device.flat_threads})
         return cls(pack, kernel("line_sums", adding) if size == 1 else None)
 
@@ -95,7 +101,7 @@ class Lines:
         self.buffer = None if layout.in_place else allocate(layout.packed_bytes)
         self.sums = allocate(layout.sums_bytes) if layout.summed else None
         self._flag = None
-        if layout.planes > 1:
+        if layout.is_split:
             self._flag = allocate(4)
             cl.enqueue_fill_buffer(device.launches, self._flag, np.zeros(1, np.int32), 0, 4)
         self._filled = 0  # Lines, through all matrices.

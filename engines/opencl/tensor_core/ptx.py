@@ -44,7 +44,8 @@ def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
         "TILE_N": tile.n,
         "STAGES": tile.stages(form),
         "CHUNKS": tile.chunks,
-        "PLANES": form.planes,
+        "A_PLANES": form.a_planes,
+        "B_PLANES": form.b_planes,
         "DIRECT": 0,
     }
     if stores_directly(problem, tile):

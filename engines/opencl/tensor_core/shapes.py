@@ -7,6 +7,7 @@ from engines.ops.problem import GemmProblem
 STEP_BYTES = 128  # Of K, in one stage.
 CHUNK_BYTES = 2048
 SHARED_BYTES = 226 << 10  # Hopper grants a group 227 KiB, and the compiler takes a little.
+TERMS = {"float32": 3, "float16": 2, "bfloat16": 1}  # The bfloat16s that add up to a value.
 
 
 class Format(NamedTuple):
@@ -16,22 +17,30 @@ class Format(NamedTuple):
     b: str
     sums: str
     size: int  # Bytes of an element.
-    planes: int = 1
+    is_split: bool = False  # Into bfloat16 terms, each of which is a plane.
+    a_planes: int = 1
+    b_planes: int = 1
 
     @property
     def products(self) -> int:
-        return self.planes * (self.planes + 1) // 2
+        return term_products(self.a_planes, self.b_planes)
+
+
+def term_products(a_terms: int, b_terms: int) -> int:
+    """Those that reach 2^-24 of the whole."""
+    return sum(i + j <= 2 for i in range(a_terms) for j in range(b_terms))
 
 
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int8": "s8"}
-SPLIT = Format("bf16", "bf16", "f32", 2, planes=3)
 TF32 = Format("tf32", "tf32", "f32", 4)
 
 
 def format_of(problem: GemmProblem) -> Format | None:
     a, b = problem.a.dtype, problem.b.dtype
     if a == "float32":
-        return TF32 if problem.fast_math else SPLIT
+        if problem.fast_math and b == a:
+            return TF32
+        return Format("bf16", "bf16", "f32", 2, True, TERMS[a], TERMS[b])
     if a not in _PTX_TYPES:
         return None
     sums, size = ("s32", 1) if problem.accumulator == "int32" else ("f32", 2)
@@ -60,11 +69,11 @@ class Tile(NamedTuple):
 
     def stages(self, form: Format) -> int:
         room = SHARED_BYTES - 1024 - self.warps * self.chunks * CHUNK_BYTES
-        return min(room // (form.planes * (self.m + self.n) * STEP_BYTES), 32)
+        return min(room // ((form.a_planes * self.m + form.b_planes * self.n) * STEP_BYTES), 32)
 
     def takes(self, form: Format) -> bool:
-        """A split float32 keeps two sets of sums in registers, and three planes in each stage."""
-        return form.planes == 1 or (self.instruction == "wgmma" and self.n <= 128)
+        """A split float32 keeps two sets of sums in registers, and its planes in each stage."""
+        return not form.is_split or (self.instruction == "wgmma" and self.n <= 128)
 
 
 TILES = (

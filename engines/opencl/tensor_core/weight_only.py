@@ -11,6 +11,8 @@ from engines.opencl.cost import Load, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program, source_of
 from engines.opencl.spans import add_spans, adding_program, adding_seconds, partial_sums
+from engines.opencl.tensor_core.shapes import TERMS
+from engines.opencl.tensor_core.warps import STEP, THREADS, options_for, span_for
 from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.quantized import PANEL_COLUMNS
@@ -21,12 +23,9 @@ from engines.planner.trial import Trial
 if TYPE_CHECKING:
     from engines.opencl.engine import OpenClEngine
 
-STEP, WARPS = 32, 4
-THREADS, UNIT_REGISTERS = 32 * WARPS, 1 << 16
+WARPS = THREADS // 32
 COLUMNS = WARPS * PANEL_COLUMNS  # Of a work-group.
 CUTTING_THREADS = 512
-SHORTEST_SPAN = 256  # The sums of shorter ones would outweigh their weights.
-TERMS = {"float32": 3, "float16": 2, "bfloat16": 1}
 
 
 class Strip(NamedTuple):
@@ -37,11 +36,6 @@ class Strip(NamedTuple):
     @property
     def rows(self) -> int:
         return 8 * self.octets
-
-    @property
-    def registers(self) -> int:
-        """Of a work-item. Given a few more, the compiler would leave a group to a second wave."""
-        return min(UNIT_REGISTERS // (self.crowd * THREADS) // 8 * 8, 255)
 
 
 STRIPS = Strip(1, 4, 4), Strip(2, 4, 4), Strip(4, 3, 3), Strip(8, 2, 2)
@@ -110,8 +104,7 @@ class WeightOnly(DeviceKernel[GemmProblem, Config]):
     def _split(self, problem: GemmProblem, strip: Strip, shape: Shape) -> tuple[int, int, int]:
         """The groups that cover the outputs once, and the spans of K that fill the device once."""
         groups = groups_of(shape, (1, strip.rows, COLUMNS))
-        spans = max(strip.crowd * self.device.units // groups, 1)
-        span = round_up(max(ceil_div(problem.k, spans), min(SHORTEST_SPAN, problem.k)), STEP)
+        span = span_for(problem.k, groups, strip.crowd * self.device.units)
         return groups, span, ceil_div(problem.k, span)
 
     def refit(self, config: Config, problem: GemmProblem) -> Config:
@@ -134,7 +127,7 @@ class WeightOnly(DeviceKernel[GemmProblem, Config]):
         get, defines = self.device.programs.get, defines_for(problem, config.strip)
         return Programs(
             get("terms", source_of(["terms"], defines)),
-            get("weight_only", source_for(defines), options_for(config.strip)),
+            get("weight_only", source_for(defines), options_for(config.strip.crowd)),
             adding_program(self.device, problem),
         )
 
@@ -186,11 +179,7 @@ def defines_for(problem: GemmProblem, strip: Strip) -> dict[str, int]:
 
 
 def source_for(defines: dict[str, int]) -> str:
-    return source_of(["weights", "warp", "weight_only"], defines)
-
-
-def options_for(strip: Strip) -> list[str]:
-    return [f"-cl-nv-maxrregcount={strip.registers}"]
+    return source_of(["weights", "warp", "tile_sums", "weight_only"], defines)
 
 
 def _step_cycles(problem: GemmProblem, strip: Strip) -> int:

@@ -1,0 +1,103 @@
+"""`tensor_gemv`: a few octets of rows on the tensor cores, with both operands cut in registers."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from engines.opencl.base import check_unquantized_b
+from engines.opencl.cost import Load, Shape, Work, groups_of
+from engines.opencl.programs import source_of
+from engines.opencl.spans import adding_program, adding_seconds
+from engines.opencl.streamed import Programs, Streamed, StreamedPlan, Strip, reader_defines
+from engines.opencl.tensor_core.shapes import TERMS, term_products
+from engines.opencl.tensor_core.warps import STEP, THREADS, options_for, span_for
+from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
+from engines.ops.problem import GemmProblem
+from engines.ops.rules import Violation
+from engines.planner.tiling import ceil_div
+from engines.planner.trial import Trial
+
+if TYPE_CHECKING:
+    from engines.opencl.engine import OpenClEngine
+
+WARP_COLUMNS = 64
+COLUMNS = THREADS // 32 * WARP_COLUMNS
+HALF_STRIPS = Strip(8, 4), Strip(16, 3)
+STRIPS = {"float32": (Strip(8, 3), Strip(16, 2)), "float16": HALF_STRIPS, "bfloat16": HALF_STRIPS}
+# Hopper's cycles for one step of a group: for each term of B, and each product of each octet.
+CUTTING_CYCLES, PRODUCT_CYCLES = 180, 85
+LONE_STEP_CYCLES = 2500
+TRIAL_SIZE = 19, 264, 296  # Over a strip, a group and a span. Rows are aligned, as most are.
+
+
+class TensorGemv(Streamed):
+    name = "tensor_gemv"
+
+    def __init__(self, engine: "OpenClEngine") -> None:
+        super().__init__(engine)
+        self._flaws: dict[tuple[str, str, bool, Strip], str | None] = {}  # Of what has been tried.
+
+    def validate(self, problem: GemmProblem) -> Iterator[Violation]:
+        yield from super().validate(problem)
+        yield from check_unquantized_b(problem, self.name)
+        if self.name in self.engine.dropped:
+            message = f"a is {problem.a.dtype}, which tensor_gemv cannot multiply here; use gemv"
+            yield Violation("a.dtype.unsupported", "a", message)
+
+    def estimate(self, problem: GemmProblem) -> list[StreamedPlan]:
+        short, tall = STRIPS[problem.b.dtype]
+        return [self.plan_strip(problem, short if problem.m <= short.rows else tall)]
+
+    def plan_strip(self, problem: GemmProblem, strip: Strip) -> StreamedPlan:
+        rates, cycles = self.engine.rates, _step_cycles(problem, strip)
+
+        def work(shape: Shape) -> Work:
+            groups, span = self.split(problem, strip, shape)
+            spans = ceil_div(problem.k, span)
+            step = max(ceil_div(groups * spans, self.device.units) * cycles, LONE_STEP_CYCLES)
+            mac = span / STEP * step / self.device.hertz
+            reading = self.reading_seconds(problem, shape)
+            return Work(mac, math.hypot(mac, reading) - mac, adding_seconds(rates, shape, spans))
+
+        info = KernelInfo(
+            name=self.name, lhs_info=LhsInfo(m0=strip.rows), rhs_info=RhsInfo(n0=WARP_COLUMNS)
+        )
+        return self.plan(problem, strip, info, Load(work, strip.rows, WARP_COLUMNS, launches=2))
+
+    def split(self, problem: GemmProblem, strip: Strip, shape: Shape) -> tuple[int, int]:
+        groups = groups_of(shape, (1, strip.rows, COLUMNS))
+        return groups, span_for(problem.k, groups, strip.crowd * self.device.units)
+
+    def compile(self, plan: StreamedPlan) -> object:
+        a, b, strip = plan.problem.a, plan.problem.b, plan.detail.config
+        if (key := (a.dtype, b.dtype, b.transposed, strip)) not in self._flaws:
+            trial = Trial((a.dtype, b.dtype), GemmInfo(transpose_b=b.transposed), TRIAL_SIZE)
+            self._flaws[key] = self.find_flaw(trial, self.plan_strip(trial.problem, strip))
+        if flaw := self._flaws[key]:
+            return self.give_way(plan, self.name, flaw)
+        return super().compile(plan)
+
+    def build(self, problem: GemmProblem, config: Strip) -> Programs:
+        source, options = source_for(defines_for(problem, config)), options_for(config.crowd)
+        multiply = self.device.programs.get(self.name, source, options)
+        return Programs(multiply, adding_program(self.device, problem))
+
+
+def defines_for(problem: GemmProblem, strip: Strip) -> dict[str, int]:
+    b = problem.b
+    return reader_defines(problem, strip.rows // 8) | {
+        "A_TERMS": TERMS[problem.a.dtype],
+        "B_TERMS": TERMS[b.dtype],
+        "PAIRED": b.transposed and b.dtype != "float32" and problem.k % 8 == 0,
+        "WARPS": THREADS // 32,
+    }
+
+
+def source_for(defines: dict[str, int]) -> str:
+    return source_of(["weights", "reader", "warp", "tile_sums", "tensor_gemv"], defines)
+
+
+def _step_cycles(problem: GemmProblem, strip: Strip) -> int:
+    a_terms, b_terms = TERMS[problem.a.dtype], TERMS[problem.b.dtype]
+    multiplying = strip.rows // 8 * term_products(a_terms, b_terms) * PRODUCT_CYCLES
+    return b_terms * CUTTING_CYCLES + multiplying
