@@ -94,12 +94,6 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         except DeviceError as error:
             return str(error)
 
-    def give_way(self, plan: Plan[ProblemT, Detail[ConfigT]], name: str, flaw: str) -> object:
-        """Report what is dropped, make the plan `tiled`'s, and return its program."""
-        self.engine.dropped[name] = flaw
-        vars(plan).update(vars(self.engine.fallback(plan.problem)), window_shape=plan.window_shape)
-        return plan.program
-
     def prepare(self, plan: Plan[ProblemT, Detail[ConfigT]], b: Operand) -> None:
         shape = plan.detail.excerpt_shape
         if shape is None or shape[2] == plan.problem.n:  # Or else it is one piece, and too large.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from engines.opencl.base import check_unquantized_b
 from engines.opencl.cost import Load, Shape, Work, groups_of
@@ -10,18 +9,16 @@ from engines.opencl.programs import source_of
 from engines.opencl.spans import adding_program, adding_seconds
 from engines.opencl.streamed import Programs, Streamed, StreamedPlan, Strip, reader_defines
 from engines.opencl.tensor_core.shapes import TERMS, term_products
-from engines.opencl.tensor_core.warps import STEP, THREADS, options_for, span_for
+from engines.opencl.tensor_core.tried import Tried, Variant
+from engines.opencl.tensor_core.warps import STEP, WARPS, options_for, span_for
 from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
 from engines.planner.tiling import ceil_div
 from engines.planner.trial import Trial
 
-if TYPE_CHECKING:
-    from engines.opencl.engine import OpenClEngine
-
 WARP_COLUMNS = 64
-COLUMNS = THREADS // 32 * WARP_COLUMNS
+COLUMNS = WARPS * WARP_COLUMNS
 HALF_STRIPS = Strip(8, 4), Strip(16, 3)
 STRIPS = {"float32": (Strip(8, 3), Strip(16, 2)), "float16": HALF_STRIPS, "bfloat16": HALF_STRIPS}
 # Hopper's cycles for one step of a group: for each term of B, and each product of each octet.
@@ -30,12 +27,8 @@ LONE_STEP_CYCLES = 2500
 TRIAL_SIZE = 19, 264, 296  # Over a strip, a group and a span. Rows are aligned, as most are.
 
 
-class TensorGemv(Streamed):
+class TensorGemv(Streamed, Tried[Strip]):
     name = "tensor_gemv"
-
-    def __init__(self, engine: "OpenClEngine") -> None:
-        super().__init__(engine)
-        self._flaws: dict[tuple[str, str, bool, Strip], str | None] = {}  # Of what has been tried.
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
         yield from super().validate(problem)
@@ -68,14 +61,13 @@ class TensorGemv(Streamed):
         groups = groups_of(shape, (1, strip.rows, COLUMNS))
         return groups, span_for(problem.k, groups, strip.crowd * self.device.units)
 
-    def compile(self, plan: StreamedPlan) -> object:
-        a, b, strip = plan.problem.a, plan.problem.b, plan.detail.config
-        if (key := (a.dtype, b.dtype, b.transposed, strip)) not in self._flaws:
-            trial = Trial((a.dtype, b.dtype), GemmInfo(transpose_b=b.transposed), TRIAL_SIZE)
-            self._flaws[key] = self.find_flaw(trial, self.plan_strip(trial.problem, strip))
-        if flaw := self._flaws[key]:
-            return self.give_way(plan, self.name, flaw)
-        return super().compile(plan)
+    def variant(self, problem: GemmProblem, config: Strip) -> Variant:
+        return Variant(self.name, (problem.a.dtype, problem.b.dtype, problem.b.transposed, config))
+
+    def trial(self, problem: GemmProblem, config: Strip) -> tuple[Trial, StreamedPlan]:
+        a, b = problem.a, problem.b
+        trial = Trial((a.dtype, b.dtype), GemmInfo(transpose_b=b.transposed), TRIAL_SIZE)
+        return trial, self.plan_strip(trial.problem, config)
 
     def build(self, problem: GemmProblem, config: Strip) -> Programs:
         source, options = source_for(defines_for(problem, config)), options_for(config.crowd)
@@ -89,7 +81,7 @@ def defines_for(problem: GemmProblem, strip: Strip) -> dict[str, int]:
         "A_TERMS": TERMS[problem.a.dtype],
         "B_TERMS": TERMS[b.dtype],
         "PAIRED": b.transposed and b.dtype != "float32" and problem.k % 8 == 0,
-        "WARPS": THREADS // 32,
+        "WARPS": WARPS,
     }
 
 

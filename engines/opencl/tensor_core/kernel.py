@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import arguments, mirrors
-from engines.opencl.base import Detail, DeviceKernel, check_unquantized_b
+from engines.opencl.base import Detail, check_unquantized_b
 from engines.opencl.cost import Load, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program
 from engines.opencl.tensor_core.lines import Layout, Lines, Packers, layouts
 from engines.opencl.tensor_core.ptx import retarget, source_for, stores_directly
 from engines.opencl.tensor_core.shapes import STEP_BYTES, TILES, Format, Tile, format_of
+from engines.opencl.tensor_core.tried import Tried, Variant
 from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
@@ -45,18 +46,20 @@ class Programs(NamedTuple):
 TensorPlan = Plan[GemmProblem, Detail[Config]]
 
 
-class TensorCore(DeviceKernel[GemmProblem, Config]):
+class TensorCore(Tried[Config]):
     name = "tensor_core"
     operations = ("gemm", "gemmlowp")
 
     def __init__(self, engine: "OpenClEngine", instructions: Collection[str]) -> None:
         super().__init__(engine)
         self.tiles = [tile for tile in TILES if tile.instruction in instructions]
-        self._flaws: dict[tuple[str, Format], str | None] = {}  # Of what has checked itself.
+
+    def _name_with(self, tile: Tile) -> str:
+        return f"{self.name} ({tile.instruction})"
 
     def _usable(self, form: Format) -> list[Tile]:
-        flawed = {name for (name, _), flaw in list(self._flaws.items()) if flaw}
-        return [tile for tile in self.tiles if tile.takes(form) and tile.instruction not in flawed]
+        dropped = self.engine.dropped
+        return [x for x in self.tiles if x.takes(form) and self._name_with(x) not in dropped]
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
         if problem.patches:
@@ -116,22 +119,12 @@ class TensorCore(DeviceKernel[GemmProblem, Config]):
         # The two overlap, but less well the closer they are.
         return Work(mac, math.hypot(mac, reading) - mac, waves * store)
 
-    def compile(self, plan: TensorPlan) -> object:
-        """An instruction checks itself on first use. If it fails, the plan becomes `tiled`'s."""
-        config = plan.detail.config
-        key = config.tile.instruction, config.format
-        if key not in self._flaws:
-            self._flaws[key] = self._try_tile(plan.problem, config.tile)
-        if flaw := self._flaws[key]:
-            return self.give_way(plan, f"{self.name} ({key[0]})", flaw)
-        return super().compile(plan)
+    def variant(self, problem: GemmProblem, config: Config) -> Variant:
+        return Variant(self._name_with(config.tile), config.format)
 
-    def _try_tile(self, like: GemmProblem, tile: Tile) -> str | None:
-        trial = Trial((like.a.dtype, like.b.dtype), GemmInfo(fast_math=like.fast_math))
-        form = format_of(trial.problem)
-        assert form
-        plan = self.plan_config(trial.problem, Config(tile, form, *layouts(trial.problem, form)))
-        return self.find_flaw(trial, plan)
+    def trial(self, problem: GemmProblem, config: Config) -> tuple[Trial, TensorPlan]:
+        trial = Trial((problem.a.dtype, problem.b.dtype), GemmInfo(fast_math=problem.fast_math))
+        return trial, self.plan_config(trial.problem, self.refit(config, trial.problem))
 
     def build(self, problem: GemmProblem, config: Config) -> Programs:
         tile, form = config.tile, config.format

@@ -1,9 +1,11 @@
 """How kernels on warp.cl fill the device: in one wave of groups, each with a span of K."""
 
+from engines.opencl.streamed import THREADS
 from engines.planner.tiling import ceil_div, round_up
 
 STEP = 32  # Of K.
-THREADS, UNIT_REGISTERS = 128, 1 << 16
+WARPS = THREADS // 32  # Of a work-group.
+UNIT_REGISTERS = 1 << 16
 SHORTEST_SPAN = 256  # The sums of shorter ones would outweigh their weights.
 
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from engines.kernel import Operands, Plan, Window
 from engines.opencl import arguments, mirrors
-from engines.opencl.base import Detail, DeviceKernel
+from engines.opencl.base import Detail
 from engines.opencl.cost import Load, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program, source_of
 from engines.opencl.spans import add_spans, adding_program, adding_seconds, partial_sums
+from engines.opencl.streamed import THREADS
 from engines.opencl.tensor_core.shapes import TERMS
-from engines.opencl.tensor_core.warps import STEP, THREADS, options_for, span_for
+from engines.opencl.tensor_core.tried import Tried, Variant
+from engines.opencl.tensor_core.warps import STEP, WARPS, options_for, span_for
 from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.quantized import PANEL_COLUMNS
@@ -20,10 +22,6 @@ from engines.ops.rules import Violation
 from engines.planner.tiling import ceil_div, round_up
 from engines.planner.trial import Trial
 
-if TYPE_CHECKING:
-    from engines.opencl.engine import OpenClEngine
-
-WARPS = THREADS // 32
 COLUMNS = WARPS * PANEL_COLUMNS  # Of a work-group.
 CUTTING_THREADS = 512
 
@@ -57,13 +55,9 @@ class Programs(NamedTuple):
 WeightPlan = Plan[GemmProblem, Detail[Config]]
 
 
-class WeightOnly(DeviceKernel[GemmProblem, Config]):
+class WeightOnly(Tried[Config]):
     name = "weight_only"
     operations = ("gemm",)
-
-    def __init__(self, engine: "OpenClEngine") -> None:
-        super().__init__(engine)
-        self._flaws: dict[tuple[str | None, Strip], str | None] = {}  # Of what has checked itself.
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
         if not problem.b.quantize:
@@ -114,14 +108,12 @@ class WeightOnly(DeviceKernel[GemmProblem, Config]):
     def packed_sizes(self, config: Config) -> list[int]:
         return [config.terms_bytes]
 
-    def compile(self, plan: WeightPlan) -> object:
-        key = quantize, strip = plan.problem.b.quantize, plan.detail.config.strip
-        if key not in self._flaws:
-            trial = Trial(("float32", "float32"), GemmInfo(), quantize=quantize)
-            self._flaws[key] = self.find_flaw(trial, self.plan_strip(trial.problem, strip))
-        if flaw := self._flaws[key]:
-            return self.give_way(plan, self.name, flaw)
-        return super().compile(plan)
+    def variant(self, problem: GemmProblem, config: Config) -> Variant:
+        return Variant(self.name, (problem.b.quantize, config.strip))
+
+    def trial(self, problem: GemmProblem, config: Config) -> tuple[Trial, WeightPlan]:
+        trial = Trial(("float32", "float32"), GemmInfo(), quantize=problem.b.quantize)
+        return trial, self.plan_strip(trial.problem, config.strip)
 
     def build(self, problem: GemmProblem, config: Config) -> Programs:
         get, defines = self.device.programs.get, defines_for(problem, config.strip)
