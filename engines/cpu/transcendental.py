@@ -1,7 +1,8 @@
 """The functions that activations are made of, on vectors.
 
-float32 has polynomials that are good to a few units in the last place; where erfc is under 0.001,
-its error is under 1e-9 instead. float64 calls the C library lane by lane. Both pass NaN through.
+float32 has polynomials that are good to a few units in the last place; where the normal
+distribution is under 0.001, its error is under 1e-9 instead. float64 calls the C library lane by
+lane. Both pass NaN through.
 """
 
 import math
@@ -10,13 +11,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from engines.cpu.code import F32, F64, I32, Code, Value
+from engines.cpu.code import F32, F64, I32, Code, Value, Vector
+from engines.cpu.machine import ISA
 
 LN2_HIGH = 355 / 512  # So few bits that its multiples are exact.
 # Below this, e^x counts as 0. Subnormal numbers, here or in what follows, take Intel's cores
 # a hundred times as long.
 LEAST_EXPONENT = -80
-ERFC_END = 6  # From here on it is under 3e-17, and counts as 0.
+TAIL_END = 8.5  # From here on the normal distribution's tail is under 1e-17, and counts as 0.
+PIECES = 16  # Of a table, which is one AVX-512 register.
+PIECE_WIDTH = 15 / 32  # Its multiples are exact. The last piece is under 6e-12, and counts as 0.
 ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 
 
@@ -26,20 +30,30 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
     return [float(each) for each in series.convert(kind=Polynomial).coef]
 
 
-def _erfc_exponent() -> list[float]:
-    """Coefficients of log2(erfc z) / z, fitted most closely where erfc is large."""
-    z = np.linspace(0, ERFC_END, 400)[1:]
-    values = np.vectorize(math.erfc)(z)
-    series = Polynomial.fit(z, np.log2(values) / z, 9, w=z * np.sqrt(values))
-    return [float(each) for each in series.convert().coef]
+def _tail(z: float) -> float:
+    return math.erfc(z * math.sqrt(0.5)) / 2
+
+
+def _tail_exponent() -> list[float]:
+    """Coefficients of the tail's log2, fitted most closely where the tail is large."""
+    z = np.linspace(0, TAIL_END, 400)[1:]
+    values = np.vectorize(_tail)(z)
+    series = Polynomial.fit(z, np.log2(2 * values) / z, 9, w=z * np.sqrt(values))
+    return [-1, *map(float, series.convert().coef)]
+
+
+def _tail_piece(index: int) -> list[float]:
+    """Coefficients of the tail, by the distance from that multiple of PIECE_WIDTH."""
+    middle, half = index * PIECE_WIDTH, PIECE_WIDTH / 2
+    return _fit(lambda offset: _tail(middle + offset), -min(half, middle), half, 6)
 
 
 def _exp2_slope(x: float) -> float:
     return math.expm1(x * math.log(2)) / x
 
 
-def _horner(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.code.constant(x.type, coefficients[-1])
+def _horner(x: Value, coefficients: Sequence[Value | float]) -> Value:
+    _, total = x.code.alike(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = x.code.lanewise("fmuladd", total, x, coefficient)
     return total
@@ -70,8 +84,8 @@ class DoubleMath:
     def tanh(self, x: Value) -> Value:
         return self._from_libm("tanh", x)
 
-    def erfc(self, x: Value) -> Value:
-        return self._from_libm("erfc", x)
+    def normal_cdf(self, x: Value) -> Value:
+        return self._from_libm("erfc", x * -math.sqrt(0.5)) * 0.5
 
     def _from_libm(self, name: str, x: Value) -> Value:
         builder, result = self.code.builder, x.ir
@@ -113,15 +127,39 @@ class SingleMath(DoubleMath):
         e = self.expm1(self.abs(x) * -2)
         return self.code.lanewise("copysign", e / (e + 2), x)
 
-    def erfc(self, x: Value) -> Value:
-        z = self.abs(x)
-        near = self.where(z > ERFC_END, ERFC_END, z)
-        exponent = near * _horner(near, _erfc_exponent())
+    def normal_cdf(self, x: Value) -> Value:
+        tail = self._normal_tail(self.abs(x))
+        return self.where(x < 0, tail, 1 - tail)
+
+    def _normal_tail(self, z: Value) -> Value:
+        exponent = _horner(self.where(z > TAIL_END, TAIL_END, z), _tail_exponent())
         shifted = exponent + ROUNDER
         fraction = _horner(exponent - (shifted - ROUNDER), [1, *_fit(_exp2_slope, -0.5, 0.5, 5)])
-        upper = self.where(z > ERFC_END, 0, fraction * self._power_of_two(shifted.view(I32)))
-        return self.where(x < 0, 2 - upper, upper)
+        return self.where(z > TAIL_END, 0, fraction * self._power_of_two(shifted.view(I32)))
+
+
+class TableMath(SingleMath):
+    """With AVX-512 each lane looks up a short polynomial of its own, in half the time."""
+
+    def _normal_tail(self, z: Value) -> Value:
+        end = (PIECES - 1) * PIECE_WIDTH
+        near = self.where(z > end, end, z)
+        shifted = self.code.lanewise("fmuladd", near, 1 / PIECE_WIDTH, ROUNDER)
+        offset = self.code.lanewise("fmuladd", shifted - ROUNDER, -PIECE_WIDTH, near)
+        tables = zip(*map(_tail_piece, range(PIECES - 1)), strict=True)
+        return _horner(offset, [self._look_up([*each, 0], shifted.view(I32)) for each in tables])
+
+    def _look_up(self, entries: list[float], index: Value) -> Value:
+        """Only the low bits of `index` count. It is one register, or two."""
+        table = self.code.constant(Vector(F32, PIECES), entries)
+        first, *second = (
+            self.code.call("llvm.x86.avx512.permvar.sf.512", table.type, table, index.pick(lanes))
+            for lanes in np.arange(index.lanes).reshape(-1, PIECES).tolist()
+        )
+        return first.pick(range(index.lanes), *second)
 
 
 def math_for(x: Value) -> DoubleMath:
-    return SingleMath(x.code) if x.element == F32 else DoubleMath(x.code)
+    if x.element != F32:
+        return DoubleMath(x.code)
+    return TableMath(x.code) if ISA.name == "avx512" else SingleMath(x.code)

@@ -1,5 +1,6 @@
 """Traces the table of activations into OpenCL C."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import cast
@@ -32,10 +33,13 @@ class Expression:
 
 
 class _Builtins:
-    """OpenCL names its functions as `Math` does, but for `abs` and `where`."""
+    """OpenCL names its functions as `Math` does, but for `abs` and those below."""
 
     def where(self, condition: Expression, then: Expression, otherwise: Expression) -> Expression:
         return Expression(f"select({_text(otherwise)}, {_text(then)}, {condition.text})")
+
+    def normal_cdf(self, x: Expression) -> Expression:
+        return self.erfc(x * -math.sqrt(0.5)) * 0.5
 
     def __getattr__(self, name: str) -> Callable[[Expression], Expression]:
         return lambda x: Expression(f"{'fabs' if name == 'abs' else name}({x.text})")

@@ -20,7 +20,7 @@ class Math(Protocol):
     def expm1(self, x: Value, /) -> Value: ...  # Needed for x ≤ 0.
     def log1p(self, x: Value, /) -> Value: ...  # Needed for 0 ≤ x ≤ 1.
     def tanh(self, x: Value, /) -> Value: ...
-    def erfc(self, x: Value, /) -> Value: ...
+    def normal_cdf(self, x: Value, /) -> Value: ...
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,6 @@ ACTIVATIONS = {
         "x·clip(x + 3, 0, 6) / 6", lambda m, x, a, b: x * (_clip(m, x + 3, 0, 6) / 6)
     ),
     "swish": Function("x / (1 + e^(−a·x))", lambda m, x, a, b: x / (1 + m.exp(-a * x)), {"a": 1.0}),
-    "gelu": Function(
-        "x·(1 + erf(x / √2)) / 2", lambda m, x, a, b: 0.5 * x * m.erfc(x * -math.sqrt(0.5))
-    ),
+    "gelu": Function("x·(1 + erf(x / √2)) / 2", lambda m, x, a, b: x * m.normal_cdf(x)),
     "gelu_tanh": Function("x·(1 + tanh(√(2/π)·(x + 0.044715·x³))) / 2", _gelu_tanh),
 }
