@@ -21,8 +21,10 @@ from engines.planner.tiling import balance, ceil_div, round_up
 
 FEWEST_PANELS = 4  # That a block has room for, so that a strip is fetched for several tiles.
 MATRIX_PANELS = 16  # Likewise, for the matrix unit. Half will do, if no strip is packed.
+PACKED_STRIP_PANELS = 3  # The fewest that repay packing a strip, even if they crowd L2.
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
-TASKS_PER_THREAD = 1, 4, 10  # With a prepared B. Few read the least, and many end the most evenly.
+TASKS_PER_THREAD = 1, 4, 10  # Few read the least, and many end the most evenly.
+PREPARED_TASKS = (*TASKS_PER_THREAD, 24)  # They pack no B, so they can be smaller.
 SHALLOWEST_BAND = 32  # Steps.
 MANY_ROWS = 128  # Beside fewer, packing an inline B takes a good part of the time.
 # Then a *brief* block suits its source: runs that are long enough to fetch well, and so few that
@@ -186,7 +188,7 @@ class Blocks:
         return max(STRIP_PITCH, self.arithmetic.strip_rows) * self.arithmetic.word_bytes
 
     @cached_property
-    def _usual_steps(self) -> int:
+    def usual_steps(self) -> int:
         caches, panel_steps = self.caches, self.caches.block_bytes // self.arithmetic.row_bytes
         if not self.arithmetic.is_amx:
             return min(caches.strip_bytes // self.strip_step_bytes, panel_steps // FEWEST_PANELS)
@@ -198,11 +200,13 @@ class Blocks:
     def depth(self) -> KBlocks:
         """Of a prepared B it depends on B alone, so that it serves any A."""
         arithmetic, k, sections = self.arithmetic, self.problem.k, self.problem.sections
-        limit = self.stretch * self._usual_steps
+        limit = self.stretch * self.usual_steps
         if self.is_brief:
             most = IN_PLACE_STEPS if self.in_place else BRIEF_STEPS
             limit = min(limit, most, BRIEF_RUNS // arithmetic.depth)
         steps, unit = ceil_div(k, arithmetic.depth), arithmetic.words_per_vector
+        if self.prepared and not arithmetic.is_amx and sections * steps <= 2 * limit:
+            limit *= 2  # Storing each sum just once is worth narrower blocks.
         if self.most_bands > 1 and not (self.prepared or self.most_in_slice):
             limit = balance(ceil_div(sections * steps, self.most_bands), limit, unit)
         if steps > limit:
@@ -297,10 +301,13 @@ class Blocks:
         # Where A stays in L2 a block is one panel, and B is read straight through. Otherwise two
         # blocks share the room of one, since the next is fetched while this one is in use.
         a_bytes = rows * self.band_blocks * self.depth.steps * self.arithmetic.word_bytes
-        is_near = a_bytes <= self.caches.block_bytes / 2 and not self.packs_a
-        block, task_batches = 1 if is_near else ceil_div(widest, 2), ceil_div(batches, 16 * threads)
-        sharings = set()
-        for each in TASKS_PER_THREAD if threads > 1 else (1,):
+        block = ceil_div(widest, 2)
+        if self.packs_a:
+            block = max(block, PACKED_STRIP_PANELS)
+        elif a_bytes <= self.caches.block_bytes / 2:
+            block = 1
+        task_batches, sharings = ceil_div(batches, 16 * threads), set()
+        for each in PREPARED_TASKS if threads > 1 else (1,):
             parts = ceil_div(each * threads, batches * self.bands)
             square = max(round(math.sqrt(parts * rows / columns)), 1)
             fewest = (ceil_div(parts, ceil_div(panels, least)) for least in (block, 1))

@@ -1,0 +1,32 @@
+"""A stored B is one block of K up to twice the usual depth, and several beyond it."""
+
+from dataclasses import replace
+
+import pytest
+
+from engines.ops.configs import Gemm
+from engines.ops.request import Request
+from tests import oracle
+from tests.engines.harness import stored, tensors
+
+
+@pytest.mark.parametrize("kernel", ["hybrid", "interleaved"])
+@pytest.mark.parametrize(("excess", "blocks"), [(-1, 1), (0, 1), (1, 3)])
+def test_every_sharing_around_the_deepest_single_block(crowded, kernel, excess, blocks):
+    document = {"gemm_info": {"activation": "relu"}}
+
+    def judged(k):
+        arrays = tensors("float32", a=(50, k), b=(k, 330))
+        given = arrays | {"b": stored(arrays["b"])}
+        return arrays, given, crowded.judge(Request.of(Gemm(**document, kernel=kernel), given))
+
+    usual = judged(1)[-1].plans[0].detail.blocks.usual_steps
+    arrays, given, verdict = judged(2 * usual + excess)
+    plan, whole, expected = verdict.plans[0], (1, 50, 330), oracle.gemm(document, **arrays)
+    splits = list(plan.kernel.splits(plan.problem, whole, 2))
+    assert {split.blocks.depth.blocks for split in splits} == {blocks}
+    for split in splits:
+        variant = replace(plan, threads=2, window_shape=whole, detail=split, slices=1, program=None)
+        job = crowded.start(replace(verdict, plans=(variant,)), given)
+        job.result[...] = 99
+        oracle.assert_close(job.finish(), *expected, "float32")
