@@ -72,6 +72,11 @@ class Arithmetic:
     def widens_b(self) -> bool:
         return self.b_word_bytes < self.word_bytes
 
+    @cached_property
+    def widens_freely(self) -> bool:
+        """AVX2 widens bytes as it loads them, and the 16-bit multiplications hide that."""
+        return self.widens_b and self.name == "int16" and ISA.name == "avx2"
+
     def fitted(self, problem: GemmProblem) -> "Arithmetic":
         """With narrower panels, for a deep B that would fill at most half of one."""
         least = max(problem.n, ISA.vector_bytes // self.b_word_bytes)  # Packers write vectors.

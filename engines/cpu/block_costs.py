@@ -62,16 +62,17 @@ class BlockCosts:
         summing = 2 * AMX_SIDE if arithmetic.is_amx else TILE_ROWS
         macs = self.macs_per_step + self.sums_rows * passes * summing
         loads, visits = self.strips * self.vectors, depth.blocks + blocks.has_tails
+        widenings = loads * (arithmetic.widens_b and not arithmetic.widens_freely)
         counts = self.finishing | {
             f"mac.{arithmetic.name}": macs * round_up(depth.total_steps, arithmetic.step_unit),
             "mac.step": self.strips * self.panels * depth.total_steps / arithmetic.step_unit,
             "mac.idle": self.idle_per_step * depth.total_steps,
-            "mac.widen": arithmetic.widens_b * loads * depth.total_steps,
+            "mac.widen": widenings * depth.total_steps,
             "mac.in_place": blocks.in_place * loads * depth.total_steps,
             "call": visits * (self.strips * self.panels + passes * (1 + depth.sections)),
             "merge": rows * self.vectors * visits,
         }
-        busy = (macs + self.idle_per_step + arithmetic.widens_b * loads) * depth.total_steps
+        busy = (macs + self.idle_per_step + widenings) * depth.total_steps
         hidden = busy * BYTES_HIDDEN_BY_A_MAC / (AMX_SPEED if arithmetic.is_amx else 1)
         packings = self._packings(sharing)
         counts |= self._packing_counts(sharing, packings) | self._passing_counts(sharing)

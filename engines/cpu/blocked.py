@@ -29,7 +29,7 @@ from engines.cpu.blocking import Blocks, Layout, Sharing
 from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.chunks import ChunkTile, chunk_steps, suits_chunks
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
-from engines.cpu.fetching import IN_CHUNKS, Fetching, at_leisure, fetching_for
+from engines.cpu.fetching import IN_CHUNKS, STRAIGHT, Fetching, at_leisure, fetching_for
 from engines.cpu.host import TEAM_EFFICIENCY, Box, CpuKernel, Program, Split
 from engines.cpu.in_place import InPlaceTile, in_place_arithmetic
 from engines.cpu.machine import ISA, TILE_ROWS
@@ -210,14 +210,9 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         arithmetic, rows = plan.detail.blocks.arithmetic, plan.detail.task[1]
         if not is_prepared or problem.n <= arithmetic.panel_columns - arithmetic.words_per_vector:
             return at_leisure(arithmetic, rates)  # Only its tiles come in every width.
-        if (
-            rates.fetches_into_l1
-            and rows > TILE_ROWS
-            and suits_chunks(problem)
-            and not self.packs_a
-        ):
-            return IN_CHUNKS
-        return fetching_for(arithmetic, rows, rates)
+        usual = fetching_for(arithmetic, rows, rates)
+        has_chunks = rows > TILE_ROWS and suits_chunks(problem) and not self.packs_a
+        return IN_CHUNKS if has_chunks and rates.fetches_into_l1 and usual != STRAIGHT else usual
 
     def _choose_b_packer(self, work: Work, problem: GemmProblem, arithmetic: Arithmetic) -> None:
         routine, depth, columns = self.engine.compiler.routine, arithmetic.depth, work.panel_columns

@@ -56,6 +56,8 @@ def fetching_for(arithmetic: Arithmetic, rows: int, rates: Rates) -> Fetching:
     strips = ceil_div(rows, arithmetic.strip_rows)
     if arithmetic.is_amx:
         return MATRIX_IN_RUNS if strips <= 2 else MATRIX_AT_LEISURE
+    if arithmetic.widens_freely and strips <= 3:  # So slow for each byte that one run keeps up.
+        return STRAIGHT
     if strips == 1:
         return STRAIGHT if rates.reads_straight else IN_MANY_RUNS
     most = 5 if _IS_WIDE and not rates.reads_straight else 3

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from engines import memory
+from engines.cpu.arithmetic import HAS_VNNI
+from engines.cpu.machine import ISA
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request
 from engines.runtime import Runtime
@@ -84,6 +86,15 @@ def test_one_strip_never_has_a_stored_b_widened_for_it(cpu, rows, kinds):
     plan, _ = cpu.judge(request).accepted()
     splits = plan.kernel.splits(plan.problem, plan.window_shape, 1)
     assert {each.blocks.arithmetic.b for each in splits if each.prepares} == kinds
+
+
+@pytest.mark.skipif(ISA.name != "avx2" or HAS_VNNI, reason="only AVX2 widens bytes for free")
+@pytest.mark.parametrize("rows", [1, 8, 64, 500])
+def test_stored_bytes_stay_bytes_where_widening_is_free(cpu, rows):
+    arrays = bytes_pair((rows, 1024), (1024, 2048))
+    request = Request.of(GemmLowp(kernel="hybrid"), arrays | {"b": stored(arrays["b"])})
+    plan, _ = cpu.judge(request).accepted()
+    assert plan.detail.blocks.arithmetic.b == arrays["b"].dtype.name
 
 
 @pytest.mark.parametrize("k", [7, 9, 1025, 2049])

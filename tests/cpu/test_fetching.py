@@ -33,9 +33,11 @@ def hybrid(engine, monkeypatch):
     load, routines = engine.compiler.routine, []
     monkeypatch.setattr(engine.compiler, "routine", lambda x: routines.append(x) or load(x))
     yield Subject(Runtime([engine]), "cpu", "hybrid", prepared=True)
-    ways = {each.fetching for each in routines if isinstance(each, Tile)}
-    assert (STRAIGHT in ways) == engine.rates.reads_straight
-    assert IN_MANY_RUNS in ways or engine.rates.reads_straight
+    tiles = [each for each in routines if isinstance(each, Tile)]
+    ways = {each.fetching for each in tiles}
+    is_straight = engine.rates.reads_straight or any(x.arithmetic.widens_freely for x in tiles)
+    assert (STRAIGHT in ways) == is_straight
+    assert IN_MANY_RUNS in ways or is_straight
     assert (IN_CHUNKS in ways) == engine.rates.fetches_into_l1
 
 
