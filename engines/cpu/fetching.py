@@ -43,7 +43,9 @@ MATRIX_IN_RUNS, MATRIX_AT_LEISURE = Fetching(4, 4096), Fetching(1, 4096, is_hurr
 def at_leisure(arithmetic: Arithmetic, rates: Rates) -> Fetching:
     if arithmetic.is_amx:
         return MATRIX_AT_LEISURE
-    runs, level = 2 if rates.reads_straight else 4, 1 if rates.fetches_into_l1 else 2
+    # Narrower vectors take so long over a line that one run keeps up.
+    runs = 1 if not _IS_WIDE else 2 if rates.reads_straight else 4
+    level = 1 if rates.fetches_into_l1 else 2
     return Fetching(runs, _NEAR_BYTES * rates.fetches_near, level, is_hurried=False)
 
 
