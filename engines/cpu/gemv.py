@@ -142,7 +142,10 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         moved = columns * column_bytes + rows * k * DTYPES[problem.a.dtype].size
         footprint = problem.a.nbytes + problem.b.nbytes + problem.out_bytes
         if across > 1 and not (problem.b.transposed or problem.b.quantize):
-            counts |= line_counts(caches, footprint, rereads * across * k * CACHE_LINE, ".first")
+            # Stored matrices take turns in L3. On a cold one these misses can double the time.
+            is_cold = problem.constant_b and footprint > caches.l2
+            reach = max(footprint, caches.l3 * is_cold)
+            counts |= line_counts(caches, reach, rereads * across * k * CACHE_LINE, ".first")
         counts |= line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
         # Between two reads of a line lie only the tasks' parts of B, which may fit L3.
         between = min(footprint, max(threads // firsts * width * column_bytes, caches.l2))

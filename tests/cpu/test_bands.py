@@ -125,3 +125,14 @@ def test_bands_of_a_convolution_hold_several_taps_or_a_part_of_one(banded, kerne
     document = {"gemm_info": {"convolution": {"padding": (1, 1, 1, 1)}}}
     arrays = tensors(a=(1, 4, 5, channels), b=(3, 3, channels, 33))
     assert_all_close(banded(Gemm(**document, kernel=kernel), arrays), document, arrays)
+
+
+def test_only_a_stored_b_is_priced_as_cold_where_threads_divide_its_rows(crowded):
+    arrays = tensors(a=(1, 500), b=(500, 1000))
+
+    def misses(b):
+        plan, _ = crowded.judge(Request.of(Gemm(kernel="gemv"), arrays | {"b": b})).accepted()
+        splits = plan.kernel.splits(plan.problem, (1, 1, 1000), THREADS)
+        return next(each for each in splits if not each.band_sums).counts["line.memory.first"]
+
+    assert misses(stored(arrays["b"])) > misses(arrays["b"]) == 0
