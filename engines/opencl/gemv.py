@@ -1,9 +1,8 @@
 """`gemv`: few rows or few outputs, at the speed of memory. K is split to fill the device."""
 
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from engines.opencl.cost import Load, Pace, Shape, Work, groups_of
+from engines.opencl.cost import Load, Pace, Shape, Work, exposed, groups_of
 from engines.opencl.programs import source_of
 from engines.opencl.spans import adding_program, adding_seconds
 from engines.opencl.streamed import Programs, Streamed, StreamedPlan, Strip, reader_defines
@@ -66,7 +65,7 @@ class Gemv(Streamed):
             spans = ceil_div(problem.k, span)
             mac, reading, merge = self.loop_work(problem, shape, groups * spans, pace, span)
             if strip.rows > 2:  # Fewer groups fit a unit, so they hide less of each other's waits.
-                reading = math.hypot(mac, self.reading_seconds(problem, shape)) - mac
+                reading = exposed(self.reading_seconds(problem, shape), mac)
             return Work(mac, reading, merge + adding_seconds(rates, shape, spans))
 
         info = KernelInfo(

@@ -1,10 +1,9 @@
 """`tensor_gemv`: a few octets of rows on the tensor cores, with both operands cut in registers."""
 
-import math
 from collections.abc import Iterator
 
 from engines.opencl.base import check_unquantized_b
-from engines.opencl.cost import Load, Shape, Work, groups_of
+from engines.opencl.cost import Load, Shape, Work, exposed, groups_of
 from engines.opencl.programs import source_of
 from engines.opencl.spans import adding_program, adding_seconds
 from engines.opencl.streamed import Programs, Streamed, StreamedPlan, Strip, reader_defines
@@ -50,7 +49,7 @@ class TensorGemv(Streamed, Tried[Strip]):
             step = max(ceil_div(groups * spans, self.device.units) * cycles, LONE_STEP_CYCLES)
             mac = span / STEP * step / self.device.hertz
             reading = self.reading_seconds(problem, shape)
-            return Work(mac, math.hypot(mac, reading) - mac, adding_seconds(rates, shape, spans))
+            return Work(mac, exposed(reading, mac), adding_seconds(rates, shape, spans))
 
         info = KernelInfo(
             name=self.name, lhs_info=LhsInfo(m0=strip.rows), rhs_info=RhsInfo(n0=WARP_COLUMNS)

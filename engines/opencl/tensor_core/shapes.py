@@ -17,9 +17,13 @@ class Format(NamedTuple):
     b: str
     sums: str
     size: int  # Bytes of an element.
-    is_split: bool = False  # Into bfloat16 terms, each of which is a plane.
     a_planes: int = 1
     b_planes: int = 1
+
+    @property
+    def is_split(self) -> bool:
+        """Into bfloat16 terms, each of which is a plane."""
+        return self.a_planes > 1
 
     @property
     def products(self) -> int:
@@ -40,7 +44,7 @@ def format_of(problem: GemmProblem) -> Format | None:
     if a == "float32":
         if problem.fast_math and b == a:
             return TF32
-        return Format("bf16", "bf16", "f32", 2, True, TERMS[a], TERMS[b])
+        return Format("bf16", "bf16", "f32", 2, TERMS[a], TERMS[b])
     if a not in _PTX_TYPES:
         return None
     sums, size = ("s32", 1) if problem.accumulator == "int32" else ("f32", 2)
