@@ -105,10 +105,7 @@ class Arithmetic:
             name = f"llvm.x86.avx512.vpdpbusd.{8 * ISA.vector_bytes}"
             return code.call(name, total.type, total, unsigned, signed)
         if self.name == "int16":
-            # LLVM folds this into pmaddwd or smull. The faster pmaddubsw would saturate.
-            terms = a.view(I16).to(I32) * b.view(I16).to(I32)
-            even, odd = (terms.pick(range(first, terms.lanes, 2)) for first in (0, 1))
-            total += even + odd
+            total += paired_products(a.view(I16), b.view(I16))
             return total if ISA.name == "generic" else total.pinned()
         return code.lanewise("fmuladd", a, b, total)
 
@@ -116,6 +113,20 @@ class Arithmetic:
     def vector(self) -> Vector:
         lanes = self.words_per_vector * (2 if self.accumulator == "complex64" else 1)
         return Vector(STORAGE[self.accumulator], lanes)
+
+
+def x86_instruction(avx2: str, avx512: str, result: Vector, *arguments: Value) -> Value:
+    """By LLVM's names for it at the two widths."""
+    name = f"avx512.{avx512}.512" if ISA.name == "avx512" else f"avx2.{avx2}"
+    return arguments[0].code.call(f"llvm.x86.{name}", result, *arguments)
+
+
+def paired_products(a: Value, b: Value) -> Value:
+    """Of two vectors' 16-bit lanes, added two by two. The faster pmaddubsw would saturate."""
+    if ISA.name != "generic":  # Beside shuffles, LLVM would not recognize it.
+        return x86_instruction("pmadd.wd", "pmaddw.d", Vector(I32, a.lanes // 2), a, b)
+    terms = a.to(I32) * b.to(I32)
+    return terms.pick(range(0, terms.lanes, 2)) + terms.pick(range(1, terms.lanes, 2))
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]

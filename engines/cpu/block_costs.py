@@ -5,7 +5,7 @@ import math
 from engines.cpu.arithmetic import AMX_SIDE, packing_shift
 from engines.cpu.blocking import Blocks, Sharing
 from engines.cpu.code import CACHE_LINE
-from engines.cpu.costs import finish_counts, line_counts
+from engines.cpu.costs import exposed_bytes, finish_counts, line_counts
 from engines.cpu.host import Box, busiest_share, fullness
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.ops.dtypes import DTYPES
@@ -31,6 +31,7 @@ class BlockCosts:
         if arithmetic.widens_b or blocks.in_place:
             self.vectors = round_up(self.vectors, arithmetic.panel_vectors)
         self.panels = ceil_div(self.vectors, arithmetic.panel_vectors)
+        self.tiles = self.strips * ceil_div(self.panels, blocks.abreast)
         self.macs_per_step, self.idle_per_step = rows * self.vectors, self._idle_slots(rows)
         if arithmetic.is_amx:
             self.macs_per_step = round_up(rows, AMX_SIDE) * self.vectors
@@ -52,7 +53,9 @@ class BlockCosts:
         return sum(
             max(SUMS_IN_FLIGHT - (height + 2 * arithmetic.widens_b) * width, 0) * down * across
             for height, down in _pieces(rows, TILE_ROWS)
-            for width, across in _pieces(self.vectors, arithmetic.panel_vectors)
+            for width, across in _pieces(
+                self.vectors, arithmetic.panel_vectors * self.blocks.abreast
+            )
         )
 
     def counts(self, sharing: Sharing) -> dict[str, float]:
@@ -65,11 +68,11 @@ class BlockCosts:
         widenings = loads * (arithmetic.widens_b and not arithmetic.widens_freely)
         counts = self.finishing | {
             f"mac.{arithmetic.name}": macs * round_up(depth.total_steps, arithmetic.step_unit),
-            "mac.step": self.strips * self.panels * depth.total_steps / arithmetic.step_unit,
+            "mac.step": self.tiles * depth.total_steps / arithmetic.step_unit,
             "mac.idle": self.idle_per_step * depth.total_steps,
             "mac.widen": widenings * depth.total_steps,
             "mac.in_place": blocks.in_place * loads * depth.total_steps,
-            "call": visits * (self.strips * self.panels + passes * (1 + depth.sections)),
+            "call": visits * (self.tiles + passes * (1 + depth.sections)),
             "merge": rows * self.vectors * visits,
         }
         busy = (macs + self.idle_per_step + widenings) * depth.total_steps
@@ -142,7 +145,8 @@ class BlockCosts:
         fetched = row_tasks * self.panels * blocks.depth.blocks * blocks.panel_bytes
         exposed = _exposed(fetched, first, hidden)
         if blocks.prepared:
-            exposed *= SCATTERED if sharing.columns > blocks.arithmetic.panel_columns else 1
+            is_scattered = sharing.columns > blocks.abreast * blocks.arithmetic.panel_columns
+            exposed *= SCATTERED if is_scattered else 1
             return counts | line_counts(blocks.caches, self.footprint, exposed, ".prepared")
         # Other cores have just written them, and all waited for the last to finish.
         shared = (exposed + fetched / row_tasks) / CACHE_LINE
@@ -150,7 +154,7 @@ class BlockCosts:
 
 
 def _exposed(fetched: float, first: float, hidden: float) -> float:
-    return math.hypot(fetched - first, hidden) - hidden + first
+    return first + exposed_bytes(fetched - first, hidden)
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from engines import memory
 from engines.cpu import amx, walks
+from engines.cpu.abreast import AbreastTile
 from engines.cpu.arithmetic import (
     AMX_SIDE,
     AMX_VECTORS,
@@ -27,9 +28,17 @@ from engines.cpu.arithmetic import (
 from engines.cpu.block_costs import BlockCosts
 from engines.cpu.blocking import Blocks, Layout, Sharing
 from engines.cpu.blocks import STRIP_PITCH
+from engines.cpu.braided import BraidedTile
 from engines.cpu.chunks import ChunkTile, chunk_steps, suits_chunks
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
-from engines.cpu.fetching import IN_CHUNKS, STRAIGHT, Fetching, at_leisure, fetching_for
+from engines.cpu.fetching import (
+    IN_CHUNKS,
+    SIDE_BY_SIDE,
+    STRAIGHT,
+    Fetching,
+    at_leisure,
+    fetching_for,
+)
 from engines.cpu.host import TEAM_EFFICIENCY, Box, CpuKernel, Program, Split
 from engines.cpu.in_place import InPlaceTile, in_place_arithmetic
 from engines.cpu.machine import ISA, TILE_ROWS
@@ -47,6 +56,7 @@ from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, window_shape
 
 FINISH_COLUMNS = 64  # Sums that are only converted gain by staying in L1, which a strip's outgrow.
+OWN_TILES: dict[Fetching, type[Tile]] = {IN_CHUNKS: ChunkTile, SIDE_BY_SIDE: BraidedTile}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,7 +188,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             setattr(work, name, value)
 
         work.strip_rows, work.step_unit = self.strip_rows, arithmetic.step_unit
-        work.b_word_bytes = arithmetic.b_word_bytes
+        work.b_word_bytes, work.abreast = arithmetic.b_word_bytes, blocking.blocks.abreast
         fetching = self._fetching(plan, is_prepared)
         if fetching == IN_CHUNKS:
             work.chunk_steps = chunk_steps(work.task_rows, arithmetic, self.engine.caches)
@@ -227,8 +237,9 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         self, work: Work, a: Stack, arithmetic: Arithmetic, fetching: Fetching
     ) -> None:
         routine = self.engine.compiler.routine
-        tile = InPlaceTile if work.b_in_place else ChunkTile if fetching == IN_CHUNKS else Tile
-        work.tile, work.a_along = routine(tile(arithmetic, fetching)), not a.transposed
+        tile = InPlaceTile if work.b_in_place else OWN_TILES.get(fetching, Tile)
+        abreast = AbreastTile(arithmetic, panels=work.abreast) if work.abreast > 1 else None
+        work.tile, work.a_along = routine(abreast or tile(arithmetic, fetching)), not a.transposed
         if self.packs_a:
             packer = PackRows if work.a_along else PackAcross
             work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, TILE_ROWS, STRIP_PITCH))

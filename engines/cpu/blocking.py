@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from engines.cpu.abreast import panels_abreast
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.bands import BandSums
 from engines.cpu.blocks import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT, TAIL_READ_BYTES
@@ -149,6 +150,11 @@ class Blocks:
         words = arithmetic.name, arithmetic.b, arithmetic.panel_vectors
         shape = problem.b.transposed, problem.k, problem.sections
         return sys.intern(f"cpu {words} {shape} {has_sums}")  # So it is found without being read.
+
+    @cached_property
+    def abreast(self) -> int:
+        """The panels that a tile takes at once."""
+        return panels_abreast(self.problem, self.arithmetic) if self.prepared else 1
 
     @cached_property
     def has_tails(self) -> bool:
@@ -306,15 +312,17 @@ class Blocks:
             block = max(block, PACKED_STRIP_PANELS)
         elif a_bytes <= self.caches.block_bytes / 2:
             block = 1
+        block, unit = round_up(block, self.abreast), self.abreast
         task_batches, sharings = ceil_div(batches, 16 * threads), set()
         for each in PREPARED_TASKS if threads > 1 else (1,):
             parts = ceil_div(each * threads, batches * self.bands)
             square = max(round(math.sqrt(parts * rows / columns)), 1)
             fewest = (ceil_div(parts, ceil_div(panels, least)) for least in (block, 1))
             for row_parts in {square, *fewest}:
-                task_panels = balance(panels, ceil_div(panels, max(parts // row_parts, 1)))
+                most = round_up(ceil_div(panels, max(parts // row_parts, 1)), unit)
+                task_panels = balance(panels, most, unit)
                 task = task_batches, height(row_parts), task_panels * width
-                sharings.add(Sharing(task, block_columns=balance(task_panels, block) * width))
+                sharings.add(Sharing(task, block_columns=balance(task_panels, block, unit) * width))
         yield from sharings
 
     def layout(self, sharing: Sharing, window: Box) -> Layout:

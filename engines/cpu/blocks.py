@@ -13,6 +13,7 @@ then a table of addresses.
 
 from typing import Any
 
+from engines.cpu.abreast import multiply_abreast
 from engines.cpu.amx import ROW_BYTES
 from engines.cpu.bands import band_sums
 from engines.cpu.chunks import multiply_in_chunks
@@ -226,7 +227,8 @@ def multiply_block(
     first_sums, stride = _sums_of_box(work, own, batch, band, first_row, column)
     first_block, _ = blocks_of(work, band)
     adds = work.first_k_block + k_index - first_block  # Not 0, if the sums have begun.
-    sums_wait = work.sums_in_out or work.k_blocks > 1 or work.chunk_steps > 0  # Or share a place.
+    by_tiles = not work.chunk_steps and work.abreast == 1
+    sums_wait = work.sums_in_out or work.k_blocks > 1 or not by_tiles  # Or they share a place.
     sum_step = work.sum_size * sums_wait
     is_final = work.finish and k_index == work.k_blocks - 1 and not work.join_bands
     height = work.strip_rows
@@ -263,6 +265,11 @@ def multiply_block(
             _plain_tile(work, rows, 1, table, runs, steps, a_step, work.b_ones, own, 4, 0)
             if has_tails:
                 _add_tails(work, own, rows, 1, work.b_ones, own, 4)
+        if work.abreast > 1:
+            multiply_abreast(
+                work, table, rows, steps, a_step, block, panel_stride, next_block, columns, sums,
+                stride, adds,
+            )  # fmt: skip
 
         for index in range(panels):
             panel, within = block + index * panel_stride, index * work.panel_columns
@@ -273,7 +280,7 @@ def multiply_block(
                 ahead, step = next_block + index * panel_stride + strip * b_share, b_step
             a_ahead = (height + index * a_share) * work.a_row_stride
             a_rows = a_share if work.fetches_a and index * a_share < height else 0
-            if not work.chunk_steps:
+            if by_tiles:
                 call(
                     work.tile, rows, count, table, runs, steps, a_step, panel, tile, stride, adds,
                     a_ahead, a_rows, ahead, step, b_gap, lookahead,

@@ -43,6 +43,7 @@ UNITS = {
     # stored, and dot products closed.
     "stream.load": Unit("mac", 1.0),
     "stream.mac": Unit("mac", 1.0),
+    "stream.pairs": Unit("mac", 1.0),  # In place of a multiply-add, for bytes.
     "stream.widen": Unit("mac", 0.8),  # In place of a load, for a weight-only B.
     "stream.digits": Unit("mac", 0.6),  # In place of that and a multiply-add, for `int4`.
     "stream.line": Unit("mac", 0.6),  # What a dot product's loads of both operands add.
@@ -134,6 +135,11 @@ def line_counts(caches: Caches, footprint: float, moved: float, way: str = "") -
     beyond_l3 = min(max(2 * footprint / caches.l3 - 0.75, 0), 1)
     lines = moved / 64 * share_beyond(caches.l2, footprint)
     return {f"line.l3{way}": lines * (1 - beyond_l3), f"line.memory{way}": lines * beyond_l3}
+
+
+def exposed_bytes(fetched: float, hidden: float) -> float:
+    """What is left to wait for, beside arithmetic that lasts as long as the `hidden` bytes take."""
+    return math.hypot(fetched, hidden) - hidden
 
 
 def finish_counts(problem: GemmProblem, vectors: float) -> dict[str, float]:

@@ -15,7 +15,7 @@ from functools import reduce
 from itertools import product
 from typing import cast
 
-from engines.cpu.arithmetic import HAS_VNNI
+from engines.cpu.arithmetic import HAS_VNNI, paired_products, x86_instruction
 from engines.cpu.code import CACHE_LINE, F32, I8, I16, I32, Code, Value, Vector
 from engines.cpu.elements import load_as
 from engines.cpu.jit import Routine
@@ -104,18 +104,13 @@ class StreamDigits(StreamWeights):
                 self._add_scaled(scaled, group, within + j * LANES, rows[i].sums)
 
 
-def _x86(name: str, result: object, *arguments: Value) -> Value:
-    family = f"avx512.{name}.512" if ISA.name == "avx512" else f"avx2.{name}"
-    return arguments[0].code.call(f"llvm.x86.{family}", result, *arguments)
-
-
 def _add_products(total: Value, nibbles: Value, digits: Value) -> Value:
     """Without VNNI a lane is two 16-bit sums, which a group takes to 16 · 15 · 128 at most."""
     if HAS_VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{8 * ISA.vector_bytes}"
         return total.code.call(name, total.type, total, nibbles, digits)
-    halves, name = total.view(I16), "pmaddubs.w" if ISA.name == "avx512" else "pmadd.ub.sw"
-    pairs = _x86(name, halves.type, nibbles.view(I8), digits.view(I8))
+    halves, factors = total.view(I16), (nibbles.view(I8), digits.view(I8))
+    pairs = x86_instruction("pmadd.ub.sw", "pmaddubs.w", halves.type, *factors)
     return (halves + pairs).pinned().view(I32)
 
 
@@ -125,7 +120,6 @@ def _joined(low: Value, middle: Value, high: Value) -> Value:
     def times(total: Value, factor: int) -> Value:
         if HAS_VNNI:
             return total * factor
-        halves, name = total.view(I16), "pmaddw.d" if ISA.name == "avx512" else "pmadd.wd"
-        return _x86(name, total.type, halves, total.code.constant(halves.type, factor))
+        return paired_products(*total.code.alike(total.view(I16), factor))
 
     return times(low, 1) + times(middle, 256) + (times(high, 1) << 16)

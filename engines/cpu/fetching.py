@@ -8,6 +8,8 @@ from engines.cpu.costs import Rates
 from engines.cpu.machine import ISA
 from engines.planner.tiling import ceil_div
 
+RUN_AHEAD_BYTES = 512  # Where several runs are read at once. Any farther costs Zen a tenth.
+
 
 class Fetching(NamedTuple):
     runs: int  # Of the next block, which it brings into the cache of that `level`.
@@ -29,14 +31,14 @@ class Fetching(NamedTuple):
         wanted.value += size
 
 
-_IS_WIDE = ISA.vector_bytes == CACHE_LINE
-_NEAR_BYTES = 1024 if _IS_WIDE else 0  # Narrower vectors need no help.
+IS_WIDE = ISA.vector_bytes == CACHE_LINE
+_NEAR_BYTES = 1024 if IS_WIDE else 0  # Narrower vectors need no help.
 
 IN_RUNS = Fetching(4, _NEAR_BYTES)
-# Into L1, since Intel's prefetchers follow a run only if L1 asks for it.
-IN_MANY_RUNS = Fetching(8, 0, level=1) if _IS_WIDE else IN_RUNS
 STRAIGHT = Fetching(0, 4096)
 IN_CHUNKS = Fetching(2, 0, level=1)  # See chunks.py.
+# Runs that are being read, into L1: Intel's prefetchers follow a run only if L1 asks for it.
+SIDE_BY_SIDE = Fetching(0, RUN_AHEAD_BYTES, level=1)  # See abreast.py and braided.py.
 MATRIX_IN_RUNS, MATRIX_AT_LEISURE = Fetching(4, 4096), Fetching(1, 4096, is_hurried=False)
 
 
@@ -44,7 +46,7 @@ def at_leisure(arithmetic: Arithmetic, rates: Rates) -> Fetching:
     if arithmetic.is_amx:
         return MATRIX_AT_LEISURE
     # Narrower vectors take so long over a line that one run keeps up.
-    runs = 1 if not _IS_WIDE else 2 if rates.reads_straight else 4
+    runs = 1 if not IS_WIDE else 2 if rates.reads_straight else 4
     level = 1 if rates.fetches_into_l1 else 2
     return Fetching(runs, _NEAR_BYTES * rates.fetches_near, level, is_hurried=False)
 
@@ -61,6 +63,6 @@ def fetching_for(arithmetic: Arithmetic, rows: int, rates: Rates) -> Fetching:
     if arithmetic.widens_freely and strips <= 3:  # So slow for each byte that one run keeps up.
         return STRAIGHT
     if strips == 1:
-        return STRAIGHT if rates.reads_straight else IN_MANY_RUNS
-    most = 5 if _IS_WIDE and not rates.reads_straight else 3
+        return STRAIGHT if rates.reads_straight else SIDE_BY_SIDE if IS_WIDE else IN_RUNS
+    most = 5 if IS_WIDE and not rates.reads_straight else 3
     return IN_RUNS if strips <= most else at_leisure(arithmetic, rates)

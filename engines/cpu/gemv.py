@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from engines.cpu import digits
 from engines.cpu.bands import BandSums
 from engines.cpu.code import CACHE_LINE
-from engines.cpu.costs import finish_counts, line_counts, share_beyond
+from engines.cpu.costs import TYPICAL_RATES, exposed_bytes, finish_counts, line_counts, share_beyond
+from engines.cpu.elements import lanes_of
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share, fullness
 from engines.cpu.machine import ISA
@@ -18,6 +19,7 @@ from engines.cpu.streaming import (
     Stream,
     StreamAcross,
     StreamAlong,
+    factor_type,
     stream_depth,
     walk_stream_bands,
     walk_streams,
@@ -33,6 +35,7 @@ from engines.planner.tiling import balance, ceil_div, round_up
 
 BAND_UNIT = 32  # Rows of B.
 WEIGHTS_TASK_ROWS = 16
+BYTES_HIDDEN_BY_A_CYCLE = 2.5  # Of arithmetic, at its typical cost.
 
 GemvPlan = Plan[GemmProblem, Split]
 
@@ -65,9 +68,11 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         (batches, rows, columns), size = window, DTYPES[problem.accumulator].size
         unit = PANEL_COLUMNS if problem.b.quantize else ISA.vector_bytes // size
         groups = ceil_div(rows, STREAM_ROWS)
-        # Across B, long runs of each row matter more than even shares, and the sums stay in L1.
-        wanted = threads * (8 if problem.b.transposed or problem.b.quantize else 1)
-        widest = self.engine.caches.l1 // 2 // (min(rows, STREAM_ROWS) * size)
+        # Across B, long runs of each row matter more than even shares, or than sums in L1.
+        is_across, caches = not (problem.b.transposed or problem.b.quantize), self.engine.caches
+        wanted = threads * (1 if is_across else 8)
+        room = caches.l2 // 8 if is_across and groups == 1 else caches.l1 // 2
+        widest = room // (min(rows, STREAM_ROWS) * size)
         height = STREAM_ROWS * ceil_div(groups, ceil_div(16 * threads, batches))
         if groups > 1 and problem.b.quantize:  # The later rows find the panel in L2.
             widest, is_wide = unit, columns >= wanted * unit
@@ -88,7 +93,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             records = _takes_digits(problem) * min(height, rows) * digits.records_bytes(problem.k)
             own_bytes = _sums_bytes(problem, task[2]) + round_up(records, 128)
             yield Split(task, counts, own_bytes, staged_a=plain)
-        if threads > 1 and batches == 1 and not (problem.b.transposed or problem.b.quantize):
+        if threads > 1 and batches == 1 and is_across:
             yield from self._bands(problem, window, threads, widest)
 
     def _bands(
@@ -117,23 +122,9 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         k, size, caches = problem.k, DTYPES[problem.accumulator].size, self.engine.caches
         lanes, groups = ISA.vector_bytes // size, ceil_div(rows, STREAM_ROWS)
         vectors, across = ceil_div(columns, lanes), ceil_div(columns, width)
-        counts = finish_counts(problem, rows * vectors) or {"finish": rows * vectors}
-        if problem.b.quantize:
-            loads = vectors * k
-            counts["stream.widen"] = groups * loads
-        elif problem.b.transposed:
-            loads = columns * ceil_div(k, lanes)
-            # Four columns share a load of A. Most loads straddle cache lines if lines are ragged.
-            straddling = 2 if k % lanes else 1
-            counts["stream.line"] = straddling * (groups + rows / 4) * loads
-            counts["stream.dot"] = rows * columns
-        else:  # Sums are stored after each group of B's rows, and each element of A is broadcast.
-            loads, passes = vectors * k, 1 + sum(divmod(k, stream_depth(min(rows, STREAM_ROWS))))
-            counts |= {"stream.sum": rows * vectors * passes, "stream.broadcast": rows * k * across}
-        counts["stream.load"] = 0 if problem.b.quantize else groups * loads
-        counts["stream.mac"] = rows * loads
-        if _takes_digits(problem):  # Splitting the nibbles is about a fifth of a row's work.
-            counts["stream.digits"] = counts.pop("stream.mac") + counts.pop("stream.widen") / 5
+        counts = _arithmetic_counts(problem, rows, columns, across)
+        hidden = TYPICAL_RATES.total(counts) * BYTES_HIDDEN_BY_A_CYCLE
+        counts |= finish_counts(problem, rows * vectors) or {"finish": rows * vectors}
         counts["call"] = 2 * groups * across
 
         column_bytes = problem.b.nbytes / (problem.b.count * problem.n)
@@ -146,7 +137,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             is_cold = problem.constant_b and footprint > caches.l2
             reach = max(footprint, caches.l3 * is_cold)
             counts |= line_counts(caches, reach, rereads * across * k * CACHE_LINE, ".first")
-        counts |= line_counts(caches, footprint, moved + rows * vectors * ISA.vector_bytes)
+        moved = exposed_bytes(moved, hidden) + rows * vectors * ISA.vector_bytes
+        counts |= line_counts(caches, footprint, moved)
         # Between two reads of a line lie only the tasks' parts of B, which may fit L3.
         between = min(footprint, max(threads // firsts * width * column_bytes, caches.l2))
         again = (rereads - 1) * columns * column_bytes
@@ -179,6 +171,35 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         work.finish = compiler.routine(finish_for(problem))
         describe_epilogue(work, problem, compiler)
         return Program(work)
+
+
+def _arithmetic_counts(
+    problem: GemmProblem, rows: int, columns: int, across: int
+) -> dict[str, float]:
+    k, groups, lanes = (
+        problem.k,
+        ceil_div(rows, STREAM_ROWS),
+        lanes_of(factor_type(problem.a.dtype)),
+    )
+    loads = ceil_div(columns, lanes) * k
+    if _takes_digits(problem):  # Splitting the nibbles is about a fifth of a row's work.
+        return {"stream.digits": (rows + groups / 5) * loads}
+    if problem.b.quantize:
+        return {"stream.widen": groups * loads, "stream.mac": rows * loads}
+    if problem.b.transposed:
+        loads = columns * ceil_div(k, lanes)
+        # Four columns share a load of A. Most loads straddle cache lines if lines are ragged.
+        straddling = 2 if k % lanes else 1
+        rest = {
+            "stream.line": straddling * (groups + rows / 4) * loads,
+            "stream.dot": rows * columns,
+        }
+    else:  # Sums are stored after each group of B's rows, and each element of A is broadcast.
+        passes = 1 + sum(divmod(k, stream_depth(min(rows, STREAM_ROWS), problem.a.dtype)))
+        vectors = ceil_div(columns * DTYPES[problem.accumulator].size, ISA.vector_bytes)
+        rest = {"stream.sum": rows * vectors * passes, "stream.broadcast": rows * k * across}
+    macs = "stream.pairs" if problem.accumulator == "int32" else "stream.mac"
+    return {"stream.load": groups * loads, macs: rows * loads, **rest}
 
 
 def _takes_digits(problem: GemmProblem) -> bool:

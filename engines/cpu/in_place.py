@@ -48,5 +48,5 @@ class InPlaceTile(Tile):
         for offset in offsets:
             for line in range(0, self.arithmetic.row_bytes, CACHE_LINE):
                 code.prefetch(reader.b.value + reader.step * PREFETCH_ROWS, line)
-            self._step(code, totals, starts, offset, reader.b.value)
+            self._step(totals, starts, offset, reader.b.value)
             reader.b.value += reader.step

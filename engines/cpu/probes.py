@@ -47,7 +47,7 @@ def duels(host: Host) -> dict[str, Request]:
     """For each flag of `Rates`, a request that is timed with it and without."""
     far = far_side(host)
     return {
-        "reads_straight": product(2, far, far, stored=True),
+        "reads_straight": product(4, far, far, stored=True),
         "fetches_into_l1": product(12, far, far, stored=True),
         "fetches_near": product(240, 512, 512, stored=True),
         "looks_ahead": product(32, far * 7 // 8, far),
@@ -70,6 +70,7 @@ def probes(host: Host) -> Iterator[Request]:
     ]:
         yield product(*shape, stored=True)
     yield from (product(2, 1500, 700, stored=True, quantize=name) for name in get_args(FormatName))
+    yield from (product(1, 2 * far, 2 * far, "uint8", stored=True), product(2, 900, 700, "uint8"))
     yield product(500, 130, 400, transpose_a=True)
     yield from (product(600, 256, 32, activation=name) for name in ("relu", "gelu"))
     for dtype in ("float64", "complex64", "bfloat16", "uint8"):

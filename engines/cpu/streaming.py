@@ -1,18 +1,22 @@
 """Products of a few rows, which read B once where it lies and are bound by memory.
 
-Elements are widened to the accumulator's type as they are loaded, and zero points subtracted.
+Floats are widened to the accumulator's type as they are loaded. Bytes are widened to 16 bits, lose
+their zero points, and are multiplied two k at a time.
 The lines of B that are read together lie far apart, so each begins a run that goes straight through
 memory. Prefetchers cannot follow short neighbours that are read in turn.
 """
 
 from dataclasses import dataclass
 from functools import reduce
+from operator import add
 
+from engines.cpu.arithmetic import paired_products
 from engines.cpu.bands import band_sums, count_band_task, join_bands
 from engines.cpu.claims import claim
-from engines.cpu.code import I32, Code, Value, Variable, Vector, size_of
+from engines.cpu.code import CACHE_LINE, I16, I32, Code, Type, Value, Variable, Vector, size_of
 from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as
 from engines.cpu.epilogue import finish_box
+from engines.cpu.fetching import RUN_AHEAD_BYTES
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
 from engines.cpu.native import call
@@ -20,13 +24,17 @@ from engines.cpu.work import batch_offset, field, own_scratch, task_box, task_co
 from engines.ops.dtypes import DTYPES
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
-RUN_AHEAD_BYTES = 512  # Of prefetches. Any farther, and Zen's memory is a tenth slower.
 SKEW_BYTES = 320  # Between rows of sums, or they and B's rows may all meet in one set of L1.
 
 
-def stream_depth(rows: int) -> int:
+def factor_type(dtype: str) -> Type:
+    """What elements of that dtype are multiplied as."""
+    return I16 if DTYPES[dtype].kind == "integer" else STORAGE[DTYPES[dtype].accumulator]
+
+
+def stream_depth(rows: int, dtype: str) -> int:
     """Rows of B that are added at once. Their factors from A take half of the registers."""
-    return min(8, ISA.registers // 2 // rows)
+    return min(8, ISA.registers // 2 // rows * (2 if factor_type(dtype) == I16 else 1))
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,10 @@ class Stream(Routine):
         element = STORAGE[DTYPES[self.a].accumulator]
         return Vector(element, lanes_of(element))
 
+    @property
+    def factors(self) -> Vector:
+        return Vector(factor_type(self.a), lanes_of(factor_type(self.a)))
+
     def emit(
         self, code: Code, work: Value, a: Value, b: Value, sums: Value, sums_stride: Value,
         row: Value, column: Value, rows: Value, columns: Value, k: Value, packed: Value,
@@ -58,7 +70,7 @@ class Stream(Routine):
                 Row(
                     a + a_stride * i,
                     sums + sums_stride * i,
-                    code.load(I32, points, 4 * i) if self.a_zero_point else 0,
+                    code.load(I32, points, 4 * i).to(I16) if self.a_zero_point else 0,
                     packed + field(work, "strip_bytes") * i,
                 )
                 for i in range(height)
@@ -70,6 +82,12 @@ class Stream(Routine):
     ) -> None:
         raise NotImplementedError
 
+    def _fetch_once_a_line(self, lines: list[Value], offset: Value, ahead: Value) -> None:
+        code, step = offset.code, self.factors.count * DTYPES[self.b].size
+        with code.when((offset & (CACHE_LINE - 1 & -step)).equals(0)):
+            for line in lines:
+                code.prefetch(line, ahead)
+
 
 @dataclass(frozen=True)
 class Row:
@@ -80,7 +98,29 @@ class Row:
 
 
 def _multiply_add(total: Value, x: Value, y: Value) -> Value:
-    return total.code.lanewise("fmuladd", x, y, total) if total.real else total + x * y
+    if total.real:
+        return total.code.lanewise("fmuladd", x, y, total)
+    return total + paired_products(x, y)
+
+
+def _dot(xs: list[Value], ys: list[Value]) -> Value:
+    """Of each lane. Adding these terms up before the sums keeps the chain of roundings short."""
+    if xs[0].real:
+        pairs = zip(xs[1:], ys[1:], strict=True)
+        return reduce(lambda total, pair: _multiply_add(total, *pair), pairs, xs[0] * ys[0])
+    if len(xs) % 2:
+        xs, ys = [*xs, xs[0] * 0], [*ys, ys[0]]
+    lanes = xs[0].lanes
+    x_pairs = [x.pick([0, lanes] * (lanes // 2), y) for x, y in zip(xs[::2], xs[1::2], strict=True)]
+
+    def sums_of(chosen: list[int]) -> Value:
+        woven = [lane + second for lane in chosen for second in (0, lanes)]
+        y_pairs = (x.pick(woven, y) for x, y in zip(ys[::2], ys[1::2], strict=True))
+        return reduce(add, map(paired_products, x_pairs, y_pairs))
+
+    # One instruction weaves the low, or the high, four lanes of every eight.
+    low, high = ([lane for lane in range(lanes) if lane & 4 == bit] for bit in (0, 4))
+    return sums_of(low).pick(map((low + high).index, range(lanes)), sums_of(high))
 
 
 @dataclass(frozen=True)
@@ -91,8 +131,8 @@ class StreamAcross(Stream):
         self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
         code, vector, stride = work.code, self.vector, field(work, "b_row_stride")
-        element, lanes, size = vector.element, vector.count, size_of(vector.element)
-        with code.loop(0, columns, lanes) as first:
+        element, lanes, size = self.factors.element, self.factors.count, size_of(vector.element)
+        with code.loop(0, columns, vector.count) as first:
             for row in rows:
                 code.store(code.constant(vector, 0), row.sums, first * size)
 
@@ -106,25 +146,21 @@ class StreamAcross(Stream):
             ]
             lines = [b + step * stride for step in steps]
             for first, rest in code.chunks(columns, lanes):
-                ahead = first * DTYPES[self.b].size + RUN_AHEAD_BYTES
+                offset = first * DTYPES[self.b].size
+                ahead = offset + RUN_AHEAD_BYTES
                 ahead = code.where(ahead < width, ahead, ahead - width + stride)
-                for line in lines:
-                    code.prefetch(line, ahead)
+                self._fetch_once_a_line(lines, offset, ahead)
                 ys = [load_as(element, self.b, lanes, line, first, rest) for line in lines]
                 if self.b_zero_point:
-                    points = code.load(vector, b_points, first * 4, rest)
+                    points = load_as(element, "int32", lanes, b_points, first, rest)
                     ys = [y - points for y in ys]
+                room = rest if lanes > vector.count else None
                 for row, x in zip(rows, xs, strict=True):
-                    # Adding the group's terms up first keeps the chain of roundings short.
-                    pairs = zip(x[1:], ys[1:], strict=True)
-                    group = reduce(
-                        lambda total, pair: _multiply_add(total, *pair), pairs, x[0] * ys[0]
-                    )
-                    code.store(
-                        code.load(vector, row.sums, first * size) + group, row.sums, first * size
-                    )
+                    terms = _dot(x, ys)
+                    total = code.load(terms.type, row.sums, first * size, room) + terms
+                    code.store(total, row.sums, first * size, room)
 
-        depth = stream_depth(len(rows))
+        depth = stream_depth(len(rows), self.a)
         run = k // depth
         with code.loop(0, run) as step:
             add_rows([step + run * d for d in range(depth)])
@@ -140,15 +176,17 @@ class StreamAlong(Stream):
         self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
         code, vector, stride = work.code, self.vector, field(work, "b_column_stride")
-        element, lanes = vector.element, vector.count
+        element, lanes = self.factors.element, self.factors.count
 
         def dot_columns(places: list[Value]) -> None:
             lines = [b + place * stride for place in places]
-            points = [code.load(I32, b_points, x * 4) if self.b_zero_point else 0 for x in places]
+            points = [
+                code.load(I32, b_points, x * 4).to(I16) if self.b_zero_point else 0 for x in places
+            ]
             totals = [[Variable(code.constant(vector, 0)) for _ in lines] for _ in rows]
             for first, rest in code.chunks(k, lanes):
-                for line in lines:
-                    code.prefetch(line + RUN_AHEAD_BYTES, first * DTYPES[self.b].size)
+                offset = first * DTYPES[self.b].size
+                self._fetch_once_a_line(lines, offset, offset + RUN_AHEAD_BYTES)
                 ys = [
                     load_as(element, self.b, lanes, line, first, rest) - point
                     for line, point in zip(lines, points, strict=True)
@@ -162,9 +200,9 @@ class StreamAlong(Stream):
             for row, row_totals in zip(rows, totals, strict=True):
                 sums = _add_lanes([total.value for total in row_totals])
                 for lane, place in enumerate(places):
-                    code.store(sums.pick([lane]), row.sums, place * size_of(element))
+                    code.store(sums.pick([lane]), row.sums, place * size_of(sums.element))
 
-        width = min(4, lanes)
+        width = min(4, vector.count)
         run = columns // width
         with code.loop(0, run) as column:
             dot_columns([column + run * j for j in range(width)])

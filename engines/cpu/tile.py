@@ -1,5 +1,6 @@
 """The micro-kernel: a tile of sums that stays in vector registers over a block of K."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -75,11 +76,7 @@ class Tile(Routine):
         a_ahead: Value, a_rows: Value, b_ahead: Value, b_ahead_step: Value, b_gap: Value,
         lookahead: Value,
     ) -> None:  # fmt: skip
-        words, most = self.arithmetic.words_per_vector, self.arithmetic.panel_vectors
-        least = most if self._is_full_width else 1
-        shapes = product(range(1, TILE_ROWS + 1), range(least, most + 1))
-        selector = rows * 8 + code.lanewise("smax", (columns + (words - 1)) // words, least)
-        for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
+        for height, width, sure in self._variants(rows, columns):
             zero = code.constant(self.arithmetic.vector, 0)
             totals = [[Variable(zero) for _ in range(width)] for _ in range(height)]
             reader = Reader(
@@ -94,8 +91,18 @@ class Tile(Routine):
                 entry = table + section * (TILE_ROWS * 8)
                 starts = [code.load(I64, entry, 8 * i) for i in range(height)]
                 self._add_section(totals, starts, steps, a_step, reader)
-            lanes, sure = columns * (zero.lanes // words), width - 1 if width > least else 0
+            lanes = columns * (zero.lanes // self.arithmetic.words_per_vector)
             self._store(code, totals, sums, sums_stride, accumulate, lanes, sure)
+
+    def _variants(self, rows: Value, columns: Value) -> Iterator[tuple[int, int, int]]:
+        """Branch to each count of rows and of vectors, with the vectors that are surely whole."""
+        code, words = rows.code, self.arithmetic.words_per_vector
+        most = self.arithmetic.panel_vectors
+        least = most if self._is_full_width else 1
+        shapes = product(range(1, TILE_ROWS + 1), range(least, most + 1))
+        selector = rows * 8 + code.lanewise("smax", (columns + (words - 1)) // words, least)
+        for height, width in code.cases(selector, {h * 8 + w: (h, w) for h, w in shapes}):
+            yield height, width, width - 1 if width > least else 0
 
     def _add_section(
         self, totals: Totals, starts: list[Value], steps: Value, a_step: Value, reader: Reader
@@ -163,7 +170,7 @@ class Tile(Routine):
             b = reader.b.value + j * row_bytes
             for line in range(-j * row_bytes % near_step, read_bytes if ahead else 0, near_step):
                 code.prefetch(b, ahead + line)
-            self._step(code, totals, starts, offset, b)
+            self._step(totals, starts, offset, b)
         reader.b.value += len(offsets) * row_bytes
 
     def _fetch_at_leisure(self, reader: Reader, steps: Value | int) -> None:
@@ -175,10 +182,8 @@ class Tile(Routine):
             code.prefetch(reader.wanted.value, reader.gap * run, self.fetching.level)
         reader.wanted.value += reader.step * steps
 
-    def _step(
-        self, code: Code, totals: Totals, starts: list[Value], offset: Value, b: Value
-    ) -> None:
-        vector = self.arithmetic.vector
+    def _step(self, totals: Totals, starts: list[Value], offset: Value, b: Value) -> None:
+        code, vector = offset.code, self.arithmetic.vector
         ys = [self.arithmetic.load_b(b, j) for j in range(len(totals[0]))]
         # A complex word is two real steps: a · b = re(a) · b + im(a) · ib.
         for part in range(0, self.arithmetic.word_bytes, size_of(vector.element)):

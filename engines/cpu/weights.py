@@ -6,9 +6,10 @@ from itertools import chain
 
 from engines.cpu.code import CACHE_LINE, F32, I8, I32, Code, Value, Variable, Vector
 from engines.cpu.elements import broadcast_as, lanes_of, load_as
+from engines.cpu.fetching import RUN_AHEAD_BYTES
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
-from engines.cpu.streaming import RUN_AHEAD_BYTES, Row, Stream
+from engines.cpu.streaming import Row, Stream
 from engines.cpu.work import field
 from engines.ops.quantized import NIBBLE_ZERO, PANEL_COLUMNS, Format
 

@@ -34,7 +34,7 @@ _INTEGERS = (
     "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
     "strip_rows", "step_unit", "b_word_bytes", "b_streams", "chunk_steps", "pack_columns",
     "a_along", "b_along", "sums_in_out", "has_tails", "fetches_a", "fetches_b", "b_in_place",
-    "a_in_place", "finish_columns",
+    "a_in_place", "finish_columns", "abreast",
     # Bands of K, each of `band_blocks` in every slice. A row of their sums is `band_stride` bytes.
     "bands", "band_blocks", "band_stride", "join_bands",
     # Offsets in a worker's scratch.

@@ -6,7 +6,9 @@ from itertools import product
 import numpy as np
 import pytest
 
-from engines.cpu.fetching import IN_CHUNKS, IN_MANY_RUNS, STRAIGHT
+from engines.cpu.abreast import AbreastTile
+from engines.cpu.braided import BraidedTile
+from engines.cpu.fetching import IN_CHUNKS, IS_WIDE, STRAIGHT
 from engines.cpu.machine import TILE_ROWS, Caches
 from engines.cpu.probes import duels
 from engines.cpu.tile import Tile
@@ -17,7 +19,7 @@ from tests.cpu.amx_emulation import AMX, with_amx
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
 ROWS = *range(1, TILE_ROWS + 2), 12, 17, 30, 36, 37
-SIZES = list(product(ROWS, (64, 129), (1, 15, 17, 129, 2101)))
+SIZES = list(product(ROWS, (64, 129), (1, 6, 15, 17, 129, 2101)))
 
 
 @pytest.fixture(params=[False, True], ids=["in runs", "straight, in chunks and ahead"])
@@ -37,7 +39,8 @@ def hybrid(engine, monkeypatch):
     ways = {each.fetching for each in tiles}
     is_straight = engine.rates.reads_straight or any(x.arithmetic.widens_freely for x in tiles)
     assert (STRAIGHT in ways) == is_straight
-    assert IN_MANY_RUNS in ways or is_straight
+    assert (BraidedTile in map(type, tiles)) == (IS_WIDE and not is_straight)
+    assert (AbreastTile in map(type, tiles)) == (not IS_WIDE)
     assert (IN_CHUNKS in ways) == engine.rates.fetches_into_l1
 
 
@@ -50,6 +53,14 @@ def test_floats(hybrid, dtype):
 def test_bytes(hybrid):
     for m, n, k in SIZES:
         hybrid.gemmlowp({"a_zero_point": 3, "b_zero_point": 5}, **bytes_pair((m, k), (k, n)))
+
+
+@pytest.mark.parametrize("kernel", ["hybrid", "interleaved"])
+def test_one_strip_of_a_convolution(engine, kernel):
+    subject = Subject(Runtime([engine]), "cpu", kernel, prepared=True)
+    for channels in (1, 5, 6, 7, 40):
+        arrays = tensors(a=(1, 4, 5, channels), b=(3, 3, channels, 130))
+        subject.gemm({"gemm_info": {"convolution": {}}}, **arrays)
 
 
 def test_sums_that_wait_outside_the_result(hybrid):

@@ -33,8 +33,9 @@ def test_narrower_instruction_set(name):
     assert (
         python("-c", "from engines.cpu.machine import ISA; print(ISA.name)").stdout == f"{name}\n"
     )
-    suites = "tests/engines", "tests/cpu/test_bounds.py", "tests/cpu/test_transcendental.py"
-    chosen = "conformance or bounds or transcendental"
+    topics = "bounds", "transcendental", "abreast", "byte_streams"
+    suites = "tests/engines", *(f"tests/cpu/test_{each}.py" for each in topics)
+    chosen = " or ".join(["conformance", *topics])
     result = python("-m", "pytest", "-q", "-x", "--engine=cpu", *suites, "-k", chosen)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
 
