@@ -68,13 +68,14 @@ class Read(Routine):
 
     streams: int
     ahead: int  # Bytes, of its prefetches.
+    level: int  # Of the cache that they fill.
 
     def emit(self, code: Code, start: Value, size: Value) -> None:
         line, length = Vector(F32, CACHE_LINE // 4), size // self.streams
         totals = [Variable(code.constant(line, 0)) for _ in range(self.streams)]
         with code.loop(0, length, CACHE_LINE) as offset:
             for i, total in enumerate(totals):
-                code.prefetch(start + length * i, offset + self.ahead, level=2)
+                code.prefetch(start + length * i, offset + self.ahead, self.level)
                 total.value += code.load(line, start + length * i, offset)
         code.store(sum((total.value for total in totals), code.constant(line, 0)), start)
 
@@ -130,8 +131,8 @@ def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
     """Contenders that read that many bytes from memory, each in its own way."""
     parts = _far_memory(host.team.size, L3_MULTIPLE * host.caches.l3 // host.team.size >> 12 << 12)
 
-    def timer(streams: int, ahead: int) -> Timer:
-        routine = _native(host, Read(streams, ahead))
+    def timer(way: Read) -> Timer:
+        routine = _native(host, way)
 
         def read(thread: int) -> float:
             routine(parts[thread].ctypes.data, parts.shape[1])
@@ -139,4 +140,5 @@ def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
 
         return lambda: size / _total_rate(host, read)
 
-    return {f"memory {way}": timer(*way) for way in ((1, 4096), (4, 512), (4, 4096), (8, 512))}
+    ways = Read(1, 4096, 2), Read(4, 512, 2), Read(4, 4096, 2), Read(8, 512, 2), Read(8, 512, 1)
+    return {str(way): timer(way) for way in ways}
