@@ -15,6 +15,7 @@ from engines.opencl.programs import Programs
 from engines.planner.calibration import digest, fingerprint
 
 VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel", 0x13B5: "arm"}
+UNIT_REGISTERS = 1 << 16  # Of one of NVIDIA's compute units.
 RESULT_BYTES = 1 << 30  # More than any bus carries in one window.
 
 

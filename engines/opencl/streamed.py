@@ -8,6 +8,7 @@ from engines.kernel import Operands, Plan, Window
 from engines.opencl import arguments, mirrors
 from engines.opencl.base import Detail, DeviceKernel
 from engines.opencl.cost import Shape
+from engines.opencl.device import UNIT_REGISTERS
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program
 from engines.opencl.spans import add_spans, partial_sums
@@ -66,6 +67,16 @@ class Streamed(DeviceKernel[GemmProblem, Strip]):
             partial,
         )
         add_spans(pipeline, plan, operands, part, partial, spans, out)
+
+
+def registers_for(crowd: int) -> int:
+    """Of a work-item. Given a few more, the compiler would leave a group to a second wave."""
+    return min(UNIT_REGISTERS // (crowd * THREADS) // 8 * 8, 255)
+
+
+def options_for(crowd: int) -> list[str]:
+    """For NVIDIA's compiler. See IS_CAPPED in kernels/common.cl."""
+    return [f"-cl-nv-maxrregcount={registers_for(crowd)}"]
 
 
 def reader_defines(problem: GemmProblem, rows: int, specialize: bool = True) -> dict[str, int]:

@@ -77,6 +77,7 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
         narrow = DTYPES[problem.accumulator].size == 4
         if config.registers and narrow and self.device.vendor == "nvidia":
             options.append(f"-cl-nv-maxrregcount={config.registers}")
+            defines["IS_CAPPED"] = True
         files = ["panels", "tiled"]
         if problem.a.dtype == "float32" and (problem.b.quantize or problem.b.dtype != "float32"):
             defines["WEIGHTS"] = arguments.weights_code(problem.b)

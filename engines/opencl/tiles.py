@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from engines.opencl.device import Device
+from engines.opencl.device import UNIT_REGISTERS, Device
 from engines.ops.dtypes import DTYPES
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     k: int
     item_m: int
     item_n: int
-    registers: int | None = None  # NVIDIA only: a cap that lets more groups share a unit.
+    registers: int | None = None  # NVIDIA only: a cap, which its compiler also aims at.
 
     def __str__(self) -> str:
         return f"{self.name}, {self.registers} registers" if self.registers else self.name
@@ -44,6 +44,7 @@ class Tile(NamedTuple):
         local_bytes = (2 * self.k + 1) * (self.m + self.n + 8) * size
         return (
             self.threads <= device.max_threads
+            and self.threads * (self.registers or 0) <= UNIT_REGISTERS
             and local_bytes <= device.local_bytes
             and self.item_m * self.item_n * size <= MAX_SUM_BYTES
         )
@@ -56,10 +57,10 @@ SMALLEST = Tile(32, 32, 8, 4, 4)  # It fits every device, and compiles quickest.
 # Each list runs from the tile with the best rate to those that fill a GPU with less work.
 TILES: dict[str, tuple[Tile, ...]] = {
     "nvidia": (
-        Tile(64, 128, 16, 8, 8, registers=168),
-        Tile(128, 128, 8, 8, 8, registers=128),
-        Tile(32, 64, 32, 4, 4),
-        Tile(32, 32, 16, 4, 4),
+        Tile(64, 128, 16, 8, 8),
+        Tile(128, 128, 8, 8, 8),
+        Tile(32, 64, 32, 4, 4, registers=128),
+        Tile(32, 32, 16, 4, 4, registers=128),
     ),
     "cpu": (SMALLEST,),
     "default": (Tile(128, 128, 8, 8, 8), Tile(64, 64, 16, 4, 4), SMALLEST),

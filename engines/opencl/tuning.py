@@ -48,7 +48,6 @@ class TileSearch(Search[Tile]):
             for sizes in product(SIDES, SIDES, DEPTHS, ITEM_SIDES, ITEM_SIDES, caps)
             if (tile := Tile(*sizes)).is_legal and tile.fits(device, "float32")
             if tile not in self.shipped
-            and (tile.registers is None or tile.item_m * tile.item_n > 32)
         ]
         return sorted(tiles, key=lambda tile: min(_distance(tile, each) for each in self.shipped))
 

@@ -1,4 +1,4 @@
-"""Compiles the tensor-core kernels with clang and assembles them with NVIDIA's ptxas.
+"""Compiles the kernels for NVIDIA with clang and assembles them with NVIDIA's ptxas.
 
 `make test-ptx` runs this. It needs no GPU, and shows that the PTX is legal, not that it is right.
 """
@@ -10,10 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from engines.job import compile_plan
+from engines.opencl.gemv import Gemv
+from engines.opencl.programs import Programs
+from engines.opencl.streamed import registers_for
 from engines.opencl.tensor_core import gemv, weight_only
 from engines.opencl.tensor_core.ptx import retarget, source_for
 from engines.opencl.tensor_core.shapes import TILES, format_of
-from engines.opencl.tensor_core.warps import registers_for
+from engines.opencl.tiles import shipped_tiles
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request, TensorSpec
 from engines.ops.resolve import resolve
@@ -94,3 +98,26 @@ def test_an_illegal_instruction_is_caught(tmp_path):
     problem = problem_of("float16", Gemm())
     source = source_for(problem, format_of(problem), TILES[0]).replace("m64n256k16", "m64n256k8")
     assert assemble(source, "wgmma", tmp_path).returncode != 0
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rows", "quantize"),
+    [("gemv", 1, "int4"), ("gemv", 1, "int8"), ("gemv", 8, None), ("tiled", 64, None)],
+)
+def test_a_cap_on_registers_holds(
+    engine, monkeypatch, kernel, rows, quantize, tmp_path
+):
+    builds = {}
+    monkeypatch.setattr(Programs, "get", lambda _, name, *more: builds.update({name: more}))
+    vars(engine.hardware).update(vendor="nvidia", capability=(8, 0), is_cpu=False)
+    engine.tiled.tiles = shipped_tiles(engine.hardware)[-1:]
+    b = TensorSpec("float32", (512, 512), stored=True, quantize=quantize)
+    request = Request.of(Gemm(), {"a": TensorSpec("float32", (rows, 512)), "b": b})
+    subject = Gemv(engine) if kernel == "gemv" else engine.tiled
+    compile_plan(subject.estimate(resolve(request).problem)[0])
+    source, (option,) = builds[kernel]
+    result = assemble(source, "mma", tmp_path, option.removeprefix("-cl-nv"))
+    assert " 0 bytes spill stores" in result.stderr
+    ptx = (tmp_path / "kernel.ptx").read_text()
+    assert ".reqntid" not in ptx
+    assert ("lop3" in ptx) == bool(quantize)

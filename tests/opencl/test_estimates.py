@@ -4,6 +4,7 @@ import pytest
 
 from engines.kernel import WINDOW_SECONDS
 from engines.opencl.cost import Pace, Rates
+from engines.opencl.gemv import spans_for
 from engines.opencl.tiles import Tile
 from engines.ops.configs import Mul
 from tests.opencl.support import judge
@@ -38,6 +39,19 @@ def test_padding_and_a_last_wave_are_paid_in_full(gpu):
     assert padded.terms.mac == full.terms.mac
     assert over.terms.mac / full.terms.mac == pytest.approx(9 / 8, rel=0.01)
     assert plan_for(gpu, 128 * UNITS, 1024, 64, "float64").terms.mac == 2 * full.terms.mac
+
+
+@pytest.mark.parametrize(
+    ("groups", "spans"), [(1, 900), (128, 7), (320, 2), (470, 3), (900, 1), (901, 2), (1900, 1)]
+)
+def test_gemv_splits_k_so_that_no_wave_is_nearly_empty(groups, spans):
+    assert spans_for(groups, wave=900) == spans
+
+
+def test_a_group_whose_cap_outgrows_a_unit_does_not_fit(gpu):
+    gpu.hardware.max_threads, tile = 1024, Tile(64, 128, 16, 4, 4)
+    fits = [tile._replace(registers=x).fits(gpu.hardware, "float32") for x in (None, 128, 168)]
+    assert fits == [True, True, False]
 
 
 def test_parts_hide_transfers_but_never_beat_the_bus(gpu):

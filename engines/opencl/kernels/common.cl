@@ -13,6 +13,13 @@
 #define PASTE(x, y) x##y
 #define JOIN(x, y) PASTE(x, y)
 
+// NVIDIA's compiler ignores a cap on registers if a kernel names the size of its groups.
+#if IS_CAPPED
+#define IN_GROUPS_OF(threads)
+#else
+#define IN_GROUPS_OF(threads) __attribute__((reqd_work_group_size(threads, 1, 1)))
+#endif
+
 // The outputs that one launch computes. They are stored densely, as [batches, rows, columns].
 // A box begins on a tile's corner.
 typedef struct {

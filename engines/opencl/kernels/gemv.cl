@@ -42,7 +42,7 @@ INLINE void take_step(float4 sums[ROWS], const Reader *r, const uint k, const ui
 }
 
 // `partial` is [spans, batches, rows, quads of columns]. `span` is a multiple of STEP.
-kernel __attribute__((reqd_work_group_size(QUADS * SLICES, 1, 1)))
+kernel IN_GROUPS_OF(QUADS * SLICES)
 void gemv(PRODUCT_PARAMETERS, const long span, global float4 *restrict partial) {
   local float4 slices[ROWS][SLICES][QUADS + 1];
 

@@ -89,7 +89,7 @@ INLINE void sum_lines(local sum4 *totals, local const sum4 *panel, const int wid
     stage(b_panel, q, b_local[buffer], WIDEN_B(q));                                 \
   barrier(CLK_LOCAL_MEM_FENCE)
 
-kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
+kernel IN_GROUPS_OF(THREADS)
 void tiled(const Box box, const Stack a_stack, const Stack b_stack, const Patches patches,
            global const stored *restrict a, global const stored *restrict b,
            EPILOGUE_PARAMETERS) {

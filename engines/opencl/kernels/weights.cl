@@ -2,6 +2,7 @@
 // so that nothing waits for a load until it needs the values.
 //
 //   WEIGHTS   B's dtype; or INT8 or INT4, for the layout of ops/quantized.py
+//   HAS_LOP3  optional: whether NVIDIA's instruction of that name may be used
 
 #define QUANTIZED (WEIGHTS == INT8 || WEIGHTS == INT4)
 
@@ -74,15 +75,25 @@ INLINE global const weight4 *integers_at(global const uchar *group, const long c
          ((column & PANEL - 1) >> 2);
 }
 
+INLINE float mask_and_flip(const uint bits, const uint mask, const uint flip) {
+#if HAS_LOP3  // With two constants, the compiler would make it two instructions.
+  uint x;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(x) : "r"(bits), "r"(mask), "r"(flip));
+  return as_float(x);
+#else
+  return as_float((bits & mask) ^ flip);
+#endif
+}
+
 // The integer at bit `at`, below 16. GPUs convert integers at an eighth of their rate, so it is
 // left in place as a mantissa, under the exponent that gives its last bit the value 1.
 INLINE float integer_at(const uint bits, const uint at) {
   const uint exponent = (150 - at) << 23;
 #if WEIGHTS == INT8
   const uint zero = exponent | 128 << at;
-  return as_float((bits & 255 << at) ^ zero) - as_float(zero);
+  return mask_and_flip(bits, 255 << at, zero) - as_float(zero);
 #else
-  return as_float((bits & 15 << at) | exponent) - as_float(exponent | 8 << at);
+  return mask_and_flip(bits, 15 << at, exponent) - as_float(exponent | 8 << at);
 #endif
 }
 

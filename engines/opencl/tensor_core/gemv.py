@@ -6,10 +6,17 @@ from engines.opencl.base import check_unquantized_b
 from engines.opencl.cost import Load, Shape, Work, exposed, groups_of
 from engines.opencl.programs import source_of
 from engines.opencl.spans import adding_program, adding_seconds
-from engines.opencl.streamed import Programs, Streamed, StreamedPlan, Strip, reader_defines
+from engines.opencl.streamed import (
+    Programs,
+    Streamed,
+    StreamedPlan,
+    Strip,
+    options_for,
+    reader_defines,
+)
 from engines.opencl.tensor_core.shapes import TERMS, term_products
 from engines.opencl.tensor_core.tried import Tried, Variant
-from engines.opencl.tensor_core.warps import STEP, WARPS, options_for, span_for
+from engines.opencl.tensor_core.warps import STEP, WARPS, span_for
 from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation

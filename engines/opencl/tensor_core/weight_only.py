@@ -10,10 +10,10 @@ from engines.opencl.cost import Load, Shape, Work, exposed, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program, source_of
 from engines.opencl.spans import add_spans, adding_program, adding_seconds, partial_sums
-from engines.opencl.streamed import THREADS
+from engines.opencl.streamed import THREADS, options_for
 from engines.opencl.tensor_core.shapes import TERMS
 from engines.opencl.tensor_core.tried import Tried, Variant
-from engines.opencl.tensor_core.warps import STEP, WARPS, options_for, span_for
+from engines.opencl.tensor_core.warps import STEP, WARPS, span_for
 from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.quantized import PANEL_COLUMNS
