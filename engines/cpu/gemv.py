@@ -176,11 +176,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
 def _arithmetic_counts(
     problem: GemmProblem, rows: int, columns: int, across: int
 ) -> dict[str, float]:
-    k, groups, lanes = (
-        problem.k,
-        ceil_div(rows, STREAM_ROWS),
-        lanes_of(factor_type(problem.a.dtype)),
-    )
+    k, groups = problem.k, ceil_div(rows, STREAM_ROWS)
+    lanes = lanes_of(factor_type(problem.a.dtype))
     loads = ceil_div(columns, lanes) * k
     if _takes_digits(problem):  # Splitting the nibbles is about a fifth of a row's work.
         return {"stream.digits": (rows + groups / 5) * loads}

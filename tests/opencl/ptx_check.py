@@ -104,9 +104,7 @@ def test_an_illegal_instruction_is_caught(tmp_path):
     ("kernel", "rows", "quantize"),
     [("gemv", 1, "int4"), ("gemv", 1, "int8"), ("gemv", 8, None), ("tiled", 64, None)],
 )
-def test_a_cap_on_registers_holds(
-    engine, monkeypatch, kernel, rows, quantize, tmp_path
-):
+def test_a_cap_on_registers_holds(engine, monkeypatch, kernel, rows, quantize, tmp_path):
     builds = {}
     monkeypatch.setattr(Programs, "get", lambda _, name, *more: builds.update({name: more}))
     vars(engine.hardware).update(vendor="nvidia", capability=(8, 0), is_cpu=False)
@@ -118,6 +116,6 @@ def test_a_cap_on_registers_holds(
     source, (option,) = builds[kernel]
     result = assemble(source, "mma", tmp_path, option.removeprefix("-cl-nv"))
     assert " 0 bytes spill stores" in result.stderr
-    ptx = (tmp_path / "kernel.ptx").read_text()
-    assert ".reqntid" not in ptx
-    assert ("lop3" in ptx) == bool(quantize)
+    assert ("lop3" in (tmp_path / "kernel.ptx").read_text()) == bool(quantize)
+    expanded = subprocess.check_output([*CLANG.split(), "-E", "-"], input=source, text=True)
+    assert "reqd_work_group_size" not in expanded
