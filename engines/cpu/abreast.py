@@ -23,7 +23,7 @@ MOST_PANELS = 4
 
 def panels_abreast(problem: GemmProblem, arithmetic: Arithmetic) -> int:
     """Beside the sums, registers hold a word of each row, a vector of B, and perhaps a product."""
-    if IS_WIDE or problem.patches or arithmetic.is_amx or arithmetic.name == "complex64":
+    if IS_WIDE or problem.patches or arithmetic.name == "complex64":
         return 1
     rows, others = problem.m, problem.m + 1 + (arithmetic.name == "int16")
     room = min((ISA.registers - others) // arithmetic.panel_vectors, TILE_ROWS) // rows

@@ -5,11 +5,12 @@ import math
 from engines.cpu.arithmetic import AMX_SIDE, packing_shift
 from engines.cpu.blocking import Blocks, Sharing
 from engines.cpu.code import CACHE_LINE
-from engines.cpu.costs import exposed_bytes, finish_counts, line_counts
+from engines.cpu.costs import finish_counts, line_counts
 from engines.cpu.host import Box, busiest_share, fullness
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import IntegerEpilogue
+from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div, round_up
 
 SUMS_IN_FLIGHT = 8  # A tile with fewer vectors of sums waits on the latency of its multiply-adds.
@@ -154,7 +155,7 @@ class BlockCosts:
 
 
 def _exposed(fetched: float, first: float, hidden: float) -> float:
-    return first + exposed_bytes(fetched - first, hidden)
+    return first + exposed_reading(fetched - first, hidden)
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:

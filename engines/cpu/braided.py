@@ -7,7 +7,6 @@ by step. The hardware fetches several runs that are being read faster than one.
 from dataclasses import dataclass
 
 from engines.cpu.code import CACHE_LINE, Value
-from engines.cpu.fetching import SIDE_BY_SIDE, Fetching
 from engines.cpu.tile import Reader, Tile, Totals
 
 RUNS = 6  # Four are slower on Intel's, and twelve no faster.
@@ -16,8 +15,6 @@ RUNS = 6  # Four are slower on Intel's, and twelve no faster.
 @dataclass(frozen=True)
 class BraidedTile(Tile):
     """As its runs end, it asks for the beginnings of those of the panel at `b_ahead`."""
-
-    fetching: Fetching = SIDE_BY_SIDE
 
     def _add_section(
         self, totals: Totals, starts: list[Value], steps: Value, a_step: Value, reader: Reader

@@ -137,11 +137,6 @@ def line_counts(caches: Caches, footprint: float, moved: float, way: str = "") -
     return {f"line.l3{way}": lines * (1 - beyond_l3), f"line.memory{way}": lines * beyond_l3}
 
 
-def exposed_bytes(fetched: float, hidden: float) -> float:
-    """What is left to wait for, beside arithmetic that lasts as long as the `hidden` bytes take."""
-    return math.hypot(fetched, hidden) - hidden
-
-
 def finish_counts(problem: GemmProblem, vectors: float) -> dict[str, float]:
     if only_copies(finish_for(problem)):
         return {}

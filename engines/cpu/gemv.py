@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from engines.cpu import digits
 from engines.cpu.bands import BandSums
 from engines.cpu.code import CACHE_LINE
-from engines.cpu.costs import TYPICAL_RATES, exposed_bytes, finish_counts, line_counts, share_beyond
+from engines.cpu.costs import TYPICAL_RATES, finish_counts, line_counts, share_beyond
 from engines.cpu.elements import lanes_of
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share, fullness
@@ -31,6 +31,7 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, IntegerEpilogue
 from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 from engines.ops.rules import Violation
+from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import balance, ceil_div, round_up
 
 BAND_UNIT = 32  # Rows of B.
@@ -137,7 +138,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             is_cold = problem.constant_b and footprint > caches.l2
             reach = max(footprint, caches.l3 * is_cold)
             counts |= line_counts(caches, reach, rereads * across * k * CACHE_LINE, ".first")
-        moved = exposed_bytes(moved, hidden) + rows * vectors * ISA.vector_bytes
+        moved = exposed_reading(moved, hidden) + rows * vectors * ISA.vector_bytes
         counts |= line_counts(caches, footprint, moved)
         # Between two reads of a line lie only the tasks' parts of B, which may fit L3.
         between = min(footprint, max(threads // firsts * width * column_bytes, caches.l2))

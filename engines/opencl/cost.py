@@ -118,11 +118,6 @@ def schedule(
     return best
 
 
-def exposed(reading: float, mac: float) -> float:
-    """What reading adds to the arithmetic. The two overlap, but less well the closer they are."""
-    return math.hypot(mac, reading) - mac
-
-
 def groups_of(shape: Iterable[int], corner: Shape) -> int:
     """The work-groups that cover `shape`, if each computes a box the size of `corner`."""
     return math.prod(map(ceil_div, shape, corner))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from engines.opencl.base import check_unquantized_b
-from engines.opencl.cost import Load, Shape, Work, exposed, groups_of
+from engines.opencl.cost import Load, Shape, Work, groups_of
 from engines.opencl.programs import source_of
 from engines.opencl.spans import adding_program, adding_seconds
 from engines.opencl.streamed import (
@@ -20,6 +20,7 @@ from engines.opencl.tensor_core.warps import STEP, WARPS, span_for
 from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
+from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div
 from engines.planner.trial import Trial
 
@@ -56,7 +57,7 @@ class TensorGemv(Streamed, Tried[Strip]):
             step = max(ceil_div(groups * spans, self.device.units) * cycles, LONE_STEP_CYCLES)
             mac = span / STEP * step / self.device.hertz
             reading = self.reading_seconds(problem, shape)
-            return Work(mac, exposed(reading, mac), adding_seconds(rates, shape, spans))
+            return Work(mac, exposed_reading(reading, mac), adding_seconds(rates, shape, spans))
 
         info = KernelInfo(
             name=self.name, lhs_info=LhsInfo(m0=strip.rows), rhs_info=RhsInfo(n0=WARP_COLUMNS)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from engines.kernel import Operand, Operands, Plan, Window
 from engines.opencl import arguments, mirrors
 from engines.opencl.base import Detail, check_unquantized_b
-from engines.opencl.cost import Load, Shape, Work, exposed, groups_of
+from engines.opencl.cost import Load, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program
 from engines.opencl.tensor_core.lines import Layout, Lines, Packers, layouts
@@ -18,6 +18,7 @@ from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
 from engines.ops.rules import Violation
+from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div
 from engines.planner.trial import Trial
 
@@ -115,7 +116,7 @@ class TensorCore(Tried[Config]):
         lines = min(batches, problem.a.count) * rows * a.planes
         lines += min(batches, problem.b.count) * columns * b.planes
         reading = lines * a.line_bytes / self.engine.rates.memory_bytes_per_second
-        return Work(mac, exposed(reading, mac), waves * store)
+        return Work(mac, exposed_reading(reading, mac), waves * store)
 
     def variant(self, problem: GemmProblem, config: Config) -> Variant:
         return Variant(self._name_with(config.tile), config.format)

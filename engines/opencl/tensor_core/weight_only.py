@@ -6,7 +6,7 @@ from typing import NamedTuple
 from engines.kernel import Operands, Plan, Window
 from engines.opencl import arguments, mirrors
 from engines.opencl.base import Detail
-from engines.opencl.cost import Load, Shape, Work, exposed, groups_of
+from engines.opencl.cost import Load, Shape, Work, groups_of
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program, source_of
 from engines.opencl.spans import add_spans, adding_program, adding_seconds, partial_sums
@@ -18,6 +18,7 @@ from engines.ops.configs import GemmInfo, KernelInfo, LhsInfo, RhsInfo
 from engines.ops.problem import GemmProblem
 from engines.ops.quantized import PANEL_COLUMNS
 from engines.ops.rules import Violation
+from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div, round_up
 from engines.planner.trial import Trial
 
@@ -83,7 +84,7 @@ class WeightOnly(Tried[Config]):
             turns = max(ceil_div(groups * spans, units), 2)  # A lone group waits out latencies.
             mac = turns * span / STEP * cycles / self.device.hertz
             moved = problem.b.nbytes * shape[2] / problem.n
-            reading = exposed(moved / rates.memory_bytes_per_second, mac)
+            reading = exposed_reading(moved / rates.memory_bytes_per_second, mac)
             cutting = 2 * _terms_bytes(problem, strip, shape, problem.k)
             cutting_seconds = cutting / rates.memory_bytes_per_second
             return Work(mac, reading + cutting_seconds, adding_seconds(rates, shape, spans))
