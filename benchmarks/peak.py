@@ -24,6 +24,7 @@ from engines.ops.dtypes import Array
 CHAINS = ISA.registers * 3 // 4
 TURNS = 1 << 20
 L3_MULTIPLE = 6
+SKEW_BYTES = 1027 * CACHE_LINE  # Off each stream, or all would meet in one set of L1.
 
 
 @dataclass(frozen=True)
@@ -132,13 +133,13 @@ def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
     parts = _far_memory(host.team.size, L3_MULTIPLE * host.caches.l3 // host.team.size >> 12 << 12)
 
     def timer(way: Read) -> Timer:
-        routine = _native(host, way)
+        routine, length = _native(host, way), parts.shape[1] - way.streams * SKEW_BYTES
 
         def read(thread: int) -> float:
-            routine(parts[thread].ctypes.data, parts.shape[1])
-            return float(parts.shape[1])
+            routine(parts[thread].ctypes.data, length)
+            return float(length)
 
         return lambda: size / _total_rate(host, read)
 
-    ways = Read(1, 4096, 2), Read(4, 512, 2), Read(4, 4096, 2), Read(8, 512, 2), Read(8, 512, 1)
+    ways = Read(1, 4096, 2), Read(4, 512, 2), Read(4, 4096, 2), Read(8, 512, 2), Read(16, 512, 1)
     return {str(way): timer(way) for way in ways}

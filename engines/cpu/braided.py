@@ -1,15 +1,16 @@
 """One strip of A against a stored B, with vectors as wide as a cache line.
 
 The terms of a sum may come in any order, so a panel is cut along K into runs, which take turns step
-by step. The hardware fetches several runs that are being read faster than one.
+by step. The hardware fetches several runs that are being read faster than one, and fastest if it is
+asked for one line of each in turn. So a step's prefetches go across the runs, not along its own.
 """
 
 from dataclasses import dataclass
 
-from engines.cpu.code import CACHE_LINE, Value
+from engines.cpu.code import CACHE_LINE, Value, Variable
 from engines.cpu.tile import Reader, Tile, Totals
 
-RUNS = 6  # Four are slower on Intel's, and twelve no faster.
+RUNS = 12  # A multiple of the lines in a step. Sixteen are no faster.
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,18 @@ class BraidedTile(Tile):
     ) -> None:
         code, row_bytes, panel = steps.code, self.arithmetic.row_bytes, reader.b.value
         length, near = (steps + (RUNS - 1)) // RUNS, self.fetching.near_bytes
-        to_next = reader.wanted.value - panel - length * row_bytes
+        gap, lines = length * row_bytes, row_bytes // CACHE_LINE
         with code.loop(0, length) as first:
-            ahead = code.where((length - first) * row_bytes > near, near, to_next + near)
-            with code.loop(first, steps, length) as step:
-                row = panel + step * row_bytes
-                for line in range(0, row_bytes, CACHE_LINE):
-                    code.prefetch(row, ahead + line)
-                self._step(totals, starts, step * a_step, row)
+            ahead, step = first * row_bytes + near, Variable(first)
+            wanted = code.where(ahead < gap, panel + ahead, reader.wanted.value + ahead - gap)
+            with (
+                code.loop(wanted, wanted + row_bytes, CACHE_LINE) as line,
+                code.loop(line, line + gap * RUNS, gap * lines) as across,
+            ):
+                for run in range(lines):
+                    code.prefetch(across, gap * run)
+                with code.when(step.value < steps):
+                    self._step(totals, starts, step.value * a_step, panel + step.value * row_bytes)
+                step.value += length
         for place in (reader.b, reader.wanted):
             place.value += steps * row_bytes

@@ -16,8 +16,9 @@ from itertools import product
 from typing import cast
 
 from engines.cpu.arithmetic import HAS_VNNI, paired_products, x86_instruction
-from engines.cpu.code import CACHE_LINE, F32, I8, I16, I32, Code, Value, Vector
+from engines.cpu.code import CACHE_LINE, F32, I8, I16, I32, Code, Value, Variable, Vector
 from engines.cpu.elements import load_as
+from engines.cpu.fetching import IS_WIDE
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
 from engines.cpu.streaming import STREAM_ROWS, Row
@@ -26,7 +27,8 @@ from engines.ops.quantized import FORMATS, NIBBLE_ZERO, PANEL_COLUMNS
 
 INT4 = FORMATS["int4"]
 GROUP, DIGITS = cast(int, INT4.group), 3
-B_ROWS = GROUP // INT4.row_depth
+B_ROWS, GROUP_BYTES = GROUP // INT4.row_depth, INT4.group_bytes(0)
+RUNS = 3  # More are faster only where K is in the thousands.
 OFFSET_AT, UNIT_AT, RECORD_BYTES = (DIGITS * GROUP + x for x in (0, 4, 8))
 # With more, widening each weight once takes fewer instructions than three digits for each row.
 MOST_ROWS = STREAM_ROWS if HAS_VNNI else 0 if ISA.name == "generic" else 2
@@ -69,27 +71,46 @@ class WriteDigits(Routine):
 
 @dataclass(frozen=True)
 class StreamDigits(StreamWeights):
-    def _add_group(
-        self, work: Value, rows: list[Row], group: Value, done: Value, depth: Value
+    """A panel's groups may be cut into runs that take turns, as in braided.py."""
+
+    def _add_panel(self, rows: list[Row], panel: Value, k: Value) -> None:
+        code, runs = k.code, RUNS if IS_WIDE and not self.reads_straight else 1
+        groups = (k + (GROUP - 1)) // GROUP
+        length = (groups + (runs - 1)) // runs
+        gap = length * GROUP_BYTES
+        with code.loop(0, length) as first:
+            ahead = Variable(first * GROUP_BYTES + AHEAD_BYTES)
+            with code.loop(first, groups, length) as index:
+                to_next_panel = code.where(ahead.value < gap, 0, groups * GROUP_BYTES - gap)
+                wanted = [panel + ahead.value + to_next_panel + gap * run for run in range(runs)]
+                self._add_any(rows, panel + index * GROUP_BYTES, index, k, wanted)
+                ahead.value += GROUP_BYTES // runs
+
+    def _add_any(
+        self, rows: list[Row], group: Value, index: Value, k: Value, wanted: list[Value]
     ) -> None:
-        code, records = work.code, [row.packed + done // GROUP * RECORD_BYTES for row in rows]
+        """As digits, or as floats if a row's elements do not fit them."""
+        code, records = group.code, [row.packed + index * RECORD_BYTES for row in rows]
         least_unit = reduce(code.least, (code.load(I32, record, UNIT_AT) for record in records))
         for all_fit in code.branches(least_unit > 0):
             if all_fit:
-                self._add_digits(rows, records, group)
+                self._add_digits(rows, records, group, wanted)
             else:
-                super()._add_group(work, rows, group, done, depth)
+                self._add_group(rows, group, index * GROUP, code.least(k - index * GROUP, GROUP))
 
-    def _add_digits(self, rows: list[Row], records: list[Value], group: Value) -> None:
+    def _add_digits(
+        self, rows: list[Row], records: list[Value], group: Value, wanted: list[Value]
+    ) -> None:
+        """Meanwhile it prefetches a group's worth, in equal parts from each `wanted` on."""
         code, vectors = group.code, STREAM_ROWS // len(rows)
         width, zero = vectors * LANES, code.constant(Vector(I32, LANES), 0)
-        share = INT4.group_bytes(0) * width // PANEL_COLUMNS  # Of the prefetches, for each pass.
+        share = GROUP_BYTES * width // PANEL_COLUMNS // len(wanted)  # For each pass.
+        lines = [*product(range(0, share, CACHE_LINE), wanted)]
         with code.loop(0, PANEL_COLUMNS, width) as within:
-            ahead = group + AHEAD_BYTES + within // width * share
             totals = dict.fromkeys(product(range(len(rows)), range(DIGITS), range(vectors)), zero)
             for b_row in range(B_ROWS):
-                for line in range(b_row * CACHE_LINE, share, B_ROWS * CACHE_LINE):
-                    code.prefetch(ahead, line)
+                for line, run in lines[b_row::B_ROWS]:
+                    code.prefetch(run + within // width * share, line)
                 start = group + INT4.scales_bytes + b_row * INT4.row_bytes + within * 4
                 words = [code.load(zero.type, start, j * ISA.vector_bytes) for j in range(vectors)]
                 for nibble, i, digit in product(range(2), range(len(rows)), range(DIGITS)):

@@ -158,16 +158,14 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             zero_points = epilogue.a_zero_point, epilogue.b_zero_point
         fields = problem.a.dtype, problem.b.dtype, *zero_points
         stream: Stream = (StreamAlong if problem.b.transposed else StreamAcross)(*fields)
+        is_straight = self.engine.rates.reads_straight
         if _takes_digits(problem):
-            stream = digits.StreamDigits(*fields, digits.INT4)
+            stream = digits.StreamDigits(*fields, digits.INT4, is_straight)
             work.pack_a = compiler.routine(digits.WriteDigits())
             work.strips_at = _sums_bytes(problem, work.task_columns)
             work.strip_bytes = digits.records_bytes(problem.k)
         elif problem.b.quantize:
-            form = FORMATS[problem.b.quantize]
-            stream = StreamWeights(
-                *fields, form, bool(form.group) or self.engine.rates.reads_straight
-            )
+            stream = StreamWeights(*fields, FORMATS[problem.b.quantize], is_straight)
         work.tile = compiler.routine(stream)
         work.finish = compiler.routine(finish_for(problem))
         describe_epilogue(work, problem, compiler)
@@ -186,7 +184,7 @@ def _arithmetic_counts(
         return {"stream.widen": groups * loads, "stream.mac": rows * loads}
     if problem.b.transposed:
         loads = columns * ceil_div(k, lanes)
-        # Four columns share a load of A. Most loads straddle cache lines if lines are ragged.
+        # About four columns share a load of A. Most loads straddle cache lines if lines are ragged.
         straddling = 2 if k % lanes else 1
         rest = {
             "stream.line": straddling * (groups + rows / 4) * loads,

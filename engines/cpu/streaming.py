@@ -202,7 +202,9 @@ class StreamAlong(Stream):
                 for lane, place in enumerate(places):
                     code.store(sums.pick([lane]), row.sums, place * size_of(sums.element))
 
-        width = min(4, vector.count)
+        # A step takes half a line or less of narrow elements, so more runs must keep memory busy.
+        has_room = DTYPES[self.b].size < 4 and 8 * len(rows) <= ISA.registers // 2
+        width = min(8 if has_room else 4, vector.count)
         run = columns // width
         with code.loop(0, run) as column:
             dot_columns([column + run * j for j in range(width)])

@@ -6,7 +6,7 @@ from itertools import chain
 
 from engines.cpu.code import CACHE_LINE, F32, I8, I32, Code, Value, Variable, Vector
 from engines.cpu.elements import broadcast_as, lanes_of, load_as
-from engines.cpu.fetching import RUN_AHEAD_BYTES
+from engines.cpu.fetching import IS_WIDE, RUN_AHEAD_BYTES
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
 from engines.cpu.streaming import Row, Stream
@@ -57,7 +57,7 @@ def _streamed(form: Format, group: Value, depth: Value, runs: int) -> Iterator[l
     run, run_bytes = depth // runs, depth // runs * form.row_bytes
     to_next_panel = form.scales_bytes + depth * form.row_bytes - run_bytes
     with code.loop(0, run) as step:
-        ahead = step * form.row_bytes + RUN_AHEAD_BYTES * 4 // runs
+        ahead = step * form.row_bytes + RUN_AHEAD_BYTES * max(4 // runs, 1)
         ahead = code.where(ahead < run_bytes, ahead, ahead + to_next_panel)
         for d in range(runs):
             code.prefetch(group + form.scales_bytes + run_bytes * d, ahead)
@@ -71,31 +71,37 @@ class StreamWeights(Stream):
     """Sums of a group's integers stay in registers, and are scaled once."""
 
     form: Format
-    reads_straight: bool = True  # As a form with groups must.
+    reads_straight: bool
 
     def _multiply(
         self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
-        code, depth = work.code, self.form.group or 2**31
+        code = work.code
         with code.loop(0, columns, PANEL_COLUMNS) as first:
-            group = Variable(b + first * field(work, "b_column_stride"))
             lines = [replace(row, sums=row.sums + first * 4) for row in rows]
             for row in lines:
                 code.store(code.constant(Vector(F32, PANEL_COLUMNS), 0), row.sums)
-            with code.loop(0, k, depth) as done:
-                self._add_group(work, lines, group.value, done, code.least(k - done, depth))
-                group.value += self.form.group_bytes(0)
+            self._add_panel(lines, b + first * field(work, "b_column_stride"), k)
 
-    def _add_group(
-        self, work: Value, rows: list[Row], group: Value, done: Value, depth: Value
-    ) -> None:
-        code, form = work.code, self.form
+    def _add_panel(self, rows: list[Row], panel: Value, k: Value) -> None:
+        code, depth, group = k.code, self.form.group or 2**31, Variable(panel)
+        with code.loop(0, k, depth) as done:
+            self._add_group(rows, group.value, done, code.least(k - done, depth))
+            group.value += self.form.group_bytes(0)
+
+    def _runs(self, rows: int) -> int:
+        """Of one group, that are read side by side."""
+        if self.reads_straight or self.form.group:
+            return 1
+        return 8 if IS_WIDE else 4 if rows == 1 else 2  # With AVX2, addresses would spill.
+
+    def _add_group(self, rows: list[Row], group: Value, done: Value, depth: Value) -> None:
+        code, form, runs = group.code, self.form, self._runs(len(rows))
         # Where a group takes several passes, only the first overlaps with memory.
         width = min((8 if len(rows) == 1 else 4) * LANES, PANEL_COLUMNS)
         lanes = range(0, width, LANES)
-        runs = 1 if self.reads_straight else 4 if len(rows) == 1 else 2  # Addresses would spill.
         for line in range(0, form.scales_bytes, CACHE_LINE):
-            code.prefetch(group, line + AHEAD_BYTES * self.reads_straight)
+            code.prefetch(group, line + AHEAD_BYTES * (runs == 1))
         with code.loop(0, PANEL_COLUMNS, width) as within:
             totals = [[Variable(code.constant(self.vector, 0)) for _ in lanes] for _ in rows]
             for step in chain.from_iterable(_streamed(form, group, depth, runs)):

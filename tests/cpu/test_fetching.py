@@ -19,7 +19,7 @@ from tests.cpu.amx_emulation import AMX, with_amx
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
 ROWS = *range(1, TILE_ROWS + 2), 12, 17, 30, 36, 37
-SIZES = list(product(ROWS, (64, 129), (1, 6, 15, 17, 129, 2101)))
+SIZES = list(product(ROWS, (64, 129), (1, 12, 13, 17, 97, 129, 2101)))
 
 
 @pytest.fixture(params=[False, True], ids=["in runs", "straight, in chunks and ahead"])
@@ -58,7 +58,7 @@ def test_bytes(hybrid):
 @pytest.mark.parametrize("kernel", ["hybrid", "interleaved"])
 def test_one_strip_of_a_convolution(engine, kernel):
     subject = Subject(Runtime([engine]), "cpu", kernel, prepared=True)
-    for channels in (1, 5, 6, 7, 40):
+    for channels in (1, 11, 12, 13, 40):
         arrays = tensors(a=(1, 4, 5, channels), b=(3, 3, channels, 130))
         subject.gemm({"gemm_info": {"convolution": {}}}, **arrays)
 
@@ -86,10 +86,11 @@ def test_an_inline_b_that_outgrows_l2(engine, monkeypatch, kernel, transposed):
     assert ((True, True) in ways) == (engine.rates.looks_ahead and not transposed)
 
 
-def test_int8_weights(engine):
+@pytest.mark.parametrize("form", ["int8", "int4"])
+def test_weights(engine, form):
     gemv = Subject(Runtime([engine]), "cpu", "gemv")
     for m, n, k in SIZES:
         a, b = tensors(a=(m, k), b=(k, n)).values()
-        expected = oracle.gemm({}, a, oracle.dequantized(b, "int8"))
-        for result in gemv.results(Gemm, {}, {"a": a, "b": stored(b, quantize="int8")}):
+        expected = oracle.gemm({}, a, oracle.dequantized(b, form))
+        for result in gemv.results(Gemm, {}, {"a": a, "b": stored(b, quantize=form)}):
             oracle.assert_close(result, *expected, "float32")
