@@ -1,11 +1,10 @@
 """`gemv`: few rows or few outputs, at the speed of memory. K is split to fill the device."""
 
-from itertools import count
 from typing import TYPE_CHECKING
 
 from engines.opencl.cost import Load, Pace, Shape, Work, groups_of
 from engines.opencl.programs import source_of
-from engines.opencl.spans import adding_program, adding_seconds
+from engines.opencl.spans import adding_program, adding_seconds, spans_for
 from engines.opencl.streamed import (
     Programs,
     Streamed,
@@ -75,12 +74,6 @@ class Gemv(Streamed):
         source = source_of(["weights", "reader", "gemv"], defines | {"IS_CAPPED": bool(options)})
         multiply = self.device.programs.get("gemv", source, options)
         return Programs(multiply, adding_program(self.device, problem))
-
-
-def spans_for(groups: int, wave: int) -> int:
-    """As many as one wave has room for, or more if a third of the device would then be idle."""
-    candidates = count(max(wave // groups, 1))
-    return next(x for x in candidates if 3 * x * groups >= 2 * round_up(x * groups, wave))
 
 
 def pace_name(b_transposed: bool) -> str:

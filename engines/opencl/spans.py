@@ -1,6 +1,7 @@
-"""The last launch of a kernel that splits K: it adds the spans' sums, and finishes them."""
+"""K is split into spans to fill the device. A last launch adds their sums, and finishes them."""
 
 import math
+from itertools import count
 from typing import Any
 
 from engines.kernel import Operands, Plan, Window
@@ -10,9 +11,15 @@ from engines.opencl.device import Device
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program, gemm_source
 from engines.ops.problem import GemmProblem
-from engines.planner.tiling import ceil_div
+from engines.planner.tiling import ceil_div, round_up
 
 QUAD = 1, 1, 4
+
+
+def spans_for(groups: int, wave: int) -> int:
+    """As many as one wave has room for, or more if a third of the device would then be idle."""
+    candidates = count(max(wave // groups, 1))
+    return next(x for x in candidates if 3 * x * groups >= 2 * round_up(x * groups, wave))
 
 
 def adding_seconds(rates: Rates, shape: Shape, spans: int) -> float:

@@ -4,7 +4,7 @@ import pytest
 
 from engines.kernel import WINDOW_SECONDS
 from engines.opencl.cost import Pace, Rates
-from engines.opencl.gemv import spans_for
+from engines.opencl.spans import spans_for
 from engines.opencl.tiles import Tile
 from engines.ops.configs import Mul
 from tests.opencl.support import judge

@@ -8,8 +8,6 @@ INLINE uint pick_bytes(const uint low, const uint high, const uint which) {
   return x;
 }
 
-INLINE uint mask_and_set(const uint x, const uint mask, const uint set) { return x & mask | set; }
-
 INLINE float2 both_of(const pair x) { return (float2)(from_bfloat16(x), from_bfloat16(x >> 16)); }
 
 INLINE pair round_to_pair(const float2 x) { return upsample(to_bfloat16(x.s1), to_bfloat16(x.s0)); }

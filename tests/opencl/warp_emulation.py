@@ -14,7 +14,7 @@ KERNELS = {
 
 def emulated_source(source_for, multiply, defines):
     """The function that multiplies is also handed a board, by which lanes exchange registers."""
-    source = source_for(defines)
+    source = source_for(defines | {"HAS_LOP3": False})
     for old, new in {
         source_of(["warp"], {}).removeprefix(source_of([], {})): _read_emulation(),
         f"void {multiply}(": f"void {multiply}(local uint *board, ",

@@ -9,13 +9,6 @@ INLINE uint pick_bytes(const uint low, const uint high, const uint which) {
   return x;
 }
 
-// x & mask | set, which the compiler would make two instructions.
-INLINE uint mask_and_set(const uint x, const uint mask, const uint set) {
-  uint y;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(y) : "r"(x), "r"(mask), "r"(set));
-  return y;
-}
-
 INLINE pair add_pairs(const pair x, const pair y) {
   pair z;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(z) : "r"(x), "r"(0x3f803f80), "r"(y));

@@ -61,8 +61,8 @@ INLINE void widen_step(__private Widened *step, local const uint4 *panel) {
     UNROLL for (int i = 0; i < 8; i++) {
       const int tile = i % 4, side = i / 4;
       const uint bytes = pick_bytes(side ? x.s1 : x.s0, side ? y.s1 : y.s0, 0x400 + tile * 0x101);
-      step->weights[tile][place][side] = add_pairs(mask_and_set(bytes, 0x007f007f, 0x43004300),
-                                                   mask_and_set(bytes, 0x00800080, 0xc300c300));
+      step->weights[tile][place][side] = add_pairs(mask_and_flip(bytes, 0x007f007f, 0x43004300),
+                                                   mask_and_flip(bytes, 0x00800080, 0xc300c300));
       step->scales[tile][side] = 1;  // The column's comes at the end.
     }
   }
@@ -80,7 +80,7 @@ INLINE void widen_step(__private Widened *step, local const uint4 *panel) {
       step->scales[tile][side] = from_bfloat16((tile < 2 ? both.s0 : both.s1) >> tile % 2 * 16);
       UNROLL for (int place = 0; place < 4; place++)
         step->weights[tile][place][side] =
-            add_pairs(mask_and_set(words[tile] >> 4 * place, 0x000f000f, 0x43004300), 0xc308c308);
+            add_pairs(mask_and_flip(words[tile] >> 4 * place, 0x000f000f, 0x43004300), 0xc308c308);
     }
   }
 }

@@ -75,13 +75,13 @@ INLINE global const weight4 *integers_at(global const uchar *group, const long c
          ((column & PANEL - 1) >> 2);
 }
 
-INLINE float mask_and_flip(const uint bits, const uint mask, const uint flip) {
+INLINE uint mask_and_flip(const uint bits, const uint mask, const uint flip) {
 #if HAS_LOP3  // With two constants, the compiler would make it two instructions.
   uint x;
   asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(x) : "r"(bits), "r"(mask), "r"(flip));
-  return as_float(x);
+  return x;
 #else
-  return as_float((bits & mask) ^ flip);
+  return (bits & mask) ^ flip;
 #endif
 }
 
@@ -91,9 +91,9 @@ INLINE float integer_at(const uint bits, const uint at) {
   const uint exponent = (150 - at) << 23;
 #if WEIGHTS == INT8
   const uint zero = exponent | 128 << at;
-  return mask_and_flip(bits, 255 << at, zero) - as_float(zero);
+  return as_float(mask_and_flip(bits, 255 << at, zero)) - as_float(zero);
 #else
-  return mask_and_flip(bits, 15 << at, exponent) - as_float(exponent | 8 << at);
+  return as_float(mask_and_flip(bits, 15 << at, exponent)) - as_float(exponent | 8 << at);
 #endif
 }
 

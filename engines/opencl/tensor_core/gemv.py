@@ -28,8 +28,9 @@ WARP_COLUMNS = 64
 COLUMNS = WARPS * WARP_COLUMNS
 HALF_STRIPS = Strip(8, 4), Strip(16, 3)
 STRIPS = {"float32": (Strip(8, 3), Strip(16, 2)), "float16": HALF_STRIPS, "bfloat16": HALF_STRIPS}
-# Hopper's cycles for one step of a group: for each term of B, and each product of each octet.
-CUTTING_CYCLES, PRODUCT_CYCLES = 180, 85
+# Hopper's cycles for one step of a group: to cut B into terms, and for each product of each octet.
+CUTTING_CYCLES, PRODUCT_CYCLES = {"float32": 540, "float16": 540, "bfloat16": 180}, 85
+OVERLAP_NORM = 4  # As measured: its reading hides better than that of the kernels with a ring.
 LONE_STEP_CYCLES = 2500
 TRIAL_SIZE = 19, 264, 296  # Over a strip, a group and a span. Rows are aligned, as most are.
 
@@ -56,8 +57,8 @@ class TensorGemv(Streamed, Tried[Strip]):
             spans = ceil_div(problem.k, span)
             step = max(ceil_div(groups * spans, self.device.units) * cycles, LONE_STEP_CYCLES)
             mac = span / STEP * step / self.device.hertz
-            reading = self.reading_seconds(problem, shape)
-            return Work(mac, exposed_reading(reading, mac), adding_seconds(rates, shape, spans))
+            reading = exposed_reading(self.reading_seconds(problem, shape), mac, OVERLAP_NORM)
+            return Work(mac, reading, adding_seconds(rates, shape, spans))
 
         info = KernelInfo(
             name=self.name, lhs_info=LhsInfo(m0=strip.rows), rhs_info=RhsInfo(n0=WARP_COLUMNS)
@@ -99,4 +100,4 @@ def source_for(defines: dict[str, int]) -> str:
 def _step_cycles(problem: GemmProblem, strip: Strip) -> int:
     a_terms, b_terms = TERMS[problem.a.dtype], TERMS[problem.b.dtype]
     multiplying = strip.rows // 8 * term_products(a_terms, b_terms) * PRODUCT_CYCLES
-    return b_terms * CUTTING_CYCLES + multiplying
+    return CUTTING_CYCLES[problem.b.dtype] + multiplying

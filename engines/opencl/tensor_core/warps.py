@@ -1,5 +1,6 @@
-"""How kernels on warp.cl fill the device: in one wave of groups, each with a span of K."""
+"""How kernels on warp.cl fill the device: with groups that each take a span of K."""
 
+from engines.opencl.spans import spans_for
 from engines.opencl.streamed import THREADS
 from engines.planner.tiling import ceil_div, round_up
 
@@ -10,5 +11,5 @@ SHORTEST_SPAN = 256  # The sums of shorter ones would outweigh their weights.
 
 def span_for(depth: int, groups: int, wave: int) -> int:
     """If that many `groups` cover the outputs once, and a `wave` of them runs at a time."""
-    spans = max(wave // groups, 1)
+    spans = spans_for(groups, wave)
     return round_up(max(ceil_div(depth, spans), min(SHORTEST_SPAN, depth)), STEP)

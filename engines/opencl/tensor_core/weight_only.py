@@ -96,7 +96,7 @@ class WeightOnly(Tried[Config]):
         return self.plan(problem, self.refit(Config(strip, 0), problem), info, load)
 
     def _split(self, problem: GemmProblem, strip: Strip, shape: Shape) -> tuple[int, int, int]:
-        """The groups that cover the outputs once, and the spans of K that fill the device once."""
+        """The groups that cover the outputs once, and the spans of K that fill the device."""
         groups = groups_of(shape, (1, strip.rows, COLUMNS))
         span = span_for(problem.k, groups, strip.crowd * self.device.units)
         return groups, span, ceil_div(problem.k, span)
@@ -165,6 +165,7 @@ def defines_for(problem: GemmProblem, strip: Strip) -> dict[str, int]:
         "STAGES": strip.stages,
         "WARPS": WARPS,
         "TERMS": TERMS[problem.a.dtype],
+        "HAS_LOP3": True,
         "A_DTYPE": arguments.DTYPE_CODES[problem.a.dtype],
         "WEIGHTS": arguments.weights_code(problem.b),
     }
