@@ -23,6 +23,7 @@ POOLED_FROM_BYTES = 64 << 10
 PLAIN_RESULT_BYTES = 256 << 10
 HUGE_PAGE_BYTES = 2 << 20
 MAX_IDLE_BLOCKS = 64
+MARGIN_BYTES = 4096  # After a kept form. Prefetches go so far, and are slow on absent pages.
 
 Block = memoryview
 BYTE = np.dtype(np.uint8)
@@ -115,7 +116,9 @@ POOL = Pool(map_pages, idle_limit=512 << 20)
 
 def lasting(size: int) -> Array:
     """Bytes for a form that is kept: never rounded up, pinned or recycled."""
-    return np.frombuffer(map_pages(max(size, 1)), np.uint8, size)
+    pages = np.frombuffer(map_pages(size + MARGIN_BYTES), np.uint8)
+    pages[size:] = 0
+    return pages[:size]
 
 
 def empty(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint8) -> Array:

@@ -76,13 +76,13 @@ def pack_block(
         call(work.pack_b, b, work.b_column_stride, column, columns, first, k, target, panel_stride)
         return
     steps, table = ceil_div(k, work.depth), own + TABLE_AT
-    row_bytes = work.panel_columns * work.b_word_bytes
+    row_bytes, end = work.panel_columns * work.b_word_bytes, work.b + work.b_bytes
     for each in range(sections):
         source = b + ((section + each) * work.k + first) * work.b_row_stride
         source += column * work.b_column_stride
         packed = target + each * steps * row_bytes
         if not work.b_along:
-            call(work.pack_b, source, work.b_row_stride, columns, k, packed, panel_stride)
+            call(work.pack_b, source, work.b_row_stride, columns, k, packed, panel_stride, end)
             continue
         for group in range(0, columns, work.b_group):
             count = min(work.b_group, columns - group)
@@ -151,8 +151,8 @@ def _pack_strip(
             call(work.pack_a, entry, rows, k, packed + each * section_bytes, stride)
     elif place == 0:  # Several strips at once, so that whole cache lines of A are used.
         source = a + row * work.a_row_stride + first * work.a_column_stride
-        rows = min(work.strips_per_pack * TILE_ROWS, rows_left)
-        call(work.pack_a, source, work.a_column_stride, rows, k, packed, work.strip_bytes)
+        rows, end = min(work.strips_per_pack * TILE_ROWS, rows_left), work.a + work.a_bytes
+        call(work.pack_a, source, work.a_column_stride, rows, k, packed, work.strip_bytes, end)
     for i in range(TILE_ROWS):
         write(table + 8 * i, packed + i * stride)
 
@@ -240,6 +240,8 @@ def multiply_block(
     b_step = ceil_div(work.panel_columns * work.b_word_bytes, strips * work.b_streams)
     b_share = b_step * runs * steps  # Of each run of each panel, for a strip to fetch.
     b_gap = strips * b_share * (next_block > 0 and work.b_streams > 1)
+    if work.b_in_place:
+        b_gap = work.b + work.b_bytes
 
     for index in range(panels if work.chunk_steps else 0):
         panel, within = block + index * panel_stride, index * work.panel_columns
@@ -271,6 +273,7 @@ def multiply_block(
                 stride, adds,
             )  # fmt: skip
 
+        a_left = (work.a + work.a_bytes - a - row * work.a_row_stride) * work.fetches_a
         for index in range(panels):
             panel, within = block + index * panel_stride, index * work.panel_columns
             count, run = min(work.panel_columns, columns - within), sums + finished * sum_step
@@ -279,7 +282,8 @@ def multiply_block(
             if next_block:
                 ahead, step = next_block + index * panel_stride + strip * b_share, b_step
             a_ahead = (height + index * a_share) * work.a_row_stride
-            a_rows = a_share if work.fetches_a and index * a_share < height else 0
+            a_rows = a_share if a_ahead < a_left and index * a_share < height else 0
+            a_ahead = min(a_ahead, a_left - a_share * work.a_row_stride)
             if by_tiles:
                 call(
                     work.tile, rows, count, table, runs, steps, a_step, panel, tile, stride, adds,

@@ -325,6 +325,10 @@ class Code:
     def prefetch(
         self, base: Value, offset: Value | int = 0, level: int = 1, to_write: bool = False
     ) -> None:
-        """Ask for a cache line in L1 or L2. Any address will do: a prefetch never faults."""
+        """Ask for a cache line in L1 or L2. It never faults, but should stay within an operand.
+
+        A page that is not in memory never enters the TLB, so each prefetch of it walks the page
+        tables. In a virtual machine that takes as long as a hundred multiply-adds.
+        """
         options = (self.constant(I32, each) for each in (int(to_write), 4 - level, 1))
         self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(base, offset), *options)

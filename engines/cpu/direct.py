@@ -14,6 +14,7 @@ from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.native import call
 from engines.cpu.work import (
     batch_offset,
+    end_of,
     field,
     out_address,
     own_scratch,
@@ -51,6 +52,9 @@ class DirectProduct(Routine):
         lanes, widths = self.arithmetic.words_per_vector, range(1, ISA.tile_vectors + 1)
         strides = [field(work, f"{x}_stride") for x in ("a_row", "a_column", "b_row")]
         k = field(work, "k")
+        a_ahead = code.clip(end_of(work, "a") - (a + rows * strides[0]), 0, AHEAD_BYTES)
+        b_ahead = code.clip(end_of(work, "b") - (b + k * strides[2]), 0, AHEAD_BYTES)
+        sums_ahead = code.lanewise("smax", a_ahead, b_ahead)
         for width in code.cases((columns + (lanes - 1)) // lanes, {each: each for each in widths}):
             last = columns - (width - 1) * lanes
             for whole in code.branches(last.equals(lanes)):
@@ -58,23 +62,23 @@ class DirectProduct(Routine):
                 with code.loop(0, rows, strip_rows(width)) as first:
                     places = [code.least(first + i, rows - 1) for i in range(strip_rows(width))]
                     starts = [a + place * strides[0] for place in places]
-                    totals = self._multiply(code, starts, b, k, strides[1], strides[2], counts)
+                    totals = self._multiply(code, starts, b, b_ahead, k, strides[1:], counts)
                     for place, row in zip(places, totals, strict=True):
                         for j, (total, count) in enumerate(zip(row, counts, strict=True)):
                             offset = place * sums_stride + j * ISA.vector_bytes
                             code.store(total.value, sums, offset, count)
-                        code.prefetch(sums + place * sums_stride, AHEAD_BYTES)
-                        code.prefetch(a + place * strides[0], AHEAD_BYTES)
+                        code.prefetch(sums + place * sums_stride, sums_ahead)
+                        code.prefetch(a + place * strides[0], a_ahead)
 
     def _multiply(
-        self, code: Code, starts: list[Value], b: Value, k: Value, a_step: Value, b_step: Value,
-        counts: list[Value | None],
+        self, code: Code, starts: list[Value], b: Value, ahead: Value, k: Value,
+        steps: list[Value], counts: list[Value | None],
     ) -> list[list[Variable]]:  # fmt: skip
-        vector = self.arithmetic.vector
+        vector, (a_step, b_step) = self.arithmetic.vector, steps
         totals = [[Variable(code.constant(vector, 0)) for _ in counts] for _ in starts]
         with code.loop(0, k) as step:
             line = b + step * b_step
-            code.prefetch(line, AHEAD_BYTES)
+            code.prefetch(line, ahead)
             ys = [code.load(vector, line, j * ISA.vector_bytes, n) for j, n in enumerate(counts)]
             for row, start in zip(totals, starts, strict=True):
                 x = code.load(vector.element, start, step * a_step).splat(vector.count)

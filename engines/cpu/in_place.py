@@ -29,7 +29,7 @@ def in_place_arithmetic(problem: GemmProblem) -> Arithmetic | None:
 
 @dataclass(frozen=True)
 class InPlaceTile(Tile):
-    """The steps of its panel lie `b_ahead_step` bytes apart."""
+    """The steps of its panel lie `b_ahead_step` bytes apart, and B ends at `b_gap`."""
 
     @property
     def _is_full_width(self) -> bool:
@@ -39,7 +39,9 @@ class InPlaceTile(Tile):
         return False
 
     def _fetch_at_leisure(self, reader: Reader, steps: Value | int) -> None:
-        """No block is prepared."""
+        """No block is prepared, so `wanted` is how far ahead these steps prefetch."""
+        room = reader.gap - (reader.b.value + reader.step * steps)
+        reader.wanted.value = room.code.clip(room, 0, reader.step * PREFETCH_ROWS)
 
     def _steps(
         self, totals: Totals, starts: list[Value], offsets: list[Value], reader: Reader
@@ -47,6 +49,6 @@ class InPlaceTile(Tile):
         code = reader.step.code
         for offset in offsets:
             for line in range(0, self.arithmetic.row_bytes, CACHE_LINE):
-                code.prefetch(reader.b.value + reader.step * PREFETCH_ROWS, line)
+                code.prefetch(reader.b.value + reader.wanted.value, line)
             self._step(totals, starts, offset, reader.b.value)
             reader.b.value += reader.step

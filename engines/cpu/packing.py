@@ -52,11 +52,14 @@ class Packer(Routine):
 
 @dataclass(frozen=True)
 class PackAcross(Packer):
-    """Pack `count` adjacent lines, `k` deep, into panels that lie `panel_bytes` apart."""
+    """Pack `count` adjacent lines, `k` deep, into panels that lie `panel_bytes` apart.
+
+    It prefetches no row from the `end` of the operand on.
+    """
 
     def emit(
         self, code: Code, source: Value, stride: Value, count: Value, k: Value, target: Value,
-        panel_bytes: Value,
+        panel_bytes: Value, end: Value,
     ) -> None:  # fmt: skip
         panels = (count + (self.lines - 1)) // self.lines
         for first, rest in code.chunks(k, self.depth):
@@ -66,15 +69,14 @@ class PackAcross(Packer):
                 for d in range(self.depth)
             ]
             rows = [source + stride * row for row in present]
+            ahead = stride * (PREFETCH_ROWS * self.depth)
+            ahead = code.where(rows[-1] + ahead < end, ahead, 0)
             with code.loop(0, panels) as panel:
                 line = panel * self.lines
                 for whole in code.branches(count - line >= self.pitch):
                     for row in rows:
-                        soon = (
-                            row + stride * (PREFETCH_ROWS * self.depth) + line * self.source_bytes
-                        )
                         for offset in range(0, self.pitch * self.source_bytes, CACHE_LINE):
-                            code.prefetch(soon, offset)
+                            code.prefetch(row + ahead + line * self.source_bytes, offset)
                     left = None if whole else count - line
                     parts = [self.load(row, line, self.pitch, left) for row in rows]
                     if rest is not None:

@@ -20,7 +20,7 @@ from engines.cpu.fetching import RUN_AHEAD_BYTES
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA
 from engines.cpu.native import call
-from engines.cpu.work import batch_offset, field, own_scratch, task_box, task_count, work_at
+from engines.cpu.work import batch_offset, end_of, field, own_scratch, task_box, task_count, work_at
 from engines.ops.dtypes import DTYPES
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
@@ -136,7 +136,7 @@ class StreamAcross(Stream):
             for row in rows:
                 code.store(code.constant(vector, 0), row.sums, first * size)
 
-        width = columns * DTYPES[self.b].size
+        width, end = columns * DTYPES[self.b].size, end_of(work, "b")
 
         def add_rows(steps: list[Value]) -> None:
             offsets = [step * DTYPES[self.a].size for step in steps]
@@ -145,10 +145,11 @@ class StreamAcross(Stream):
                 for row in rows
             ]
             lines = [b + step * stride for step in steps]
+            to_next_row = code.least(stride, end - RUN_AHEAD_BYTES - lines[-1]) - width
             for first, rest in code.chunks(columns, lanes):
                 offset = first * DTYPES[self.b].size
                 ahead = offset + RUN_AHEAD_BYTES
-                ahead = code.where(ahead < width, ahead, ahead - width + stride)
+                ahead = code.where(ahead < width, ahead, ahead + to_next_row)
                 self._fetch_once_a_line(lines, offset, ahead)
                 ys = [load_as(element, self.b, lanes, line, first, rest) for line in lines]
                 if self.b_zero_point:
@@ -176,7 +177,7 @@ class StreamAlong(Stream):
         self, work: Value, rows: list[Row], b: Value, b_points: Value, columns: Value, k: Value
     ) -> None:
         code, vector, stride = work.code, self.vector, field(work, "b_column_stride")
-        element, lanes = self.factors.element, self.factors.count
+        element, lanes, end = self.factors.element, self.factors.count, end_of(work, "b")
 
         def dot_columns(places: list[Value]) -> None:
             lines = [b + place * stride for place in places]
@@ -186,7 +187,8 @@ class StreamAlong(Stream):
             totals = [[Variable(code.constant(vector, 0)) for _ in lines] for _ in rows]
             for first, rest in code.chunks(k, lanes):
                 offset = first * DTYPES[self.b].size
-                self._fetch_once_a_line(lines, offset, offset + RUN_AHEAD_BYTES)
+                ahead = code.least(offset + RUN_AHEAD_BYTES, end - 1 - lines[-1])
+                self._fetch_once_a_line(lines, offset, ahead)
                 ys = [
                     load_as(element, self.b, lanes, line, first, rest) - point
                     for line, point in zip(lines, points, strict=True)
