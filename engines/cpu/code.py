@@ -327,8 +327,8 @@ class Code:
     ) -> None:
         """Ask for a cache line in L1 or L2. It never faults, but should stay within an operand.
 
-        A page that is not in memory never enters the TLB, so each prefetch of it walks the page
-        tables. In a virtual machine that takes as long as a hundred multiply-adds.
+        A page that is not in memory never enters the TLB, so some CPUs walk the page tables for
+        each prefetch of it. In a virtual machine that takes a hundred cycles.
         """
         options = (self.constant(I32, each) for each in (int(to_write), 4 - level, 1))
         self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(base, offset), *options)
