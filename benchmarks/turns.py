@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from rich.console import Console
 
-SETTLE_SECONDS = 0.12  # OpenBLAS's threads spin for nearly this long after their last job.
+SETTLE_SECONDS = 0.15  # OpenBLAS's threads spin for 2^28 ticks after a job: 0.134 s at 2 GHz.
 
 Timer = Callable[[], float]  # Runs once, and returns the seconds that count.
 
