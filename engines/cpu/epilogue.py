@@ -1,7 +1,7 @@
 """Routines that turn sums into results, a strip at a time, while the strip is still in L1."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from engines.cpu import elements
@@ -18,6 +18,7 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.problem import FloatEpilogue, GemmProblem, StageKind
 
 TRANSCENDENTAL = {"soft_relu", "elu", "logistic", "tanh", "swish", "gelu", "gelu_tanh"}
+OF_COLUMNS = "bias", "multiplier", "shift"
 
 Loader = Callable[[str, str], Value]  # (operand, dtype) to the lanes that match the sums.
 
@@ -27,12 +28,15 @@ class _Finish(Routine):
     """out[:rows, :columns] = epilogue(sums), where `column` is the first column's place in N.
 
     `sums` may be `out` itself. If `ranked`, a row of `out` is a heap to offer results to.
+    If it `is_flipped`, one bias, multiplier and shift serve all columns.
     """
 
     accumulator: str
     dtype: str
     bias: bool
     ranked: bool
+    _: KW_ONLY
+    is_flipped: bool = False
 
     @property
     def lanes(self) -> int:
@@ -46,10 +50,8 @@ class _Finish(Routine):
         element, width = STORAGE[self.accumulator], elements.lanes_per_element(self.accumulator)
         lanes = self.lanes
         out_stride, c_stride = field(work, "out_row_stride"), field(work, "c_row_stride")
-        starts = {
-            name: field(work, name) + column * DTYPES[self.accumulator].size
-            for name in ("bias", "multiplier", "shift")
-        }
+        offset = column * (0 if self.is_flipped else DTYPES[self.accumulator].size)
+        starts = {name: field(work, name) + offset for name in OF_COLUMNS}
         apply = self._prepare(code, work)
         with code.loop(0, rows) as row:
             starts["sums"], starts["c"] = sums + row * sums_stride, c + row * c_stride
@@ -60,6 +62,8 @@ class _Finish(Routine):
                 def load(name: str, dtype: str, first: Value = first, rest: Any = rest) -> Value:
                     if name == "c of the row":
                         return broadcast_as(element, dtype, lanes, starts["c"], 0)
+                    if self.is_flipped and name in OF_COLUMNS:
+                        return broadcast_as(STORAGE[dtype], dtype, lanes, starts[name], 0)
                     return load_as(STORAGE[dtype], dtype, lanes, starts[name], first, rest)
 
                 if selector:

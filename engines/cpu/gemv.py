@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engines.cpu import digits
 from engines.cpu.bands import BandSums
@@ -10,6 +10,7 @@ from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import TYPICAL_RATES, finish_counts, line_counts, share_beyond
 from engines.cpu.elements import lanes_of
 from engines.cpu.epilogue import describe_epilogue, finish_for
+from engines.cpu.flipping import can_flip, flipped, flipped_box
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share, fullness
 from engines.cpu.machine import ISA
 from engines.cpu.staging import staged_stack, staging_counts
@@ -63,9 +64,15 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         return KernelInfo(name=self.name, lhs_info=LhsInfo(m0=STREAM_ROWS))
 
     def window_units(self, problem: GemmProblem) -> tuple[int, int, float]:
-        return STREAM_ROWS, 256, 1 / 64
+        return (256, 1, 64) if can_flip(problem) else (STREAM_ROWS, 256, 1 / 64)
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:
+        yield from self._splits(problem, window, threads)
+        if can_flip(problem):
+            for split in self._splits(flipped(problem), flipped_box(window), threads):
+                yield replace(split, task=flipped_box(split.task), is_flipped=True)
+
+    def _splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:
         (batches, rows, columns), size = window, DTYPES[problem.accumulator].size
         unit = PANEL_COLUMNS if problem.b.quantize else ISA.vector_bytes // size
         groups = ceil_div(rows, STREAM_ROWS)
@@ -146,6 +153,10 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         return counts | line_counts(caches, between, again, ".again")
 
     def compile(self, plan: GemvPlan) -> Program:
+        if is_flipped := plan.detail.is_flipped:
+            window = flipped_box(plan.window_shape)
+            split = replace(plan.detail, task=flipped_box(plan.detail.task))
+            plan = replace(plan, problem=flipped(plan.problem), window_shape=window, detail=split)
         problem, compiler = plan.problem, self.engine.compiler
         if isinstance(plan.detail, Banded):
             work = self.new_work(plan, walk_stream_bands)
@@ -167,7 +178,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         elif problem.b.quantize:
             stream = StreamWeights(*fields, FORMATS[problem.b.quantize], is_straight)
         work.tile = compiler.routine(stream)
-        work.finish = compiler.routine(finish_for(problem))
+        work.is_flipped = is_flipped
+        work.finish = compiler.routine(replace(finish_for(problem), is_flipped=is_flipped))
         describe_epilogue(work, problem, compiler)
         return Program(work)
 
@@ -187,7 +199,7 @@ def _arithmetic_counts(
         # About four columns share a load of A. Most loads straddle cache lines if lines are ragged.
         straddling = 2 if k % lanes else 1
         rest = {
-            "stream.line": straddling * (groups + rows / 4) * loads,
+            "stream.line": straddling * (groups + rows / (4 if columns >= 4 else 1)) * loads,
             "stream.dot": rows * columns,
         }
     else:  # Sums are stored after each group of B's rows, and each element of A is broadcast.

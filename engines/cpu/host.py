@@ -83,6 +83,7 @@ class Split:
     prepares: bool = False
     slices: int = 1
     band_sums: BandSums | None = None  # If threads divide K.
+    is_flipped: bool = False  # See flipping.py.
 
     @property
     def scratch(self) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from engines.ops.problem import MAX_BATCH_RUNS, Stack
 from engines.ops.quantized import FORMATS, PANEL_COLUMNS
 
 OPERANDS = ("a", "b", "c", "bias", "a_zero_point", "b_zero_point", "multiplier", "shift")
+_FLIPPED = {"a": "b", "b": "a", "a_zero_point": "b_zero_point", "b_zero_point": "a_zero_point"}
 
 _INTEGERS = (
     # The window, and addresses that change with every run.
@@ -21,7 +22,7 @@ _INTEGERS = (
     "body", "threads", "shared_bytes", "worker_bytes", "array_count",
     # The problem. Strides are in bytes, and 0 along a broadcast axis.
     "m", "n", "k", "sections", "a_size", "b_size", "sum_size", "out_size",
-    "a_bytes", "b_bytes", "c_bytes",
+    "a_bytes", "b_bytes", "c_bytes", "is_flipped",
     "a_row_stride", "a_column_stride", "b_row_stride", "b_column_stride",
     "c_row_stride", "c_column_stride", "out_row_stride", "b_quantized", "b_prepared",
     # With `top_k`, `out` is a ranking, whose rows have no columns.
@@ -65,6 +66,9 @@ class Work(ctypes.Structure):
     def covering(self, arrays: Sequence[str], window: Window, slice_index: int = 0) -> "Work":
         """A copy for one launch, which will be given the arrays of those names."""
         work = Work.from_buffer_copy(self)
+        if self.is_flipped:  # See flipping.py.
+            arrays = [_FLIPPED.get(name, name) for name in arrays]
+            window = Window(window.batches, window.columns, window.rows)
         work.array_count = len(arrays)
         work.array_fields[: len(arrays)] = [getattr(Work, name).offset for name in arrays]
         work.first_batch, work.first_row, work.first_column = (axis.start for axis in window)
