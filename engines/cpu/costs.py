@@ -62,6 +62,7 @@ UNITS = {
     "merge": Unit("merge", 2.0),
     "finish": Unit("merge", 2.0),
     "finish.costly": Unit("merge", 25.0),
+    "scatter": Unit("merge", 2.0),  # A result of a flipped product, which is stored on its own.
     # Cache lines that come from L3, and from memory, without arithmetic to hide behind.
     "line.l3": Unit("transfer", 2.0),
     "line.memory": Unit("transfer", 10.0),

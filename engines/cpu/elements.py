@@ -43,6 +43,20 @@ def store_as(dtype: str, value: Value, base: Value, first: Value, count: Value |
     value.code.store(narrow(value, dtype), base, first * size_of(STORAGE[dtype]), count)
 
 
+def store_down(
+    dtype: str, value: Value, base: Value, first: Value, count: Value | None, width: Value
+) -> None:
+    """Like `store_as`, down a column of a real matrix whose rows have `width` elements."""
+    code, storage, size = value.code, STORAGE[dtype], size_of(STORAGE[dtype])
+    for is_vector in code.branches(width.equals(1)):
+        if is_vector:
+            store_as(dtype, value, base, first, count)
+            continue
+        lanes = code.spill(narrow(value, dtype))
+        with code.loop(0, count or value.lanes) as lane:
+            code.store(code.load(storage, lanes, lane * size), base, (first + lane) * width * size)
+
+
 def widen(raw: Value, dtype: str, element: Type) -> Value:
     if dtype == "bfloat16":
         raw = (raw.to(I32, signed=False) << 16).view(F32)

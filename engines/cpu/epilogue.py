@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 from engines.cpu import elements
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import F32, I32, I64, Code, Value, Vector
-from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as, store_as
+from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as, store_as, store_down
 from engines.cpu.jit import Compiler, Routine
 from engines.cpu.native import call, compiled
 from engines.cpu.selection import ENTRY_BYTES, Selector, offer
@@ -28,7 +29,7 @@ class _Finish(Routine):
     """out[:rows, :columns] = epilogue(sums), where `column` is the first column's place in N.
 
     `sums` may be `out` itself. If `ranked`, a row of `out` is a heap to offer results to.
-    If it `is_flipped`, one bias, multiplier and shift serve all columns.
+    If it `is_flipped`, rows of sums are columns of `out`, and `column` is the first row's place.
     """
 
     accumulator: str
@@ -47,29 +48,34 @@ class _Finish(Routine):
         self, code: Code, work: Value, sums: Value, sums_stride: Value, out: Value, c: Value,
         column: Value, rows: Value, columns: Value,
     ) -> None:  # fmt: skip
-        element, width = STORAGE[self.accumulator], elements.lanes_per_element(self.accumulator)
-        lanes = self.lanes
-        out_stride, c_stride = field(work, "out_row_stride"), field(work, "c_row_stride")
-        offset = column * (0 if self.is_flipped else DTYPES[self.accumulator].size)
-        starts = {name: field(work, name) + offset for name in OF_COLUMNS}
+        lanes, width = self.lanes, elements.lanes_per_element(self.accumulator)
+        out_stride = field(work, "out_size" if self.is_flipped else "out_row_stride")
+        c_stride = field(work, "c_row_stride")
+        vectors = {name: field(work, name) for name in OF_COLUMNS}
         apply = self._prepare(code, work)
         with code.loop(0, rows) as row:
+            offset = (column + row if self.is_flipped else column) * DTYPES[self.accumulator].size
+            starts = {name: start + offset for name, start in vectors.items()}
             starts["sums"], starts["c"] = sums + row * sums_stride, c + row * c_stride
             target = out + row * out_stride
             selector = Selector(code, work, self.dtype, target) if self.ranked else None
             for first, rest in code.chunks(columns * width, lanes):
-
-                def load(name: str, dtype: str, first: Value = first, rest: Any = rest) -> Value:
-                    if name == "c of the row":
-                        return broadcast_as(element, dtype, lanes, starts["c"], 0)
-                    if self.is_flipped and name in OF_COLUMNS:
-                        return broadcast_as(STORAGE[dtype], dtype, lanes, starts[name], 0)
-                    return load_as(STORAGE[dtype], dtype, lanes, starts[name], first, rest)
-
+                results = apply(partial(self._load, starts, first, rest))
                 if selector:
-                    selector.select(apply(load), column + first, rest)
+                    selector.select(results, column + first, rest)
+                elif self.is_flipped:
+                    store_down(self.dtype, results, target, first, rest, field(work, "m"))
                 else:
-                    store_as(self.dtype, apply(load), target, first, rest)
+                    store_as(self.dtype, results, target, first, rest)
+
+    def _load(
+        self, starts: dict[str, Value], first: Value, rest: Value | None, name: str, dtype: str
+    ) -> Value:
+        if name == "c of the row":
+            return broadcast_as(STORAGE[dtype], dtype, self.lanes, starts["c"], 0)
+        if self.is_flipped and name in OF_COLUMNS:
+            return broadcast_as(STORAGE[dtype], dtype, self.lanes, starts[name], 0)
+        return load_as(STORAGE[dtype], dtype, self.lanes, starts[name], first, rest)
 
     def _prepare(self, code: Code, work: Value) -> Callable[[Loader], Value]:
         """Read the scalars, ahead of the loops, and return what emits one vector of results."""
@@ -264,4 +270,6 @@ def finish_box(
     c = work.c + batch_offset(work.c_runs, batch)
     c += row * work.c_row_stride + column * work.c_column_stride
     out = out_address(work, batch, row, column)
+    if work.is_flipped:
+        out, column = work.out + ((batch * work.n + column) * work.m + row) * work.out_size, row
     call(work.finish, address, sums, stride, out, c, column, rows, columns)

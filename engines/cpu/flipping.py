@@ -1,33 +1,44 @@
-"""A product of one column, as its transpose: a product of one row, whose result has the same bytes.
+"""A product of few columns as its transpose, which has few rows: (A·B)ᵀ = Bᵀ·Aᵀ.
 
-A then takes the place of B, which is the operand that `gemv` reads at the speed of memory.
+A then takes the place of B, which `gemv` reads at the speed of memory and with no idle lanes.
+The epilogue writes each row of sums down a column of the result.
 """
 
 from dataclasses import replace
 
-from engines.ops.problem import GemmProblem, IntegerEpilogue
+from engines.ops.problem import FloatEpilogue, GemmProblem, IntegerEpilogue, Stack
 
+MOST_COLUMNS = 12  # More fill a tile's vectors well enough.
 FEWEST_ROWS = 8  # As columns, fewer would be read one at a time.
 
 
 def can_flip(problem: GemmProblem) -> bool:
-    fewest = 2 if problem.a.transposed else FEWEST_ROWS
-    return problem.n == 1 and problem.m >= fewest and not (problem.b.quantize or problem.top_k)
+    if problem.b.quantize or problem.top_k:
+        return False
+    c = problem.epilogue.c if isinstance(problem.epilogue, FloatEpilogue) else None
+    if c and min(c.rows, c.columns) > 1:  # It would have to be read down its columns.
+        return False
+    return problem.n <= MOST_COLUMNS and problem.m >= max(FEWEST_ROWS, problem.n + 1)
 
 
 def flipped(problem: GemmProblem) -> GemmProblem:
-    """Its bias, multiplier and shift still have one element, for all of the new columns."""
+    """Its bias, multiplier and shift belong to the new rows."""
     epilogue = problem.epilogue
     if isinstance(epilogue, IntegerEpilogue):
         of_a, of_b = epilogue.a_zero_point, epilogue.b_zero_point
         epilogue = replace(epilogue, a_zero_point=of_b, b_zero_point=of_a)
     elif c := epilogue.c:
-        epilogue = replace(epilogue, c=replace(c, rows=1, columns=c.rows))
-    a = replace(problem.b, rows=1, columns=problem.k, transposed=False)
-    b = replace(problem.a, transposed=not problem.a.transposed)
-    return replace(problem, m=1, n=problem.m, a=a, b=b, epilogue=epilogue, constant_b=False)
+        epilogue = replace(epilogue, c=replace(c, rows=c.columns, columns=c.rows))
+    a, b = _transposed(problem.b), _transposed(problem.a)
+    if problem.n == 1:  # A vector needs no copy to be a row.
+        a = replace(a, rows=1, columns=problem.k, transposed=False)
+    return replace(problem, m=problem.n, n=problem.m, a=a, b=b, epilogue=epilogue, constant_b=False)
 
 
 def flipped_box(box: tuple[int, int, int]) -> tuple[int, int, int]:
     batches, rows, columns = box
     return batches, columns, rows
+
+
+def _transposed(stack: Stack) -> Stack:
+    return replace(stack, transposed=not stack.transposed)

@@ -64,13 +64,15 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         return KernelInfo(name=self.name, lhs_info=LhsInfo(m0=STREAM_ROWS))
 
     def window_units(self, problem: GemmProblem) -> tuple[int, int, float]:
-        return (256, 1, 64) if can_flip(problem) else (STREAM_ROWS, 256, 1 / 64)
+        return (256, 256, 64) if can_flip(problem) else (STREAM_ROWS, 256, 1 / 64)
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:
         yield from self._splits(problem, window, threads)
         if can_flip(problem):
+            scattered = math.prod(window) / threads * (problem.n > 1)
             for split in self._splits(flipped(problem), flipped_box(window), threads):
-                yield replace(split, task=flipped_box(split.task), is_flipped=True)
+                task, counts = flipped_box(split.task), {**split.counts, "scatter": scattered}
+                yield replace(split, task=task, counts=counts, is_flipped=True)
 
     def _splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:
         (batches, rows, columns), size = window, DTYPES[problem.accumulator].size

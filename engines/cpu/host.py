@@ -14,6 +14,7 @@ from engines.cpu.bands import BandSums
 from engines.cpu.claims import COUNTER_BYTES, SHARED_AT
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import TYPICAL_RATES, Counts
+from engines.cpu.flipping import flipped
 from engines.cpu.jit import Compiler
 from engines.cpu.launch import Launcher
 from engines.cpu.staging import stage
@@ -210,8 +211,8 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         if plan.prepares:
             arrays["b"] = cast(Array, operands["b"].forms[self.prepared_form(plan)])
         if plain := plan.detail.staged_a:
-            copy = partial(stage, plan.problem.a, plain, arrays["a"])
-            arrays["a"] = operands["a"].form(plain, copy)
+            name, stack = _left_operand(plan)
+            arrays[name] = operands[name].form(plain, partial(stage, stack, plain, arrays[name]))
         work = plan.program.work.covering([*arrays, "out"], window, index)
         if isinstance(out, Ranking):
             work.first_index = out.first_index
@@ -230,7 +231,8 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         ]
         if not (plain := plan.detail.staged_a):
             return launches
-        (launch,), a, copy = launches, names.index("a"), partial(stage, plan.problem.a, plain)
+        name, stack = _left_operand(plan)
+        (launch,), a, copy = launches, names.index(name), partial(stage, stack, plain)
         return [lambda arrays: launch((*arrays[:a], copy(arrays[a]), *arrays[a + 1 :]))]
 
     def scans_for(self, pieces: Sequence[tuple[Plan[ProblemT, SplitT], int]]) -> Sequence[Scan]:
@@ -253,13 +255,19 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         return [Scan(self.engine.launcher.bind_all(works), places) for works, places in steps]
 
 
+def _left_operand(plan: Plan[Any, Any]) -> tuple[str, Stack]:
+    """The one that the kernel reads as A, by the caller's name."""
+    return ("b", flipped(plan.problem).a) if plan.detail.is_flipped else ("a", plan.problem.a)
+
+
 def window_counts(problem: Problem, window: Box, split: Split, threads: int) -> dict[str, float]:
     """The split's own counts, and those of handing out its tasks."""
     counts = {**split.counts, "task": split.task_count(window) * split.slices / threads}
     if threads > 1:
         results = problem.out_bytes * math.prod(window) / (problem.batch * problem.m * problem.n)
         counts["line.moved"] = results / CACHE_LINE / threads
-        abreast = min(ceil_div(window[2], split.task[2]), ceil_div(threads, window[0]))
+        across = 1 if split.is_flipped else ceil_div(window[2], split.task[2])
+        abreast = min(across, ceil_div(threads, window[0]))
         counts["row.border"] = window[0] * window[1] * 2 * (abreast - 1) / threads
     return counts
 

@@ -1,4 +1,4 @@
-"""`gemv` computes a product of one column as its transpose."""
+"""`gemv` computes a product of few columns as its transpose."""
 
 from dataclasses import replace
 from itertools import product
@@ -13,7 +13,7 @@ from engines.runtime import Runtime
 from tests.cpu.guards import guarded
 from tests.engines.harness import Subject, bytes_pair, tensors
 
-SIZES = list(product((8, 9, 31, 33, 300), (1, 7, 16, 17, 700)))
+SIZES = [(8, 1, 9), (9, 7, 9), *product((15, 33, 300), (1, 2, 5, 12), (1, 16, 17, 700))]
 
 
 @pytest.fixture
@@ -43,38 +43,46 @@ def bordered(arrays):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 def test_floats_with_an_epilogue(gemv, transposed, dtype):
     info = {"transpose_a": transposed, "activation": "relu"}
-    for (m, k), c_rows in product(SIZES, (1, None)):
-        arrays = tensors(
-            dtype, a=a_shape(m, k, transposed), b=(k, 1), c=(c_rows or m, 1), bias=(1,)
-        )
-        gemv.gemm({"alpha": 2, "beta": 0.5, "gemm_info": info}, **bordered(arrays))
+    for m, n, k in SIZES:
+        for c in (m, 1), (1, n):
+            arrays = tensors(dtype, a=a_shape(m, k, transposed), b=(k, n), c=c, bias=(n,))
+            gemv.gemm({"alpha": 2, "beta": 0.5, "gemm_info": info}, **bordered(arrays))
 
 
-def test_a_stored_narrow_vector(gemv, transposed):
-    for m, k in SIZES:
-        arrays = tensors(a=a_shape(m, k, transposed)) | tensors("bfloat16", b=(1, k))
-        info = {"transpose_a": transposed, "transpose_b": True}
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_a_stored_narrow_b(gemv, transposed, transpose_b):
+    info = {"transpose_a": transposed, "transpose_b": transpose_b}
+    for m, n, k in SIZES:
+        b = tensors("bfloat16", b=a_shape(k, n, transpose_b))
+        arrays = tensors(a=a_shape(m, k, transposed)) | b
         replace(gemv, prepared=True).gemm({"gemm_info": info}, **arrays)
 
 
 def test_bytes_keep_their_zero_points_and_their_stage(gemv, transposed):
-    stage = {"type": "fixed_point", "dtype": "int8", "real_multiplier": 0.0003}
-    for m, k in SIZES:
-        arrays, info = bytes_pair(a_shape(m, k, transposed), (k, 1)), {"transpose_a": transposed}
-        of_rows = {"a_zero_point": [row % 251 for row in range(m)]}
-        for points in (of_rows, {"b_zero_point": 5}, of_rows | {"b_zero_point": -7}):
+    for m, n, k in SIZES:
+        arrays, info = bytes_pair(a_shape(m, k, transposed), (k, n)), {"transpose_a": transposed}
+        of_a, of_b = {"a_zero_point": [x % 251 for x in range(m)]}, {"b_zero_point": [*range(n)]}
+        for points in (of_a, of_b, of_a | of_b):
             gemv.gemmlowp({"gemm_info": info, **points}, **arrays)
-        document = {"gemm_info": info | {"output_stage": stage}, **of_rows}
-        gemv.gemmlowp(document, **arrays, bias=np.array([9000], np.int32))
+        scales = [0.001 / (1 + x) for x in range(n)]
+        stage = {"type": "fixed_point", "dtype": "int8", "real_multiplier": scales}
+        document = {"gemm_info": info | {"output_stage": stage}, **of_a}
+        gemv.gemmlowp(document, **arrays, bias=np.arange(n, dtype=np.int32) * 9000)
 
 
 @pytest.mark.parametrize("batches", [((3,), (3,)), ((3,), ()), ((2, 1), (1, 3))])
-def test_batches_in_windows(gemv, transposed, batches):
-    a, b = (*batches[0], *a_shape(600, 20, transposed)), (*batches[1], 20, 1)
+@pytest.mark.parametrize("n", [1, 3])
+def test_batches_in_windows(gemv, transposed, batches, n):
+    a, b = (*batches[0], *a_shape(600, 20, transposed)), (*batches[1], 20, n)
     arrays = tensors(a=a, b=b, c=(*batches[0], 600, 1))
     document = {"gemm_info": {"transpose_a": transposed}}
-    for window in (None, (1, 256, 1)):
+    for window in (None, (1, 256, n)):
         replace(gemv, window_shape=window).gemm(document, **arrays)
+
+
+def test_a_whole_c_is_not_flipped(cpu):
+    arrays = tensors(a=(700, 300), b=(700, 3), c=(300, 3))
+    Subject(cpu, "cpu", "gemv").gemm({"gemm_info": {"transpose_a": True}}, **arrays)
 
 
 def test_a_transposed_matrix_is_not_copied(cpu):
