@@ -70,6 +70,7 @@ bench: $(VENV)/.dev  ## Time the engines, the planner and the wire beside their 
 	$(INSTALL) -e ".[peers]"
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/python -m benchmarks.wire
