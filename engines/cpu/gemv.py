@@ -64,7 +64,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         return KernelInfo(name=self.name, lhs_info=LhsInfo(m0=STREAM_ROWS))
 
     def window_units(self, problem: GemmProblem) -> tuple[int, int, float]:
-        return (256, 256, 64) if can_flip(problem) else (STREAM_ROWS, 256, 1 / 64)
+        return (16, 256, 64) if can_flip(problem) else (STREAM_ROWS, 256, 1 / 64)
 
     def splits(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Split]:
         yield from self._splits(problem, window, threads)

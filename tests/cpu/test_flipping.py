@@ -76,7 +76,7 @@ def test_batches_in_windows(gemv, transposed, batches, n):
     a, b = (*batches[0], *a_shape(600, 20, transposed)), (*batches[1], 20, n)
     arrays = tensors(a=a, b=b, c=(*batches[0], 600, 1))
     document = {"gemm_info": {"transpose_a": transposed}}
-    for window in (None, (1, 256, n)):
+    for window in (None, (1, 48, n)):
         replace(gemv, window_shape=window).gemm(document, **arrays)
 
 
