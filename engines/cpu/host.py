@@ -181,7 +181,9 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         work.body = self.engine.compiler.loop(body).address
         # A thread with no task of its own would take another's, whose cache was warm.
         work.threads = min(plan.threads, split.task_count(plan.window_shape))
-        work.describe("a", split.staged_a or problem.a)
+        a = split.staged_a or problem.a
+        work.a_bytes, work.b_bytes = a.nbytes, problem.b.nbytes
+        work.describe("a", a)
         work.describe("b", problem.b)
         if split.band_sums:
             split.band_sums.describe(work, self.engine.compiler)

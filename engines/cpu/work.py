@@ -22,7 +22,7 @@ _INTEGERS = (
     "body", "threads", "shared_bytes", "worker_bytes", "array_count",
     # The problem. Strides are in bytes, and 0 along a broadcast axis.
     "m", "n", "k", "sections", "a_size", "b_size", "sum_size", "out_size",
-    "a_bytes", "b_bytes", "c_bytes", "is_flipped",
+    "a_bytes", "b_bytes", "is_flipped",
     "a_row_stride", "a_column_stride", "b_row_stride", "b_column_stride",
     "c_row_stride", "c_column_stride", "out_row_stride", "b_quantized", "b_prepared",
     # With `top_k`, `out` is a ranking, whose rows have no columns.
@@ -79,7 +79,6 @@ class Work(ctypes.Structure):
 
     def describe(self, name: str, stack: Stack) -> None:
         """Fill in the strides of operand `name`, by its logical rows and columns."""
-        setattr(self, f"{name}_bytes", stack.nbytes)
         if stack.quantize:  # Only the first column of a panel has an address.
             self.b_quantized = True
             self.b_column_stride = FORMATS[stack.quantize].panel_bytes(stack.rows) // PANEL_COLUMNS

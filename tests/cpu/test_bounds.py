@@ -16,7 +16,7 @@ from engines.ops.request import Request
 from engines.runtime import Runtime
 from tests import oracle
 from tests.cpu.amx_emulation import AMX, with_amx
-from tests.cpu.guards import guarded
+from tests.cpu.guards import guarded, guarded_copies
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
 SIZES = [(1, 1, 1), (7, 1, 9), (1, 9, 7), *((1 + n % 13, n, 1 + n * 5 % 67) for n in range(2, 132))]
@@ -28,15 +28,7 @@ class GuardedRuntime(Runtime):
     def judge(self, request: Request):
         verdict = super().judge(request)
         self.engines[0].launcher.scratch = Scratch()  # Each job gets just what it asks for.
-
-        def bind(arrays):
-            bound = verdict.bind(arrays)
-            copies = {name: guarded(x.shape, x.dtype, self.at_end) for name, x in bound.items()}
-            for name, copy in copies.items():
-                copy[...] = bound[name]
-            return copies
-
-        return replace(verdict, bind=bind)
+        return replace(verdict, bind=lambda x: guarded_copies(verdict.bind(x), self.at_end))
 
 
 @pytest.fixture(params=[True, False], ids=["end", "start"])

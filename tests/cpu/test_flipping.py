@@ -10,7 +10,7 @@ from engines.cpu.gemv import Gemv
 from engines.ops.configs import Gemm
 from engines.ops.request import Request
 from engines.runtime import Runtime
-from tests.cpu.guards import guarded
+from tests.cpu.guards import guarded_copies
 from tests.engines.harness import Subject, bytes_pair, tensors
 
 SIZES = [(8, 1, 9), (9, 7, 9), *product((15, 33, 300), (1, 2, 5, 12), (1, 16, 17, 700))]
@@ -33,20 +33,13 @@ def a_shape(m, k, transposed):
     return (k, m) if transposed else (m, k)
 
 
-def bordered(arrays):
-    copies = {name: guarded(x.shape, x.dtype) for name, x in arrays.items()}
-    for name, copy in copies.items():
-        copy[...] = arrays[name]
-    return copies
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 def test_floats_with_an_epilogue(gemv, transposed, dtype):
     info = {"transpose_a": transposed, "activation": "relu"}
     for m, n, k in SIZES:
         for c in (m, 1), (1, n):
             arrays = tensors(dtype, a=a_shape(m, k, transposed), b=(k, n), c=c, bias=(n,))
-            gemv.gemm({"alpha": 2, "beta": 0.5, "gemm_info": info}, **bordered(arrays))
+            gemv.gemm({"alpha": 2, "beta": 0.5, "gemm_info": info}, **guarded_copies(arrays))
 
 
 @pytest.mark.parametrize("transpose_b", [False, True])

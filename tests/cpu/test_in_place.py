@@ -15,7 +15,7 @@ from engines.ops.request import Request
 from engines.runtime import Runtime
 from tests import oracle
 from tests.cpu.conftest import THREADS
-from tests.cpu.guards import guarded
+from tests.cpu.guards import guarded, guarded_copies
 from tests.engines.harness import tensors
 
 
@@ -28,8 +28,7 @@ def in_place(request, crowded, monkeypatch):
     runtime = Runtime([engine])
 
     def jobs(document, arrays):
-        arrays, b = arrays | {"b": guarded(arrays["b"].shape, arrays["b"].dtype)}, arrays["b"]
-        arrays["b"][...] = b
+        arrays = arrays | guarded_copies({"b": arrays["b"]})
         verdict = runtime.judge(Request.of(Gemm(**document, kernel="hybrid"), arrays))
         plan, _ = verdict.accepted()
         kernel, problem = plan.kernel, plan.problem
