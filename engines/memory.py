@@ -22,8 +22,7 @@ ALIGNMENT = 64
 POOLED_FROM_BYTES = 64 << 10
 PLAIN_RESULT_BYTES = 256 << 10
 HUGE_PAGE_BYTES = 2 << 20
-MAX_IDLE_BLOCKS = 64
-MARGIN_BYTES = 4096  # After a kept form. Prefetches go so far, and are slow on absent pages.
+MARGIN_BYTES = 8192  # After a kept form. Prefetches go so far, and are slow on absent pages.
 
 Block = memoryview
 BYTE = np.dtype(np.uint8)
@@ -55,6 +54,8 @@ def size_class(size: int) -> int:
 
 class Pool:
     """Hands out blocks from `source`, and keeps at most `idle_limit` bytes of returned ones."""
+
+    MAX_IDLE_BLOCKS = 64  # Not the module's: a block may come back at exit, once that is cleared.
 
     def __init__(self, source: Callable[[int], Block], idle_limit: int) -> None:
         self.source = source
@@ -107,7 +108,7 @@ class Pool:
                 return
             self._idle.append(loan[1])
             limit = min(self.idle_limit, self.ceiling)
-            while len(self._idle) > MAX_IDLE_BLOCKS or sum(map(len, self._idle)) > limit:
+            while len(self._idle) > self.MAX_IDLE_BLOCKS or sum(map(len, self._idle)) > limit:
                 del self._idle[0]
 
 
