@@ -133,7 +133,8 @@ def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
     parts = _far_memory(host.team.size, L3_MULTIPLE * host.caches.l3 // host.team.size >> 12 << 12)
 
     def timer(way: Read) -> Timer:
-        routine, length = _native(host, way), parts.shape[1] - way.streams * SKEW_BYTES
+        routine = _native(host, way)
+        length = way.streams * ((parts.shape[1] // way.streams >> 12 << 12) - SKEW_BYTES)
 
         def read(thread: int) -> float:
             routine(parts[thread].ctypes.data, length)
@@ -141,5 +142,5 @@ def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
 
         return lambda: size / _total_rate(host, read)
 
-    ways = Read(1, 4096, 2), Read(4, 512, 2), Read(4, 4096, 2), Read(8, 512, 2), Read(16, 512, 1)
-    return {str(way): timer(way) for way in ways}
+    into_l2 = Read(1, 4096, 2), Read(4, 512, 2), Read(4, 4096, 2), Read(8, 512, 2)
+    return {str(way): timer(way) for way in (*into_l2, Read(16, 512, 1), Read(12, 512, 1))}
