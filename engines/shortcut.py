@@ -41,7 +41,9 @@ class Shortcut:
         kept: list[Kept], constants: dict[str, Array],
     ) -> None:  # fmt: skip
         self.plan, self.out, self.lock = plan, out, plan.kernel.engine.lock
-        self._shelf, self._inline, self._kept = shelf, inline, kept
+        self._shelf = shelf
+        # Plain tuples unpack twice as fast as named ones.
+        self._inline, self._kept = [x[:] for x in inline], [x[:] for x in kept]
         self._constants = [*constants.values()]
         self._allocate = memory.allocator(out.shape, DTYPES[out.dtype].numpy)
         names = [*constants, *(name for name, _, _ in (*inline, *kept))]

@@ -2,7 +2,7 @@
 
 The registers that more rows would take hold the sums of more panels. Each panel is a run of its
 own, and the hardware fetches several that are being read faster than one, or than prefetches can.
-Several panels of wide vectors make tasks too coarse to share evenly; see braided.py for those.
+So many panels of wide vectors would make tasks too coarse to share evenly; see braided.py.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from typing import Any
 
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import CACHE_LINE, Value
-from engines.cpu.fetching import IS_WIDE, SIDE_BY_SIDE, Fetching
+from engines.cpu.fetching import SIDE_BY_SIDE, Fetching
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.native import call, compiled
 from engines.cpu.tile import Reader, Tile, Totals
@@ -23,7 +23,7 @@ MOST_PANELS = 4
 
 def panels_abreast(problem: GemmProblem, arithmetic: Arithmetic) -> int:
     """Beside the sums, registers hold a word of each row, a vector of B, and perhaps a product."""
-    if IS_WIDE or problem.patches or arithmetic.name == "complex64":
+    if problem.patches or arithmetic.name == "complex64":
         return 1
     rows, others = problem.m, problem.m + 1 + (arithmetic.name == "int16")
     room = min((ISA.registers - others) // arithmetic.panel_vectors, TILE_ROWS) // rows
@@ -75,14 +75,17 @@ class AbreastTile(Tile):
 @compiled
 def multiply_abreast(
     work: Any, table: int, rows: int, steps: int, a_step: int, block: int, panel_stride: int,
-    next_block: int, columns: int, sums: int, stride: int, adds: int,
+    next_block: int, last_block: int, columns: int, sums: int, stride: int, adds: int,
 ) -> None:  # fmt: skip
-    """Like `Tile`, for all panels of a block. `next_block` may be 0."""
+    """Like `Tile`, for all panels of a block. `next_block` may be 0.
+
+    Nothing is fetched beyond `last_block`, which is that of the matrix's last panel.
+    """
     width, group = work.abreast * work.panel_columns, block
     for first in range(0, columns, width):
         count, after = min(width, columns - first), group + work.abreast * panel_stride
         last = (count - 1) // work.panel_columns * panel_stride
-        ahead = after if first + width < columns else next_block or group
+        ahead = min(after if first + width < columns else next_block or group, last_block - last)
         call(
             work.tile, rows, count, table, 1, steps, a_step, group, sums + first * work.sum_size,
             stride, adds, 0, 0, ahead, last, panel_stride, 0,

@@ -84,7 +84,8 @@ class BlockCosts:
 
         tasks = blocks.bands * math.prod(map(ceil_div, self.window, task))
         width = self.vectors * arithmetic.words_per_vector
-        share = batches * busiest_share(tasks, self.threads, fullness((rows, width), task[1:]))
+        full, in_line = fullness((rows, width), task[1:]), tasks == ceil_div(columns, task[2])
+        share = batches * busiest_share(tasks, self.threads, full, in_line)
         share *= blocks.bands * blocks.band_blocks / blocks.slice_blocks  # The last may be short.
         return {name: count * share for name, count in counts.items()} | self.joining
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from engines import memory
 from engines.cpu import amx, walks
-from engines.cpu.abreast import AbreastTile
+from engines.cpu.abreast import AbreastTile, panels_abreast
 from engines.cpu.arithmetic import (
     AMX_SIDE,
     AMX_VECTORS,
@@ -28,11 +28,12 @@ from engines.cpu.arithmetic import (
 from engines.cpu.block_costs import BlockCosts
 from engines.cpu.blocking import Blocks, Layout, Sharing
 from engines.cpu.blocks import STRIP_PITCH
-from engines.cpu.braided import BraidedTile
+from engines.cpu.braided import BraidedTile, panels_braided
 from engines.cpu.chunks import ChunkTile, chunk_steps, suits_chunks
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
 from engines.cpu.fetching import (
     IN_CHUNKS,
+    IS_WIDE,
     SIDE_BY_SIDE,
     STRAIGHT,
     Fetching,
@@ -154,11 +155,20 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
                 share = self.engine.preparing_share(problem, blocks.form, blocks.prepared_bytes)
             if share < 1:
                 blocks = replace(blocks, prepared=True)
+                blocks = replace(blocks, abreast=self._panels_at_once(blocks, threads))
             elif rates.looks_ahead:
                 blocks = blocks.looking_ahead(threads)
             yield blocks, share
         if not (self.packs_a or blocks.prepared) and (loose := in_place_arithmetic(problem)):
             yield Blocks(problem, caches, loose, False, in_place=True).looking_ahead(threads), 1.0
+
+    def _panels_at_once(self, blocks: Blocks, threads: int) -> int:
+        problem, arithmetic = blocks.problem, blocks.arithmetic
+        if not IS_WIDE:
+            return panels_abreast(problem, arithmetic)
+        if fetching_for(arithmetic, problem.m, self.engine.rates) == SIDE_BY_SIDE:
+            return panels_braided(problem, arithmetic, blocks.panel_bytes, threads)
+        return 1
 
     def _splits(self, whole: Blocks, share: float, window: Box, threads: int) -> Iterator[Blocking]:
         plain = self._staged_a(whole)
@@ -238,7 +248,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     ) -> None:
         routine = self.engine.compiler.routine
         tile = InPlaceTile if work.b_in_place else OWN_TILES.get(fetching, Tile)
-        abreast = AbreastTile(arithmetic, panels=work.abreast) if work.abreast > 1 else None
+        is_abreast = work.abreast > 1 and not IS_WIDE
+        abreast = AbreastTile(arithmetic, panels=work.abreast) if is_abreast else None
         work.tile, work.a_along = routine(abreast or tile(arithmetic, fetching)), not a.transposed
         if self.packs_a:
             packer = PackRows if work.a_along else PackAcross

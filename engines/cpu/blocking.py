@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from engines.cpu.abreast import panels_abreast
 from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.bands import BandSums
 from engines.cpu.blocks import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT, TAIL_READ_BYTES
@@ -91,6 +90,7 @@ class Blocks:
     looks_ahead: bool = False
     is_brief: bool = False
     in_place: bool = False
+    abreast: int = 1  # The panels that a tile takes at once.
     stretch: int = 1  # How many times deeper, and narrower, than usual a block may be.
 
     @cached_property
@@ -150,11 +150,6 @@ class Blocks:
         words = arithmetic.name, arithmetic.b, arithmetic.panel_vectors
         shape = problem.b.transposed, problem.k, problem.sections
         return sys.intern(f"cpu {words} {shape} {has_sums}")  # So it is found without being read.
-
-    @cached_property
-    def abreast(self) -> int:
-        """The panels that a tile takes at once."""
-        return panels_abreast(self.problem, self.arithmetic) if self.prepared else 1
 
     @cached_property
     def has_tails(self) -> bool:

@@ -268,9 +268,11 @@ def multiply_block(
             if has_tails:
                 _add_tails(work, own, rows, 1, work.b_ones, own, 4)
         if work.abreast > 1:
+            last_block = block + ceil_div(work.n - column, work.panel_columns) * panel_stride
+            last_block -= (k_index + 1) * work.panel_bytes
             multiply_abreast(
-                work, table, rows, steps, a_step, block, panel_stride, next_block, columns, sums,
-                stride, adds,
+                work, table, rows, steps, a_step, block, panel_stride, next_block, last_block,
+                columns, sums, stride, adds,
             )  # fmt: skip
 
         a_left = (work.a + work.a_bytes - a - row * work.a_row_stride) * work.fetches_a

@@ -37,7 +37,7 @@ from engines.kernel import (
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import Problem, Stack
-from engines.planner.tiling import ceil_div, window_shape
+from engines.planner.tiling import ceil_div, largest_lot, window_shape
 from engines.ranking import Ranking
 
 Box = tuple[int, int, int]  # Batches, rows and columns.
@@ -298,13 +298,14 @@ def fullness(sizes: Sequence[int], task: Sequence[int]) -> float:
     )
 
 
-def busiest_share(tasks: float, threads: int, full: float = 1.0) -> float:
+def busiest_share(tasks: float, threads: int, full: float = 1.0, in_line: bool = False) -> float:
     """The part of the work that the last thread to finish has done.
 
     Threads never run in step, so one that is handed large tasks ends after the others, and the
-    more threads there are, the later the last.
+    more threads there are, the later the last. Of tasks `in_line`, only the last is not full.
     """
     if threads == 1:
         return 1.0
-    largest_tasks = max(-(-tasks // threads) * full, 1) + 0.2 + 0.08 * math.log2(threads)
+    lot = largest_lot(tasks * full, 1, threads) if in_line else -(-tasks // threads) * full
+    largest_tasks = max(lot, 1) + 0.2 + 0.08 * math.log2(threads)
     return min(1.0, largest_tasks / (tasks * full))

@@ -20,6 +20,12 @@ def balance(count: int, limit: int, unit: int = 1) -> int:
     return round_up(ceil_div(count, blocks), unit)
 
 
+def largest_lot(count: float, size: int, takers: int) -> float:
+    """The most that any taker gets, when `count` is dealt out `size` at a time."""
+    rounds, rest = divmod(count, size * takers)
+    return rounds * size + min(rest, size)
+
+
 def window_shape(
     problem: Problem, seconds: float, row_unit: int, column_unit: int, tallness: float = 1.0
 ) -> tuple[int, int, int]:

@@ -1,13 +1,19 @@
-"""Up to three rows take several panels of a stored B at once, unless vectors are wide."""
+"""Up to three rows take several panels of a stored B at once."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 
+from engines.cpu import probes
+from engines.cpu.arithmetic import arithmetic_for
+from engines.cpu.braided import panels_braided
 from engines.cpu.fetching import IS_WIDE
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request
+from engines.ops.resolve import resolve
+from engines.runtime import Runtime
 from tests import oracle
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
@@ -15,14 +21,16 @@ DEPTHS = 1, 2, 7, 35
 
 
 @pytest.fixture(params=["hybrid", "interleaved"])
-def subject(request, cpu):
-    return Subject(cpu, "cpu", request.param, prepared=True)
+def subject(request, cpu, monkeypatch):
+    engine = cpu.engines[0]
+    monkeypatch.setattr(engine, "rates", replace(engine.rates, reads_straight=False))
+    return Subject(Runtime([engine]), "cpu", request.param, prepared=True)
 
 
 def blocks_for(subject, kind, arrays):
     given = arrays | {"b": stored(arrays["b"])}
     verdict = subject.runtime.judge(Request.of(kind(kernel=subject.kernel), given))
-    return verdict.plans[0].detail.blocks
+    return next(plan for plan in verdict.plans if plan.threads == 1).detail.blocks
 
 
 def sizes(blocks):
@@ -37,7 +45,7 @@ def sizes(blocks):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_floats(subject, dtype, transposed):
     blocks = blocks_for(subject, Gemm, tensors(dtype, a=(1, 40), b=(40, 600)))
-    assert blocks.abreast == (1 if IS_WIDE else 4)
+    assert blocks.abreast == (3 if IS_WIDE else 4)
     document = {"gemm_info": {"transpose_a": transposed, "activation": "relu"}}
     for m, n, k in sizes(blocks):
         a = (k, m) if transposed else (m, k)
@@ -47,12 +55,36 @@ def test_floats(subject, dtype, transposed):
 @pytest.mark.parametrize("staged", [False, True])
 def test_bytes(subject, staged):
     blocks = blocks_for(subject, GemmLowp, bytes_pair((2, 40), (40, 600)))
-    assert blocks.abreast == (1 if IS_WIDE else 3)
+    assert blocks.abreast == 3
     stage = {"type": "fixed_point", "dtype": "int8", "real_multiplier": 0.001}
     for m, n, k in sizes(blocks):
         document = {"a_zero_point": [3, 200, 9][:m], "b_zero_point": [j % 50 for j in range(n)]}
         document["gemm_info"] = {"output_stage": stage} if staged else {}
         subject.gemmlowp(document, **bytes_pair((m, k), (k, n)))
+
+
+def test_each_matrix_of_a_batch_has_its_own_groups(subject):
+    for m, n in product((1, 2, 3), (130, 200, 330)):
+        subject.gemm(**tensors(a=(3, m, 33), b=(3, 33, n)))
+
+
+@pytest.mark.parametrize(
+    ("m", "panels", "panel_bytes", "threads", "expected"),
+    [
+        (1, 12, 50_000, 2, 3),
+        (3, 12, 50_000, 2, 2),  # Registers hold no more.
+        (4, 12, 50_000, 2, 1),
+        (1, 12, 150_000, 2, 2),  # The runs are long enough.
+        (1, 12, 300_000, 2, 1),
+        (1, 16, 50_000, 2, 2),  # Threes would be dealt nine to seven.
+        (1, 16, 50_000, 16, 1),
+        (1, 1, 50_000, 1, 1),
+    ],
+)
+def test_groups_of_braided_panels(m, panels, panel_bytes, threads, expected):
+    arithmetic = arithmetic_for("float32")
+    problem = resolve(probes.product(m, panels * arithmetic.panel_columns, 100)).problem
+    assert panels_braided(problem, arithmetic, panel_bytes, threads) == expected
 
 
 def test_the_best_columns_are_found_in_any_panel(subject):
