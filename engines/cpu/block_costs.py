@@ -5,7 +5,8 @@ import math
 from engines.cpu.arithmetic import AMX_SIDE, packing_shift
 from engines.cpu.blocking import Blocks, Sharing
 from engines.cpu.code import CACHE_LINE
-from engines.cpu.costs import finish_counts, line_counts
+from engines.cpu.costs import finish_counts, line_counts, reach_of_b
+from engines.cpu.fetching import IS_WIDE
 from engines.cpu.host import Box, busiest_share, fullness
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.ops.dtypes import DTYPES
@@ -32,7 +33,9 @@ class BlockCosts:
         if arithmetic.widens_b or blocks.in_place:
             self.vectors = round_up(self.vectors, arithmetic.panel_vectors)
         self.panels = ceil_div(self.vectors, arithmetic.panel_vectors)
-        self.tiles = self.strips * ceil_div(self.panels, blocks.abreast)
+        # Braided panels cost what they would alone: each waits for its own lines from L2.
+        self.in_step = 1 if IS_WIDE else blocks.abreast
+        self.tiles = self.strips * ceil_div(self.panels, self.in_step)
         self.macs_per_step, self.idle_per_step = rows * self.vectors, self._idle_slots(rows)
         if arithmetic.is_amx:
             self.macs_per_step = round_up(rows, AMX_SIDE) * self.vectors
@@ -54,9 +57,7 @@ class BlockCosts:
         return sum(
             max(SUMS_IN_FLIGHT - (height + 2 * arithmetic.widens_b) * width, 0) * down * across
             for height, down in _pieces(rows, TILE_ROWS)
-            for width, across in _pieces(
-                self.vectors, arithmetic.panel_vectors * self.blocks.abreast
-            )
+            for width, across in _pieces(self.vectors, arithmetic.panel_vectors * self.in_step)
         )
 
     def counts(self, sharing: Sharing) -> dict[str, float]:
@@ -149,7 +150,8 @@ class BlockCosts:
         if blocks.prepared:
             is_scattered = sharing.columns > blocks.abreast * blocks.arithmetic.panel_columns
             exposed *= SCATTERED if is_scattered else 1
-            return counts | line_counts(blocks.caches, self.footprint, exposed, ".prepared")
+            reach = reach_of_b(blocks.problem, blocks.caches, self.footprint)
+            return counts | line_counts(blocks.caches, reach, exposed, ".prepared")
         # Other cores have just written them, and all waited for the last to finish.
         shared = (exposed + fetched / row_tasks) / CACHE_LINE
         return counts | {"line.shared": shared, "barrier": self.threads * blocks.slices}

@@ -18,6 +18,8 @@ from engines.ops.problem import FloatEpilogue, GemmProblem
 
 Counts = Mapping[str, float]
 
+STORED_REACH = 0.75  # Of L2: half of the lines then come from beyond it.
+
 
 class Unit(NamedTuple):
     term: str
@@ -136,6 +138,11 @@ def line_counts(caches: Caches, footprint: float, moved: float, way: str = "") -
     beyond_l3 = min(max(2 * footprint / caches.l3 - 0.75, 0), 1)
     lines = moved / 64 * share_beyond(caches.l2, footprint)
     return {f"line.l3{way}": lines * (1 - beyond_l3), f"line.memory{way}": lines * beyond_l3}
+
+
+def reach_of_b(problem: GemmProblem, caches: Caches, footprint: float) -> float:
+    """The footprint to price B's lines by. A stored B takes turns with others, and may be cold."""
+    return max(footprint, STORED_REACH * caches.l2) if problem.constant_b else footprint
 
 
 def finish_counts(problem: GemmProblem, vectors: float) -> dict[str, float]:

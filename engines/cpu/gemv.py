@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from engines.cpu import digits
 from engines.cpu.bands import BandSums
 from engines.cpu.code import CACHE_LINE
-from engines.cpu.costs import TYPICAL_RATES, finish_counts, line_counts, share_beyond
+from engines.cpu.costs import TYPICAL_RATES, finish_counts, line_counts, reach_of_b, share_beyond
 from engines.cpu.elements import lanes_of
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.flipping import can_flip, flipped, flipped_box
@@ -148,7 +148,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             reach = max(footprint, caches.l3 * is_cold)
             counts |= line_counts(caches, reach, rereads * across * k * CACHE_LINE, ".first")
         moved = exposed_reading(moved, hidden) + rows * vectors * ISA.vector_bytes
-        counts |= line_counts(caches, footprint, moved)
+        counts |= line_counts(caches, reach_of_b(problem, caches, footprint), moved)
         # Between two reads of a line lie only the tasks' parts of B, which may fit L3.
         between = min(footprint, max(threads // firsts * width * column_bytes, caches.l2))
         again = (rereads - 1) * columns * column_bytes

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from engines.cpu import probes
 from engines.ops.configs import Gemm
 from engines.ops.request import Request
 from tests import oracle
@@ -30,3 +31,13 @@ def test_every_sharing_around_the_deepest_single_block(crowded, kernel, excess, 
         job = crowded.start(replace(verdict, plans=(variant,)), given)
         job.result[...] = 99
         oracle.assert_close(job.finish(), *expected, "float32")
+
+
+@pytest.mark.parametrize("kernel", ["hybrid", "gemv"])
+def test_a_stored_b_may_be_cold_though_it_fits_l2(cpu, kernel):
+    def reading(is_stored):
+        request = probes.product(1, 128, 128, stored=is_stored)
+        plans = cpu.judge(request).plans
+        return next(x for x in plans if (x.kernel.name, x.threads) == (kernel, 1)).terms.transfer
+
+    assert reading(is_stored=True) > reading(is_stored=False) == 0
