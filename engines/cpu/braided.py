@@ -8,7 +8,6 @@ It takes a page or so to pick up a run. Where registers allow, short panels ther
 and each is cut into fewer and longer runs.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -20,23 +19,38 @@ from engines.cpu.tile import Reader, Tile, Totals
 from engines.ops.problem import GemmProblem
 from engines.planner.tiling import ceil_div, largest_lot
 
-RUNS = 12  # Over all panels. Sixteen are no faster.
+RUNS = 12  # Over all panels; each has a multiple of the lines in a step. Sixteen are no faster.
 MOST_PANELS = 3  # More are no faster.
 LONGEST_RUN_BYTES = 32 << 10  # Longer ones are no faster, and only make tasks coarser.
 CROWDING_BYTES = 2048  # Runs that lie a multiple of this apart meet in two sets of L1 at most.
-UNROLLED_ROWS = 2  # Taller tiles gain nothing by it, and are slow to compile.
+UNROLLED_ROWS = 2  # That gains Ice Lake 3% and costs Emerald Rapids 2%. Taller tiles only lose.
+FEWEST_GROUPS = 2  # For each thread, or none could help a slow one.
 UNEVENNESS = 1.03  # What the busiest thread may get over its share, for the sake of longer runs.
 
 
 def panels_braided(
     problem: GemmProblem, arithmetic: Arithmetic, panel_bytes: int, threads: int
 ) -> int:
-    """As many as make the runs long, if groups of that many can be shared evenly."""
+    """As many as make the runs long, if the threads can share such groups evenly."""
+    if problem.patches:
+        return 1
     panels = ceil_div(problem.n, arithmetic.panel_columns)
     most = min(MOST_PANELS, TILE_ROWS // problem.m, RUNS * LONGEST_RUN_BYTES // panel_bytes)
-    sizes = () if problem.patches else range(2, min(most, panels) + 1)
-    fair = UNEVENNESS * largest_lot(panels, 1, threads)
-    return max((each for each in sizes if largest_lot(panels, each, threads) <= fair), default=1)
+    most = min(most, panels if threads == 1 else panels // (FEWEST_GROUPS * threads))
+    fair, lines = UNEVENNESS * largest_lot(panels, 1, threads), arithmetic.row_bytes // CACHE_LINE
+    for group in range(most, 1, -1):
+        if RUNS % (group * lines) == 0 and largest_lot(panels, group, threads) <= fair:
+            return group
+    return 1
+
+
+def _unrolled(start: Value, count: int, stride: Value | int) -> Iterator[Value]:
+    return (start + stride * index for index in range(count))
+
+
+def _looped(start: Value, count: int, stride: Value | int) -> Iterator[Value]:
+    with start.code.loop(start, start + stride * count, stride) as place:
+        yield place
 
 
 @dataclass(frozen=True)
@@ -62,20 +76,17 @@ class BraidedTile(Tile):
             (reader.gap * (first // vectors), [row[first : first + vectors] for row in totals])
             for first in range(0, len(totals[0]), vectors)
         ]
-        runs = RUNS // len(panels)
+        runs = RUNS // len(panels) // lines * lines
         length = (steps + (runs - 1)) // runs
         length = code.where((length * row_bytes & CROWDING_BYTES - 1).equals(0), length + 1, length)
-        gap = length * row_bytes
-        # The lines of every run that one turn of the inner loop asks for.
-        span = lines if len(totals) <= UNROLLED_ROWS else lines // math.gcd(lines, runs)
-        places = [gap * run + line * CACHE_LINE for line in range(span) for run in range(runs)]
+        gap, places = length * row_bytes, _unrolled if len(totals) <= UNROLLED_ROWS else _looped
         with code.loop(0, length) as first:
             ahead, step = first * row_bytes + self.fetching.near_bytes, Variable(first)
             wanted = code.where(ahead < gap, b + ahead, reader.wanted.value + ahead - gap)
-            with code.loop(wanted, wanted + row_bytes, span * CACHE_LINE) as line:
-                for turn in range(0, len(places), lines):
-                    for place, (offset, _) in product(places[turn : turn + lines], panels):
-                        code.prefetch(line + offset, place)
+            for line in places(wanted, lines, CACHE_LINE):
+                for across in places(line, runs // lines, gap * lines):
+                    for run, (offset, _) in product(range(lines), panels):
+                        code.prefetch(across + offset, gap * run)
                     with code.when(step.value < steps):
                         for offset, sums in panels:
                             words = b + offset + step.value * row_bytes

@@ -10,6 +10,7 @@ from engines.cpu import probes
 from engines.cpu.arithmetic import arithmetic_for
 from engines.cpu.braided import panels_braided
 from engines.cpu.fetching import IS_WIDE
+from engines.cpu.machine import ISA
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request
 from engines.ops.resolve import resolve
@@ -77,12 +78,12 @@ def test_each_matrix_of_a_batch_has_its_own_groups(subject):
         (1, 12, 150_000, 2, 2),  # The runs are long enough.
         (1, 12, 300_000, 2, 1),
         (1, 16, 50_000, 2, 2),  # Threes would be dealt nine to seven.
-        (1, 16, 50_000, 16, 1),
+        (1, 48, 50_000, 16, 1),  # Each thread would have a single group.
         (1, 1, 50_000, 1, 1),
     ],
 )
 def test_groups_of_braided_panels(m, panels, panel_bytes, threads, expected):
-    arithmetic = arithmetic_for("float32")
+    arithmetic = replace(arithmetic_for("float32"), panel_vectors=128 // ISA.vector_bytes)
     problem = resolve(probes.product(m, panels * arithmetic.panel_columns, 100)).problem
     assert panels_braided(problem, arithmetic, panel_bytes, threads) == expected
 
