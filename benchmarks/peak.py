@@ -24,7 +24,7 @@ from engines.ops.dtypes import Array
 CHAINS = ISA.registers * 3 // 4
 TURNS = 1 << 20
 L3_MULTIPLE = 6
-SKEW_BYTES = 1027 * CACHE_LINE  # Off each stream, or all would meet in one set of L1.
+SKEW_BYTES = 1049 * CACHE_LINE  # Off each stream, or all would enter new pages at once.
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class Read(Routine):
     streams: int
     ahead: int  # Bytes, of its prefetches.
     level: int  # Of the cache that they fill.
+    is_paced: bool = False
 
     def emit(self, code: Code, start: Value, size: Value) -> None:
         line, length = Vector(F32, CACHE_LINE // 4), size // self.streams
@@ -78,6 +79,8 @@ class Read(Routine):
             for i, total in enumerate(totals):
                 code.prefetch(start + length * i, offset + self.ahead, self.level)
                 total.value += code.load(line, start + length * i, offset)
+            if self.is_paced:
+                code.fence()
         code.store(sum((total.value for total in totals), code.constant(line, 0)), start)
 
 
@@ -143,4 +146,5 @@ def bandwidth_timers(host: Host, size: float) -> dict[str, Timer]:
         return lambda: size / _total_rate(host, read)
 
     into_l2 = Read(1, 4096, 2), Read(4, 512, 2), Read(4, 4096, 2), Read(8, 512, 2)
-    return {str(way): timer(way) for way in (*into_l2, Read(16, 512, 1), Read(12, 512, 1))}
+    into_l1 = Read(16, 512, 1), Read(12, 1024, 1, is_paced=True)
+    return {str(way): timer(way) for way in (*into_l2, *into_l1)}

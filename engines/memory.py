@@ -22,7 +22,7 @@ ALIGNMENT = 64
 POOLED_FROM_BYTES = 64 << 10
 PLAIN_RESULT_BYTES = 256 << 10
 HUGE_PAGE_BYTES = 2 << 20
-MARGIN_BYTES = 8192  # After a kept form. Prefetches go so far, and are slow on absent pages.
+MARGIN_BYTES = 16384  # After a kept form. Prefetches go so far, and are slow on absent pages.
 
 Block = memoryview
 BYTE = np.dtype(np.uint8)

@@ -32,9 +32,9 @@ from engines.cpu.braided import BraidedTile, panels_braided
 from engines.cpu.chunks import ChunkTile, chunk_steps, suits_chunks
 from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
 from engines.cpu.fetching import (
+    BRAIDED,
     IN_CHUNKS,
     IS_WIDE,
-    SIDE_BY_SIDE,
     STRAIGHT,
     Fetching,
     at_leisure,
@@ -57,7 +57,7 @@ from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, window_shape
 
 FINISH_COLUMNS = 64  # Sums that are only converted gain by staying in L1, which a strip's outgrow.
-OWN_TILES: dict[Fetching, type[Tile]] = {IN_CHUNKS: ChunkTile, SIDE_BY_SIDE: BraidedTile}
+OWN_TILES: dict[Fetching, type[Tile]] = {IN_CHUNKS: ChunkTile} | dict.fromkeys(BRAIDED, BraidedTile)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +166,7 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         problem, arithmetic = blocks.problem, blocks.arithmetic
         if not IS_WIDE:
             return panels_abreast(problem, arithmetic)
-        if fetching_for(arithmetic, problem.m, self.engine.rates) == SIDE_BY_SIDE:
+        if fetching_for(arithmetic, problem.m, self.engine.rates) in BRAIDED:
             return panels_braided(problem, arithmetic, blocks.panel_bytes, threads)
         return 1
 

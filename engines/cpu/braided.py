@@ -21,11 +21,13 @@ from engines.planner.tiling import ceil_div, largest_lot
 
 RUNS = 12  # Over all panels; each has a multiple of the lines in a step. Sixteen are no faster.
 MOST_PANELS = 3  # More are no faster.
-LONGEST_RUN_BYTES = 32 << 10  # Longer ones are no faster, and only make tasks coarser.
+LONGEST_RUN_BYTES = 96 << 10  # Longer ones are no faster, and only make tasks coarser.
 CROWDING_BYTES = 2048  # Runs that lie a multiple of this apart meet in two sets of L1 at most.
+STAGGER_BYTES = 768  # The least beyond such a multiple. Then runs also enter new pages in turn.
+PACED_RUN_BYTES = 2048  # Shorter runs lose by fences.
 UNROLLED_ROWS = 2  # That gains Ice Lake 3% and costs Emerald Rapids 2%. Taller tiles only lose.
 FEWEST_GROUPS = 2  # For each thread, or none could help a slow one.
-UNEVENNESS = 1.03  # What the busiest thread may get over its share, for the sake of longer runs.
+UNEVENNESS = 1.04  # What the busiest thread may get over its share, for the sake of longer runs.
 
 
 def panels_braided(
@@ -42,6 +44,11 @@ def panels_braided(
         if RUNS % (group * lines) == 0 and largest_lot(panels, group, threads) <= fair:
             return group
     return 1
+
+
+def _staggered(gap: Value) -> Value:
+    lack = STAGGER_BYTES - (gap & CROWDING_BYTES - 1)
+    return gap.code.where((gap >= CROWDING_BYTES) & (lack > 0), gap + lack, gap)
 
 
 def _unrolled(start: Value, count: int, stride: Value | int) -> Iterator[Value]:
@@ -77,9 +84,8 @@ class BraidedTile(Tile):
             for first in range(0, len(totals[0]), vectors)
         ]
         runs = RUNS // len(panels) // lines * lines
-        length = (steps + (runs - 1)) // runs
-        length = code.where((length * row_bytes & CROWDING_BYTES - 1).equals(0), length + 1, length)
-        gap, places = length * row_bytes, _unrolled if len(totals) <= UNROLLED_ROWS else _looped
+        gap = _staggered((steps + (runs - 1)) // runs * row_bytes)
+        length, places = gap // row_bytes, _unrolled if len(totals) <= UNROLLED_ROWS else _looped
         with code.loop(0, length) as first:
             ahead, step = first * row_bytes + self.fetching.near_bytes, Variable(first)
             wanted = code.where(ahead < gap, b + ahead, reader.wanted.value + ahead - gap)
@@ -92,5 +98,8 @@ class BraidedTile(Tile):
                             words = b + offset + step.value * row_bytes
                             self._step(sums, starts, step.value * a_step, words)
                     step.value += length
+                if self.fetching.is_paced:
+                    with code.when(gap >= PACED_RUN_BYTES):
+                        code.fence()
         for cursor in (reader.b, reader.wanted):
             cursor.value += steps * row_bytes

@@ -12,7 +12,7 @@ from engines.cpu.code import I64, Code, Value, Variable
 from engines.cpu.costs import UNITS, Rates
 from engines.cpu.host import Host, job_counts
 from engines.cpu.jit import Routine
-from engines.cpu.probes import duels, hybrid_plan, plans_on, probes
+from engines.cpu.probes import Duel, best_plan, duels, plans_on, probes
 from engines.job import compile_plan
 from engines.kernel import Plan
 from engines.ops.dtypes import Array
@@ -53,8 +53,8 @@ def measure_hertz(host: Host) -> float:
 
 def measure_rates(host: Host) -> Rates:
     """Each probe runs on every kernel that has a chance with it. This fills the code cache too."""
-    for habit, request in duels(host).items():
-        _settle(host, habit, request)
+    for habit, duel in duels(host).items():
+        _settle(host, habit, duel)
     groups = [_hopeful_plans(host, request) for request in probes(host)]
     plans = [plan for group in groups for plan in group]
     for plan in plans:
@@ -72,17 +72,17 @@ def measure_rates(host: Host) -> Rates:
     return replace(host.rates, hertz=hertz, cycles=cycles)
 
 
-def _settle(host: Host, habit: str, request: Request) -> None:
+def _settle(host: Host, habit: str, duel: Duel) -> None:
     """The ways differ by up to a fifth, and which is ahead depends on the CPU's prefetchers."""
     plans = []
     choices: list[dict[str, Any]] = [{habit: False}, {habit: True}]
     for choice in choices:
         host.rates = replace(host.rates, **choice)
-        plans.append(hybrid_plan(host, request))
+        plans.append(best_plan(host, duel.request, duel.kernel))
         compile_plan(plans[-1])
     rounds = max(DUEL_ROUNDS, int(DUEL_SECONDS / plans[0].seconds))
     without, with_it = _timings(plans, rounds).T
-    host.rates = replace(host.rates, **choices[int(np.median(with_it / without) < 1)])
+    host.rates = replace(host.rates, **choices[int(np.median(without / with_it) > duel.least_gain)])
 
 
 def _hopeful_plans(host: Host, request: Request) -> list[Plan[Any, Any]]:

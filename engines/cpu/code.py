@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from llvmlite import ir
 from numba.core import cgutils
 
-from engines.cpu.machine import ISA
+from engines.cpu.machine import IS_X86, ISA
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -321,6 +321,14 @@ class Code:
 
     def _copy(self, target: Any, source: Any, count: Value, kind: Type) -> None:
         cgutils.raw_memcpy(self.builder, target, source, count.ir, size_of(kind.element))
+
+    def fence(self) -> None:
+        """Start nothing more until the loads and prefetches so far are done with.
+
+        A light loop otherwise queues a hundred of them, which Ice Lake serves a fifth slower.
+        """
+        if IS_X86:
+            self.call("llvm.x86.sse2.lfence", ir.VoidType())
 
     def prefetch(
         self, base: Value, offset: Value | int = 0, level: int = 1, to_write: bool = False

@@ -16,6 +16,7 @@ class Fetching(NamedTuple):
     near_bytes: int  # How far ahead it brings its own panel into L1; 0 leaves that to the hardware.
     level: int = 2
     is_hurried: bool = True  # Whether it waits for memory more than for arithmetic.
+    is_paced: bool = False  # Whether a fence follows each line of all runs.
 
     def streams(self, strips: int, row_bytes: int) -> int:
         """The runs that differ. A strip's share is whole bytes a step, so many would overshoot."""
@@ -39,6 +40,8 @@ STRAIGHT = Fetching(0, 4096)
 IN_CHUNKS = Fetching(2, 0, level=1)  # See chunks.py.
 # Runs that are being read, into L1: Intel's prefetchers follow a run only if L1 asks for it.
 SIDE_BY_SIDE = Fetching(0, RUN_AHEAD_BYTES, level=1)  # See abreast.py and braided.py.
+PACED = Fetching(0, 768, level=1, is_paced=True)
+BRAIDED = SIDE_BY_SIDE, PACED
 MATRIX_IN_RUNS, MATRIX_AT_LEISURE = Fetching(4, 4096), Fetching(1, 4096, is_hurried=False)
 
 
@@ -63,6 +66,7 @@ def fetching_for(arithmetic: Arithmetic, rows: int, rates: Rates) -> Fetching:
     if arithmetic.widens_freely and strips <= 3:  # So slow for each byte that one run keeps up.
         return STRAIGHT
     if strips == 1:
-        return STRAIGHT if rates.reads_straight else SIDE_BY_SIDE if IS_WIDE else IN_RUNS
+        braided = PACED if rates.paces_reads else SIDE_BY_SIDE
+        return STRAIGHT if rates.reads_straight else braided if IS_WIDE else IN_RUNS
     most = 5 if IS_WIDE and not rates.reads_straight else 3
     return IN_RUNS if strips <= most else at_leisure(arithmetic, rates)

@@ -15,6 +15,8 @@ from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share, full
 from engines.cpu.machine import ISA
 from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.streaming import (
+    PACED_ELEMENT_BYTES,
+    PACED_ROWS,
     SKEW_BYTES,
     STREAM_ROWS,
     Stream,
@@ -170,7 +172,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         if isinstance(epilogue, IntegerEpilogue):
             zero_points = epilogue.a_zero_point, epilogue.b_zero_point
         fields = problem.a.dtype, problem.b.dtype, *zero_points
-        stream: Stream = (StreamAlong if problem.b.transposed else StreamAcross)(*fields)
+        kind = StreamAlong if problem.b.transposed else StreamAcross
+        stream: Stream = kind(*fields, is_paced=self._paces(problem, plan.threads))
         is_straight = self.engine.rates.reads_straight
         if _takes_digits(problem):
             stream = digits.StreamDigits(*fields, digits.INT4, is_straight)
@@ -184,6 +187,12 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         work.finish = compiler.routine(replace(finish_for(problem), is_flipped=is_flipped))
         describe_epilogue(work, problem, compiler)
         return Program(work)
+
+    def _paces(self, problem: GemmProblem, threads: int) -> bool:
+        """Fences would slow a B that stays in L2."""
+        is_light = problem.m <= PACED_ROWS and DTYPES[problem.b.dtype].size >= PACED_ELEMENT_BYTES
+        is_far = problem.b.nbytes > threads * self.engine.caches.l2
+        return self.engine.rates.paces_reads and is_light and is_far
 
 
 def _arithmetic_counts(

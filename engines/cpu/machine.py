@@ -33,6 +33,7 @@ class InstructionSet:
 
 # Numba's target rather than the host's, so that NUMBA_CPU_FEATURES narrows ours too.
 TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
+IS_X86 = TARGET[0].startswith("x86")
 
 
 def _instruction_set(triple: str, flags: str) -> InstructionSet:

@@ -12,7 +12,7 @@ from numba.extending import intrinsic, register_jitable
 
 from engines.cpu.code import I8, I32, I64
 from engines.cpu.jit import LOOP_OPTIONS
-from engines.cpu.machine import TARGET
+from engines.cpu.machine import IS_X86
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -101,7 +101,7 @@ def ticks(builder: Any) -> Any:
 
 @_primitive
 def pause(builder: Any) -> None:
-    if TARGET[0].startswith("x86"):
+    if IS_X86:
         _call_c(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 

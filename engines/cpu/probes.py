@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -34,8 +34,8 @@ def plans_on(host: Host, request: Request) -> Sequence[Plan[Any, Any]]:
     return judge(request, [host], max_result_bytes=1 << 40).plans
 
 
-def hybrid_plan(host: Host, request: Request) -> Plan[Any, Any]:
-    return next(plan for plan in plans_on(host, request) if plan.kernel.name == "hybrid")
+def best_plan(host: Host, request: Request, kernel: str = "hybrid") -> Plan[Any, Any]:
+    return next(plan for plan in plans_on(host, request) if plan.kernel.name == kernel)
 
 
 def far_side(host: Host) -> int:
@@ -43,14 +43,23 @@ def far_side(host: Host) -> int:
     return math.isqrt(min(host.caches.l3 * 2, 256 << 20) // 4)
 
 
-def duels(host: Host) -> dict[str, Request]:
-    """For each flag of `Rates`, a request that is timed with it and without."""
+class Duel(NamedTuple):
+    """A request that is timed with a flag and without."""
+
+    request: Request
+    kernel: str = "hybrid"
+    least_gain: float = 1.0  # Above 1 if the flag has a price that the request does not show.
+
+
+def duels(host: Host) -> dict[str, Duel]:
+    """For each flag of `Rates`, in the order in which they are settled."""
     far = far_side(host)
     return {
-        "reads_straight": product(4, far, far, stored=True),
-        "fetches_into_l1": product(12, far, far, stored=True),
-        "fetches_near": product(240, 512, 512, stored=True),
-        "looks_ahead": product(32, far * 7 // 8, far),
+        "paces_reads": Duel(product(1, far, far), "gemv", least_gain=1.03),
+        "reads_straight": Duel(product(4, far, far, stored=True)),
+        "fetches_into_l1": Duel(product(12, far, far, stored=True)),
+        "fetches_near": Duel(product(240, 512, 512, stored=True)),
+        "looks_ahead": Duel(product(32, far * 7 // 8, far)),
     }
 
 

@@ -6,7 +6,7 @@ The lines of B that are read together lie far apart, so each begins a run that g
 memory. Prefetchers cannot follow short neighbours that are read in turn.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import reduce
 from operator import add
 
@@ -25,6 +25,9 @@ from engines.ops.dtypes import DTYPES
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
 SKEW_BYTES = 320  # Between rows of sums, or they and B's rows may all meet in one set of L1.
+# Arithmetic holds back the loads of more rows, or of narrower elements, as well as a fence would.
+PACED_ROWS, PACED_ELEMENT_BYTES = 2, 4
+PACED_AHEAD_BYTES, FENCE_BYTES = 1536, 4 * CACHE_LINE  # Of each run.
 
 
 def factor_type(dtype: str) -> Type:
@@ -49,6 +52,12 @@ class Stream(Routine):
     b: str
     a_zero_point: bool
     b_zero_point: bool
+    _: KW_ONLY
+    is_paced: bool = False  # Then it takes PACED_ROWS at most.
+
+    @property
+    def ahead_bytes(self) -> int:
+        return PACED_AHEAD_BYTES if self.is_paced else RUN_AHEAD_BYTES
 
     @property
     def vector(self) -> Vector:
@@ -64,7 +73,8 @@ class Stream(Routine):
         row: Value, column: Value, rows: Value, columns: Value, k: Value, packed: Value,
     ) -> None:  # fmt: skip
         a_stride, b_points = field(work, "a_row_stride"), field(work, "b_zero_point") + column * 4
-        for height in code.cases(rows, {count: count for count in range(1, STREAM_ROWS + 1)}):
+        most = PACED_ROWS if self.is_paced else STREAM_ROWS
+        for height in code.cases(rows, {count: count for count in range(1, most + 1)}):
             points = field(work, "a_zero_point") + row * 4
             lines = [
                 Row(
@@ -87,6 +97,9 @@ class Stream(Routine):
         with code.when((offset & (CACHE_LINE - 1 & -step)).equals(0)):
             for line in lines:
                 code.prefetch(line, ahead)
+        if self.is_paced:
+            with code.when((offset + step & FENCE_BYTES - 1).equals(0)):
+                code.fence()
 
 
 @dataclass(frozen=True)
@@ -145,10 +158,10 @@ class StreamAcross(Stream):
                 for row in rows
             ]
             lines = [b + step * stride for step in steps]
-            to_next_row = code.least(stride, end - RUN_AHEAD_BYTES - lines[-1]) - width
+            to_next_row = code.least(stride, end - self.ahead_bytes - lines[-1]) - width
             for first, rest in code.chunks(columns, lanes):
                 offset = first * DTYPES[self.b].size
-                ahead = offset + RUN_AHEAD_BYTES
+                ahead = offset + self.ahead_bytes
                 ahead = code.where(ahead < width, ahead, ahead + to_next_row)
                 self._fetch_once_a_line(lines, offset, ahead)
                 ys = [load_as(element, self.b, lanes, line, first, rest) for line in lines]
@@ -187,7 +200,7 @@ class StreamAlong(Stream):
             totals = [[Variable(code.constant(vector, 0)) for _ in lines] for _ in rows]
             for first, rest in code.chunks(k, lanes):
                 offset = first * DTYPES[self.b].size
-                ahead = code.least(offset + RUN_AHEAD_BYTES, end - 1 - lines[-1])
+                ahead = code.least(offset + self.ahead_bytes, end - 1 - lines[-1])
                 self._fetch_once_a_line(lines, offset, ahead)
                 ys = [
                     load_as(element, self.b, lanes, line, first, rest) - point
@@ -204,9 +217,9 @@ class StreamAlong(Stream):
                 for lane, place in enumerate(places):
                     code.store(sums.pick([lane]), row.sums, place * size_of(sums.element))
 
-        # A step takes half a line or less of narrow elements, so more runs must keep memory busy.
-        has_room = DTYPES[self.b].size < 4 and 8 * len(rows) <= ISA.registers // 2
-        width = min(8 if has_room else 4, vector.count)
+        # With narrow elements or with fences, a run has fewer lines in flight, so it takes more.
+        wants_more = DTYPES[self.b].size < 4 or self.is_paced
+        width = min(8 if wants_more and 8 * len(rows) <= ISA.registers // 2 else 4, vector.count)
         run = columns // width
         with code.loop(0, run) as column:
             dot_columns([column + run * j for j in range(width)])

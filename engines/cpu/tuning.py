@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from engines.cpu.host import Host
 from engines.cpu.machine import Caches
-from engines.cpu.probes import hybrid_plan, product
+from engines.cpu.probes import best_plan, product
 from engines.kernel import Plan
 from engines.ops.configs import GemmInfo
 from engines.ops.request import Request
@@ -84,4 +84,4 @@ class BlockSearch(Search[Shares]):
 
     def _plan(self, request: Request, config: Shares) -> Plan[Any, Any]:
         self._host.caches = config.of(self._host.caches)
-        return hybrid_plan(self._host, request)
+        return best_plan(self._host, request)

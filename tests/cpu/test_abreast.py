@@ -75,8 +75,8 @@ def test_each_matrix_of_a_batch_has_its_own_groups(subject):
         (1, 12, 50_000, 2, 3),
         (3, 12, 50_000, 2, 2),  # Registers hold no more.
         (4, 12, 50_000, 2, 1),
-        (1, 12, 150_000, 2, 2),  # The runs are long enough.
-        (1, 12, 300_000, 2, 1),
+        (1, 12, 450_000, 2, 2),  # The runs are long enough.
+        (1, 12, 900_000, 2, 1),
         (1, 16, 50_000, 2, 2),  # Threes would be dealt nine to seven.
         (1, 48, 50_000, 16, 1),  # Each thread would have a single group.
         (1, 1, 50_000, 1, 1),

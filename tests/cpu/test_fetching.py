@@ -8,9 +8,10 @@ import pytest
 
 from engines.cpu.abreast import AbreastTile
 from engines.cpu.braided import BraidedTile
-from engines.cpu.fetching import IN_CHUNKS, IS_WIDE, STRAIGHT
+from engines.cpu.fetching import IN_CHUNKS, IS_WIDE, PACED, STRAIGHT
 from engines.cpu.machine import TILE_ROWS, Caches
 from engines.cpu.probes import duels
+from engines.cpu.streaming import Stream
 from engines.cpu.tile import Tile
 from engines.ops.configs import Gemm, GemmLowp
 from engines.runtime import Runtime
@@ -22,24 +23,40 @@ ROWS = *range(1, TILE_ROWS + 2), 12, 17, 30, 36, 37
 SIZES = list(product(ROWS, (64, 129), (1, 12, 13, 17, 97, 129, 2101)))
 
 
-@pytest.fixture(params=[False, True], ids=["in runs", "straight, in chunks and ahead"])
+HABITS = {
+    "in runs": set(),
+    "paced": {"paces_reads"},
+    "straight, in chunks and ahead": {
+        "reads_straight", "fetches_into_l1", "fetches_near", "looks_ahead",
+    },
+}  # fmt: skip
+
+
+@pytest.fixture(params=HABITS.values(), ids=HABITS)
 def engine(request, cpu, monkeypatch):
     engine = cpu.engines[0]
-    habits = dict.fromkeys(duels(engine), request.param)
+    assert set(duels(engine)) == set.union(*HABITS.values())
+    habits = {name: name in request.param for name in duels(engine)}
     monkeypatch.setattr(engine, "rates", replace(engine.rates, **habits))
     return engine
 
 
 @pytest.fixture
-def hybrid(engine, monkeypatch):
-    load, routines = engine.compiler.routine, []
-    monkeypatch.setattr(engine.compiler, "routine", lambda x: routines.append(x) or load(x))
+def routines(engine, monkeypatch):
+    load, loaded = engine.compiler.routine, []
+    monkeypatch.setattr(engine.compiler, "routine", lambda x: loaded.append(x) or load(x))
+    return loaded
+
+
+@pytest.fixture
+def hybrid(engine, routines):
     yield Subject(Runtime([engine]), "cpu", "hybrid", prepared=True)
     tiles = [each for each in routines if isinstance(each, Tile)]
     ways = {each.fetching for each in tiles}
     is_straight = engine.rates.reads_straight or any(x.arithmetic.widens_freely for x in tiles)
     assert (STRAIGHT in ways) == is_straight
     assert (BraidedTile in map(type, tiles)) == (IS_WIDE and not is_straight)
+    assert (PACED in ways) == (IS_WIDE and not is_straight and engine.rates.paces_reads)
     assert (AbreastTile in map(type, tiles)) == (not IS_WIDE)
     assert (IN_CHUNKS in ways) == engine.rates.fetches_into_l1
 
@@ -84,6 +101,24 @@ def test_an_inline_b_that_outgrows_l2(engine, monkeypatch, kernel, transposed):
             ways.add((job.plan.detail.blocks.looks_ahead, job.plan.detail.blocks.is_brief))
     assert ((True, False) in ways) == engine.rates.looks_ahead
     assert ((True, True) in ways) == (engine.rates.looks_ahead and not transposed)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gemv_paces_only_a_b_that_outgrows_l2(engine, routines, monkeypatch, dtype, transposed):
+    monkeypatch.setattr(engine, "caches", Caches(l2=64 << 10))
+    gemv = Subject(Runtime([engine]), "cpu", "gemv")
+
+    def is_paced(m, n, k):
+        routines.clear()
+        arrays = tensors(dtype, a=(m, k), b=(n, k) if transposed else (k, n))
+        gemv.gemm({"gemm_info": {"transpose_b": transposed}}, **arrays)
+        return any(each.is_paced for each in routines if isinstance(each, Stream))
+
+    for m, (n, k) in product((1, 2), [(7, 4001), (63, 520), (65, 511), (401, 71), (3001, 9)]):
+        assert is_paced(m, n, k) == engine.rates.paces_reads
+    assert not is_paced(3, 401, 71)
+    assert not is_paced(1, 40, 71)
 
 
 @pytest.mark.parametrize("form", ["int8", "int4"])

@@ -67,7 +67,7 @@ def subject(cpu, arena, monkeypatch):
     monkeypatch.setattr(Code, "prefetch", lambda code, x, y=0, *_: arena.count(code, x + y))
     monkeypatch.setattr(engine.compiler, "routine", arena.routine)
     monkeypatch.setattr(engine, "caches", Caches(l2=128 << 10))  # So that A counts as far away.
-    monkeypatch.setattr(engine, "rates", replace(engine.rates, looks_ahead=False))
+    monkeypatch.setattr(engine, "rates", replace(engine.rates, looks_ahead=False, paces_reads=True))
     return lambda kernel: Subject(Runtime([engine]), "cpu", kernel)
 
 
@@ -83,6 +83,9 @@ def subject(cpu, arena, monkeypatch):
         ("gemv", (9, 100), (100, 20), ""),
         ("gemv", (200, 1000), (1, 1000), "b"),
         ("gemv", (2, 300), (19, 300), "b"),
+        ("gemv", (1, 90), (90, 5000), ""),
+        ("gemv", (1, 5000), (5000, 90), ""),
+        ("gemv", (2, 300), (1500, 300), "b"),
         ("direct", (200, 50), (50, 8), ""),
         ("direct", (40, 8, 8), (40, 8, 8), ""),
     ],
