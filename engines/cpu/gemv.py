@@ -96,7 +96,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             balance(columns, min(round_up(ceil_div(columns, parts), unit), widest), unit),
         )
         if (tasks := math.prod(map(ceil_div, window, task))) >= threads:
-            share = batches * busiest_share(tasks, threads, fullness(window, task))
+            in_line = tasks == ceil_div(columns, task[2])
+            share = batches * busiest_share(tasks, threads, fullness(window, task), in_line)
             readers = min(ceil_div(rows, height), threads)
             own = self._counts(problem, rows, columns, task[2], threads, readers)
             counts = {name: count * share for name, count in own.items()}

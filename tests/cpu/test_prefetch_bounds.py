@@ -4,11 +4,13 @@ import copy
 import mmap
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from engines import memory
+from engines.cpu import blocked
 from engines.cpu.code import I64, Code
 from engines.cpu.jit import Compiler
 from engines.cpu.machine import Caches
@@ -46,6 +48,11 @@ class Arena:
             placed[name][...] = x
         return placed
 
+    def lasting(self, size):
+        """A form in the place of B, with its margin."""
+        stop = 3 * PAGES * PAGE - memory.MARGIN_BYTES
+        return self.pages[stop - size : stop]
+
     def tally(self):
         """Within the operands, and after them."""
         return self.counts[:-1].reshape(2, 2, PAGES).sum(axis=(0, 2))
@@ -68,7 +75,7 @@ def subject(cpu, arena, monkeypatch):
     monkeypatch.setattr(engine.compiler, "routine", arena.routine)
     monkeypatch.setattr(engine, "caches", Caches(l2=128 << 10))  # So that A counts as far away.
     monkeypatch.setattr(engine, "rates", replace(engine.rates, looks_ahead=False, paces_reads=True))
-    return lambda kernel: Subject(Runtime([engine]), "cpu", kernel)
+    return lambda kernel, **how: Subject(Runtime([engine]), "cpu", kernel, **how)
 
 
 @pytest.mark.parametrize(
@@ -99,5 +106,15 @@ def test_floats(subject, arena, kernel, a, b, transposed):
 
 def test_bytes(subject, arena):
     subject("interleaved").gemmlowp(**arena.place(bytes_pair((8, 70), (70, 4000))))
+    within, after = arena.tally()
+    assert (within > 0, after) == (True, 0)
+
+
+@pytest.mark.parametrize("k", [85, 100, 193])  # Runs that are staggered the most, and less.
+@pytest.mark.parametrize(("m", "n"), [(1, 448), (1, 512), (1, 576), (3, 320), (5, 320)])
+def test_one_strip_stays_within_the_margin_of_a_stored_b(subject, arena, monkeypatch, m, n, k):
+    monkeypatch.setattr(blocked, "memory", SimpleNamespace(lasting=arena.lasting))
+    arena.counts[:] = 0
+    subject("hybrid", prepared=True).gemm(**tensors(a=(m, k), b=(k, n)))
     within, after = arena.tally()
     assert (within > 0, after) == (True, 0)
