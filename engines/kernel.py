@@ -230,7 +230,7 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
     def launches_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Sequence[Launch]:
         """One for each step of a compiled plan. They take bare arrays: those named, then `out`.
 
-        If the plan `prepares`, its `prepared_form` stands in for `b`.
+        Where a stored operand has a `stored_form`, that stands in for it.
         """
         raise NotImplementedError
 
@@ -242,8 +242,13 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
         return ()
 
     def prepared_form(self, plan: Plan[ProblemT, DetailT]) -> Hashable:
-        """The key under which `prepare` keeps an array."""
+        """The key under which `prepare` keeps its form."""
         raise NotImplementedError
+
+    def stored_form(self, plan: Plan[ProblemT, DetailT], name: str) -> Hashable | None:
+        """The key on the engine's shelf of what is read of a stored operand, if not its rows."""
+        is_prepared = plan.prepares and name == "b"
+        return self.prepared_form(plan) if is_prepared else self.engine.result_form
 
 
 class Worker(NamedTuple):
@@ -272,7 +277,7 @@ class Engine:
         self.stored_room = math.inf  # The largest stored B that it reads from memory, not disk.
         self.lock = threading.Lock()  # One window at a time.
         self.shelf = Shelf(DEFAULT_SHELF_BYTES)  # For its forms of stored operands.
-        self.result_form: Hashable | None = None  # The key of a result that stays on the device.
+        self.result_form: Hashable | None = None  # The key of an array that stays on the device.
 
     @property
     def available(self) -> bool:

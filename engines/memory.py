@@ -132,9 +132,14 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike = np.uint8) -> Array:
     return np.ndarray(shape, element, raw, -address(raw) % ALIGNMENT)
 
 
-def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
-    """For results that come often. Aligning or recycling a small one costs more than it saves."""
+def allocator(
+    shape: tuple[int, ...], dtype: np.dtype[Any], for_device: bool = False
+) -> Callable[[], Array]:
+    """For results that come often. Aligning or recycling a small one costs more than it saves.
+
+    A device fills the pool's pinned blocks faster, so there it pays sooner.
+    """
     size = math.prod(shape) * dtype.itemsize
-    if size > PLAIN_RESULT_BYTES:
+    if size >= POOLED_FROM_BYTES if for_device else size > PLAIN_RESULT_BYTES:
         return partial(POOL.take_array, size_class(size), math.prod(shape), shape, dtype)
     return partial(np.empty, shape, dtype)

@@ -31,22 +31,23 @@ class Inline(NamedTuple):
 
 class Kept(NamedTuple):
     name: str
+    shelf: Shelf
     part: Part
     form: Hashable | None  # None for the rows themselves.
 
 
 class Shortcut:
     def __init__(
-        self, plan: Plan[Any, Any], out: TensorSpec, shelf: Shelf, inline: list[Inline],
-        kept: list[Kept], constants: dict[str, Array],
+        self, plan: Plan[Any, Any], out: TensorSpec, inline: list[Inline], kept: list[Kept],
+        constants: dict[str, Array],
     ) -> None:  # fmt: skip
         self.plan, self.out, self.lock = plan, out, plan.kernel.engine.lock
-        self._shelf = shelf
         # Plain tuples unpack twice as fast as named ones.
         self._inline, self._kept = [x[:] for x in inline], [x[:] for x in kept]
         self._constants = [*constants.values()]
-        self._allocate = memory.allocator(out.shape, DTYPES[out.dtype].numpy)
-        names = [*constants, *(name for name, _, _ in (*inline, *kept))]
+        for_device = plan.kernel.engine.result_form is not None
+        self._allocate = memory.allocator(out.shape, DTYPES[out.dtype].numpy, for_device)
+        names = [*constants, *(x.name for x in inline), *(x.name for x in kept)]
         self.launches = plan.kernel.launches_for(plan, names)
 
     def start(self, tensors: Tensors, deadline: float) -> Job | None:
@@ -59,10 +60,10 @@ class Shortcut:
             if tensor.dtype is not dtype or tensor.flags.num & LAYOUT_FLAGS != layout:
                 return None
             arrays.append(tensor)
-        for name, part, form in self._kept:
+        for name, shelf, part, form in self._kept:
             if len(segments := tensors[name].segments) > 1:  # type: ignore[union-attr]
                 return None
-            tensor = self._shelf.find(segments[0], part, form) if form else segments[0].rows
+            tensor = shelf.find(segments[0], part, form) if form else segments[0].rows
             if tensor is None:
                 return None
             arrays.append(tensor)
@@ -126,10 +127,12 @@ def shortcut_for(
                 return None
             inline.append(Inline(name, tensor.dtype, tensor.flags.num & LAYOUT_FLAGS))
         elif isinstance(tensor, Stored) and len(tensor.segments) == 1 and operand.origin:
-            form = plan.prepares and name == "b" and plan.kernel.prepared_form(plan)
-            kept.append(Kept(name, operand.origin.part, form or (tensor.quantize and QUANTIZED)))
+            if form := plan.kernel.stored_form(plan, name):
+                kept.append(Kept(name, plan.kernel.engine.shelf, operand.origin.part, form))
+            else:
+                kept.append(Kept(name, shelf, operand.origin.part, tensor.quantize and QUANTIZED))
         else:
             return None
     if sum(each.nbytes for each in constants.values()) > MAX_CONSTANT_BYTES:
         return None
-    return Shortcut(plan, out, shelf, inline, kept, constants)
+    return Shortcut(plan, out, inline, kept, constants)

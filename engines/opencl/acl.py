@@ -141,6 +141,9 @@ class AclKernel(DeviceKernel[GemmProblem, Blocks]):
             out,
         )
 
+    def only_launches(self, problem: GemmProblem, config: Blocks) -> bool:
+        return not (config.b and config.b.image)
+
     def _left(self, pipeline: Pipeline, plan: AclPlan, a: Operand, part: Window) -> cl.MemoryObject:
         if not (packing := plan.detail.config.a):
             return mirrors.a_rows(pipeline, plan.problem, a, part)

@@ -2,18 +2,19 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 from engines.errors import DeviceError
 from engines.excerpts import Excerpt
-from engines.kernel import Kernel, Operand, Operands, Phases, Plan, ProblemT, Terms, Window
+from engines.kernel import Kernel, Launch, Operand, Operands, Phases, Plan, ProblemT, Terms, Window
 from engines.opencl import mirrors
 from engines.opencl.cost import EPILOGUE_DEPTH, Load, Pace, Shape, Uploads, Work, parts_of, schedule
 from engines.opencl.device import device_errors
 from engines.opencl.footprint import Footprint, addend_bytes, is_table
 from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.replay import Replay
 from engines.opencl.results import results_for
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES
@@ -78,6 +79,30 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
     def is_faithful(self, config: ConfigT, operands: Operands) -> bool:
         """False if a window met values that the kernel cannot multiply, so `tiled` must."""
         return True
+
+    def only_launches(self, problem: ProblemT, config: ConfigT) -> bool:
+        """Whether `enqueue` needs no commands but uploads and launches, and one form of B."""
+        return True
+
+    def _can_replay(self, problem: ProblemT, config: ConfigT) -> bool:
+        """If it is one part. Operands that an earlier job left on the device go the usual way."""
+        specs = problem.request.operands.values()
+        is_chained = any(self.engine.result_form in x.forms and not x.stored for x in specs)
+        is_ranked = isinstance(problem, GemmProblem) and problem.top_k
+        return not (is_chained or is_ranked) and self.only_launches(problem, config)
+
+    def has_launches(self, plan: Plan[ProblemT, Detail[ConfigT]]) -> bool:
+        problem, detail = plan.problem, plan.detail
+        is_whole = plan.window_shape == detail.part_shape == (problem.batch, problem.m, problem.n)
+        return is_whole and not detail.excerpt_shape and self._can_replay(problem, detail.config)
+
+    def launches_for(
+        self, plan: Plan[ProblemT, Detail[ConfigT]], names: Sequence[str]
+    ) -> Sequence[Launch]:
+        return [Replay(plan, names)]
+
+    def prepared_form(self, plan: Plan[ProblemT, Detail[ConfigT]]) -> Hashable:
+        return self.kept_form(plan.problem, plan.detail.config)[0]
 
     def compile(self, plan: Plan[ProblemT, Detail[ConfigT]]) -> object:
         problem, config = plan.problem, plan.detail.config
@@ -165,6 +190,7 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         uploads = Uploads(
             a_share * problem.a.nbytes, b_share * problem.b.nbytes, c_share * addend_bytes(problem)
         )
+        load = load._replace(replays=fits and self._can_replay(problem, config))
         largest = footprint.largest_window(problem, load, fits)
         window, part, seconds = schedule(problem, load, device, rates, uploads, largest)
 

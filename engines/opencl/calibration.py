@@ -81,13 +81,16 @@ def measure_rates(engine: "OpenClEngine") -> Rates:
 
     least = min(tiles, key=lambda tile: tile.m * tile.n)
     tiny = tiled.plan_tile(product_of(PARTS * least.m, 4, 4), least)
-    launch = _time(tiny, repeat=25).seconds
+    unreplayed = in_one_window(tiny)
+    unreplayed.shortcut = False
+    launch = time_plan(unreplayed, repeat=25).seconds
     in_parts = _time(tiny, (1, least.m, 4), repeat=25).seconds
     elements = 1 << (18 if device.is_cpu else 24)
     return Rates(
         launch,
         max(in_parts - launch, 0.0) / (PARTS - 1),
         *_measure_bandwidths(device),
+        replay_seconds=_time(tiny, repeat=25).seconds,
         elements_per_second=elements / _time_mul(engine.elementwise, elements),
         packed_per_second=packed / packing_seconds,
         macs_per_second=max(

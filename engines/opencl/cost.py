@@ -46,6 +46,7 @@ class Rates:
     upload_bytes_per_second: float = 1e10
     download_bytes_per_second: float = 1e10
     memory_bytes_per_second: float = 1e11
+    replay_seconds: float = 1e-4  # The round trip of a job that is replayed.
     elements_per_second: float = 1e10  # Of element-wise products.
     packed_per_second: float = 1e10  # Elements.
     macs_per_second: float = 1e12  # Of float32, with the best tile.
@@ -78,6 +79,7 @@ class Load(NamedTuple):
     launches: int = 1  # For each part.
     streams: bool = False  # Operands are laid out like the result, so whole rows go together.
     window_commands: int = 0  # Besides those of its parts.
+    replays: bool = False  # If the job is one part.
 
 
 class Uploads(NamedTuple):
@@ -190,4 +192,6 @@ def _predict(
         commands - hidden, GAP_SHARE * commands
     )
     launch += windows * load.window_commands * LAUNCH_SHARE * rates.part_seconds
+    if load.replays and parts == 1:
+        launch *= rates.replay_seconds / rates.launch_seconds
     return Terms(mac, prepare, merge + offering, transfer, launch)

@@ -35,6 +35,10 @@ class Mirror:
         device, host = pipeline.device, operand.host
         return operand.form(device, lambda: cls(device.allocate(host.nbytes), host))
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.buffer]
+
     def fetch(self, device: Device, host: Array) -> None:
         """Fill `host`. Queues take commands from any thread, so this needs no lock."""
         with device_errors():

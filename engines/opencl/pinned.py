@@ -35,5 +35,5 @@ class PinnedMemory:
         return array.data
 
     def holds(self, array: Array) -> bool:
-        address = array.ctypes.data
+        address = memory.address(array)
         return any(0 <= address - start < size for start, size in self._blocks.copy().items())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyopencl as cl
@@ -23,7 +23,7 @@ _copy: Callable[..., cl.Event] = cl.enqueue_copy  # Its stubs lack some keywords
 class Pipeline:
     """A launch waits for the uploads before it, and a download for the launch before it.
 
-    Nothing else waits, until the `with` block ends.
+    With `overlap` nothing else waits, until the `with` block ends.
     """
 
     def __init__(self, device: Device, overlap: bool) -> None:
@@ -33,7 +33,7 @@ class Pipeline:
         self._uploads = device.uploads if overlap else device.launches
         self._downloads = device.downloads if overlap else device.launches
         self._overlap = overlap
-        self._events: dict[str, list[cl.Event]] = {phase: [] for phase in Phases._fields}
+        self._events: list[tuple[str, cl.Event]] = []  # Each with its phase.
         self._uploaded: list[cl.Event] = []
         self._launched: list[cl.Event] = []
         self._scratch: list[Buffer] = []
@@ -54,12 +54,11 @@ class Pipeline:
     @property
     def phases(self) -> Phases:
         """The device's time in each kind of command. They overlap, so may exceed the wall time."""
-        return Phases(
-            *(
-                1e-9 * sum(event.profile.end - event.profile.start for event in events)
-                for events in self._events.values()
-            )
-        )
+        seconds = dict.fromkeys(Phases._fields, 0.0)
+        for phase, event in self._events:
+            ask: Callable[[Any], Any] = event.get_profiling_info
+            seconds[phase] += 1e-9 * (ask(cl.profiling_info.END) - ask(cl.profiling_info.START))
+        return Phases(*seconds.values())
 
     def scratch(self, size: int) -> Buffer:
         self._scratch.append(self.device.allocate(size))
@@ -125,9 +124,10 @@ class Pipeline:
         self._record("kernel", event, self._launches)
 
     def read(self, host: Array, buffer: Buffer, **where: object) -> None:
+        """Into pages that are not pinned, NVIDIA's is 30 µs quicker if it may block."""
         event = _copy(
             self._downloads, host.view(np.uint8), buffer,
-            is_blocking=False, wait_for=self._launched, **where,
+            is_blocking=not self._overlap, wait_for=self._launched, **where,
         )  # fmt: skip
         self._record("transfer", event, self._downloads)
 
@@ -144,7 +144,7 @@ class Pipeline:
 
     def _record(self, phase: str, event: cl.Event, queue: cl.CommandQueue) -> list[cl.Event]:
         """Keep the event, which keeps its host array alive. Return what other queues wait for."""
-        self._events[phase].append(event)
+        self._events.append((phase, event))
         if not self._overlap:
             return []
         queue.flush()

@@ -83,7 +83,7 @@ def _timer_for(plan: Plan[Any, Any], made: Arrays, segment: Segment) -> Callable
 
     compile_plan(plan)
     shelf = plan.kernel.engine.shelf
-    is_short = plan.kernel.has_launches(plan)
+    is_short = plan.shortcut is not False and plan.kernel.has_launches(plan)
     shortcut = shortcut_for(plan, tensors, bound(), out, shelf) if is_short else None
     timer()  # This prepares a constant B.
     return timer

@@ -182,6 +182,11 @@ class TensorCore(Tried[Config]):
             out,
         )
 
+    def only_launches(self, problem: GemmProblem, config: Config) -> bool:
+        """Split operands have flags, and a stored B that is summed where it lies has two forms."""
+        has_two_forms = problem.constant_b and config.b.in_place and config.b.summed
+        return not (config.format.is_split or has_two_forms)
+
     def is_faithful(self, config: Config, operands: Operands) -> bool:
         """Infinities and values near the ends of float32's range do not split."""
         sides = (operands["a"], config.a), (operands["b"], config.b)

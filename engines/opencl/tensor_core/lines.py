@@ -129,6 +129,10 @@ class Lines:
         size = layout.packed_bytes + layout.sums_bytes
         operand.kept_form(shelf, layout.key(device), size, lay_out)
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [each for each in (self.buffer, self.sums) if each]
+
     def fill(
         self, pipeline: Pipeline, packers: Packers, operand: Operand, matrix: int, count: int
     ) -> Buffer:

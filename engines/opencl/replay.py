@@ -1,0 +1,121 @@
+"""Later jobs of a plan of one part replay its launches, with only the buffers exchanged.
+
+Working out their arguments takes Python longer than a small product takes a GPU.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
+
+from engines.errors import DeviceError
+from engines.kernel import Operand, Plan, Seconds
+from engines.opencl.device import Device, device_errors
+from engines.opencl.mirrors import Mirror
+from engines.opencl.pipeline import Buffer, Pipeline
+from engines.opencl.programs import Program
+from engines.ops.dtypes import Array
+
+if TYPE_CHECKING:
+    from engines.opencl.base import DeviceKernel
+
+
+class Launched(NamedTuple):
+    program: Program
+    groups: int
+    threads: int
+    args: Sequence[Any]
+    phase: str
+
+
+class Recorder(Pipeline):
+    """It notes launches, and sends the device nothing."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device, overlap=False)
+        self.launched: list[Launched] = []
+
+    def upload(self, buffer: Buffer, host: Array, start: int, stop: int) -> None:
+        """A replay sends operands whole, before its first launch."""
+
+    def launch(
+        self, program: Program, groups: int, threads: int, *args: object, phase: str = "kernel"
+    ) -> None:
+        self.launched.append(Launched(program, groups, threads, args, phase))
+
+
+class Script(NamedTuple):
+    """Buffers go by number: those of the kept forms, the result's, and then the other new ones."""
+
+    kept: list[int]  # Places among the operands.
+    sizes: list[int]  # Of the new buffers.
+    uploads: list[tuple[int, int]]  # A place, and its buffer.
+    launches: list[Launched]
+
+
+class Replay:
+    """A `Launch`, which takes kept forms in the place of stored operands."""
+
+    def __init__(self, plan: Plan[Any, Any], names: Sequence[str]) -> None:
+        self._plan, self._names = plan, names
+        self._kernel = cast("DeviceKernel[Any, Any]", plan.kernel)
+        self._script: Script | None = None
+
+    def __call__(self, given: tuple[Any, ...]) -> Seconds:
+        engine, device = self._kernel.engine, self._kernel.device
+        if engine.fault:
+            raise DeviceError(engine.fault)
+        engine.expect(self._plan)
+        with device_errors(), Pipeline(device, overlap=False) as pipeline:
+            script = self._script or self._record(given)
+            new = [*map(pipeline.scratch, script.sizes)]
+            buffers = [each for place in script.kept for each in given[place].buffers] + new
+            for place, number in script.uploads:
+                host = _flat(given[place]).view(np.uint8)
+                pipeline.upload(buffers[number], host, 0, len(host))
+            for program, groups, threads, numbered, phase in script.launches:
+                args = [buffers[x] if type(x) is int else x for x in numbered]
+                pipeline.launch(program, groups, threads, *args, phase=phase)
+            pipeline.read(_flat(given[-1]), new[0])
+        return pipeline.phases
+
+    def _record(self, given: tuple[Any, ...]) -> Script:
+        plan, device = self._plan, self._kernel.device
+        operands = {name: self._operand(name, given[i]) for i, name in enumerate(self._names)}
+        recorder, out = Recorder(device), device.allocate(plan.problem.out_bytes)
+        self._kernel.enqueue(recorder, plan, operands, next(plan.windows()), out)
+
+        kept = [place for place, each in enumerate(given) if not isinstance(each, np.ndarray)]
+        held = [each for place in kept for each in given[place].buffers]
+        used = (x for each in recorder.launched for x in each.args if _is_buffer(x))
+        new = {id(x): x for x in (out, *used) if id(x) not in map(id, held)}.values()
+        numbers = {id(each): number for number, each in enumerate((*held, *new))}
+        mirrors = (cast(Mirror | None, each.forms.get(device)) for each in operands.values())
+        script = Script(
+            kept,
+            [each.size for each in new],
+            [(i, numbers[id(x.buffer)]) for i, x in enumerate(mirrors) if x and i not in kept],
+            [
+                each._replace(args=[numbers.get(id(x), x) for x in each.args])
+                for each in recorder.launched
+            ],
+        )
+        if len(numbers) == len(held) + len(new):  # Or two operands are one, which later may differ.
+            self._script = script
+        return script
+
+    def _operand(self, name: str, given: object) -> Operand:
+        if isinstance(given, np.ndarray):
+            return Operand(_flat(given))
+        operand = Operand(np.empty(0))
+        operand.forms[self._kernel.stored_form(self._plan, name)] = given
+        return operand
+
+
+def _flat(array: Array) -> Array:
+    """As it lies: the problem takes one in Fortran's order for a transpose."""
+    return array.reshape(-1, order="A")
+
+
+def _is_buffer(argument: object) -> bool:
+    return argument is not None and not isinstance(argument, bytes)
