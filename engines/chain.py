@@ -65,13 +65,13 @@ class ChainVerdict:
 
     @cached_property
     def staying(self) -> frozenset[Link]:
-        """The results that a later step reads on the device that made them."""
+        """The results that a later step reads on the engine that made them."""
         engines = [plan.kernel.engine for plan in self.chosen]
         return frozenset(
             link
             for engine, step in zip(engines, self.chain.steps, strict=True)
             for _, link in step.links
-            if engines[link.step] is engine and engine.result_form
+            if engines[link.step] is engine
         )
 
     @cached_property

@@ -230,7 +230,8 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
     def launches_for(self, plan: Plan[ProblemT, DetailT], names: Sequence[str]) -> Sequence[Launch]:
         """One for each step of a compiled plan. They take bare arrays: those named, then `out`.
 
-        Where a stored operand has a `stored_form`, that stands in for it.
+        Where a stored operand has a `stored_form`, that stands in for it. An engine with a
+        `result_form` gets that of an earlier result too, and `out` as an `Operand`.
         """
         raise NotImplementedError
 

@@ -101,7 +101,7 @@ class Runtime:
     ) -> Job:
         """Set the chosen plan to work on the tensors that the verdict's request describes."""
         plan, out = verdict.accepted()
-        if plan.shortcut and not may_stay and (job := plan.shortcut.start(tensors, deadline)):
+        if plan.shortcut and (job := plan.shortcut.start(tensors, deadline, may_stay)):
             return cast(Job, job)
         started = time.perf_counter()
         plan.kernel.engine.expect(plan)

@@ -39,7 +39,7 @@ class Search:
     sources: Sequence[_Source]
     scans: Sequence[Scan]
 
-    def start(self, tensors: Tensors, deadline: float) -> Job | None:
+    def start(self, tensors: Tensors, deadline: float, may_stay: bool = False) -> Job | None:
         """None if the queries or the segments are laid out otherwise, or a form has gone."""
         started, a, table = perf_counter(), _queries(tensors), cast(Stored, tensors["b"])
         if _layout(a, table) != self.layout:

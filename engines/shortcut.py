@@ -39,18 +39,18 @@ class Kept(NamedTuple):
 class Shortcut:
     def __init__(
         self, plan: Plan[Any, Any], out: TensorSpec, inline: list[Inline], kept: list[Kept],
-        constants: dict[str, Array],
+        resident: list[str], constants: dict[str, Array],
     ) -> None:  # fmt: skip
         self.plan, self.out, self.lock = plan, out, plan.kernel.engine.lock
         # Plain tuples unpack twice as fast as named ones.
         self._inline, self._kept = [x[:] for x in inline], [x[:] for x in kept]
-        self._constants = [*constants.values()]
-        for_device = plan.kernel.engine.result_form is not None
-        self._allocate = memory.allocator(out.shape, DTYPES[out.dtype].numpy, for_device)
-        names = [*constants, *(x.name for x in inline), *(x.name for x in kept)]
+        self._resident, self._constants = resident, [*constants.values()]
+        self._device_form = form = plan.kernel.engine.result_form
+        self._allocate = memory.allocator(out.shape, DTYPES[out.dtype].numpy, form is not None)
+        names = [*constants, *(x.name for x in inline), *(x.name for x in kept), *resident]
         self.launches = plan.kernel.launches_for(plan, names)
 
-    def start(self, tensors: Tensors, deadline: float) -> Job | None:
+    def start(self, tensors: Tensors, deadline: float, may_stay: bool = False) -> Job | None:
         """None if a tensor is laid out otherwise this time, or a form has gone."""
         started, arrays = perf_counter(), self._constants.copy()
         tensor: Any
@@ -67,8 +67,20 @@ class Shortcut:
             if tensor is None:
                 return None
             arrays.append(tensor)
+        if self._device_form:
+            return self._start_on_device(tensors, arrays, deadline, started, may_stay)
         arrays.append(self._allocate())
         return ShortJob(self, tuple(arrays), deadline, started)
+
+    def _start_on_device(
+        self, tensors: Tensors, found: list[Any], deadline: float, started: float, may_stay: bool
+    ) -> Job | None:
+        for name in self._resident:
+            forms = x.operand.forms if isinstance(x := tensors[name], Intermediate) else {}
+            if self._device_form not in forms:
+                return None
+            found.append(forms[self._device_form])
+        return DeviceJob(self, (*found, self._allocate()), deadline, started, may_stay)
 
 
 class ShortJob(Job):
@@ -78,7 +90,8 @@ class ShortJob(Job):
         self, shortcut: Shortcut, arrays: tuple[Array, ...], deadline: float, started: float
     ) -> None:
         self.plan, self.deadline, self.result = shortcut.plan, deadline, arrays[-1]
-        self._shortcut, self._arrays = shortcut, arrays
+        self._shortcut = shortcut
+        self._arrays: tuple[Any, ...] = arrays
         self.seconds = perf_counter() - started
 
     @property
@@ -109,16 +122,36 @@ class ShortJob(Job):
             self.plan.note_run(self.seconds)
 
 
+class DeviceJob(ShortJob):
+    """Its launch takes the result as an `Operand`, which may be left on the device."""
+
+    def __init__(
+        self, shortcut: Shortcut, arrays: tuple[Any, ...], deadline: float, started: float,
+        may_stay: bool,
+    ) -> None:  # fmt: skip
+        problem = shortcut.plan.problem
+        self._out = Operand(arrays[-1].reshape(problem.batch, problem.m, problem.n))
+        self._out.may_stay, self._spec = may_stay, shortcut.out
+        super().__init__(shortcut, arrays, deadline, started)
+        self._arrays = (*arrays[:-1], self._out)
+
+    def intermediate(self, name: str = "out") -> Intermediate:
+        return Job.intermediate(self, name)
+
+
 def shortcut_for(
     plan: Plan[Any, Any], tensors: Tensors, pieces: Sequence[Piece], out: TensorSpec, shelf: Shelf
 ) -> Shortcut | None:
     """None if binding had to copy a tensor, or to cut one."""
     if len(pieces) != 1:
         return None
-    inline, kept, constants = [], [], {}
+    inline, kept, resident, constants = [], [], [], {}
     for name, operand in pieces[0].operands.items():
         tensor, address = tensors.get(name), memory.address(operand.host)
         if isinstance(tensor, Intermediate):
+            if plan.kernel.engine.result_form in operand.forms:
+                resident.append(name)
+                continue
             tensor = tensor.array
         if tensor is None:
             constants[name] = operand.host
@@ -135,4 +168,4 @@ def shortcut_for(
             return None
     if sum(each.nbytes for each in constants.values()) > MAX_CONSTANT_BYTES:
         return None
-    return Shortcut(plan, out, inline, kept, constants)
+    return Shortcut(plan, out, inline, kept, resident, constants)

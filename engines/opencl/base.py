@@ -85,11 +85,9 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         return True
 
     def _can_replay(self, problem: ProblemT, config: ConfigT) -> bool:
-        """If it is one part. Operands that an earlier job left on the device go the usual way."""
-        specs = problem.request.operands.values()
-        is_chained = any(self.engine.result_form in x.forms and not x.stored for x in specs)
+        """If it is one part."""
         is_ranked = isinstance(problem, GemmProblem) and problem.top_k
-        return not (is_chained or is_ranked) and self.only_launches(problem, config)
+        return not is_ranked and self.only_launches(problem, config)
 
     def has_launches(self, plan: Plan[ProblemT, Detail[ConfigT]]) -> bool:
         problem, detail = plan.problem, plan.detail

@@ -14,6 +14,7 @@ from engines.opencl.device import Device, device_errors
 from engines.opencl.mirrors import Mirror
 from engines.opencl.pipeline import Buffer, Pipeline
 from engines.opencl.programs import Program
+from engines.opencl.results import results_for
 from engines.ops.dtypes import Array
 
 if TYPE_CHECKING:
@@ -45,19 +46,19 @@ class Recorder(Pipeline):
 
 
 class Script(NamedTuple):
-    """Buffers go by number: those of the kept forms, the result's, and then the other new ones."""
+    """Buffers go by number: those of the operands that are there, the result's, and new ones."""
 
-    kept: list[int]  # Places among the operands.
+    kept: list[int]  # Places of the operands that are on the device.
     sizes: list[int]  # Of the new buffers.
     uploads: list[tuple[int, int]]  # A place, and its buffer.
     launches: list[Launched]
 
 
 class Replay:
-    """A `Launch`, which takes kept forms in the place of stored operands."""
+    """A `Launch`, which takes forms of what is on the device, and the result as an `Operand`."""
 
     def __init__(self, plan: Plan[Any, Any], names: Sequence[str]) -> None:
-        self._plan, self._names = plan, names
+        self._plan, self._names, self._whole = plan, names, next(plan.windows())
         self._kernel = cast("DeviceKernel[Any, Any]", plan.kernel)
         self._script: Script | None = None
 
@@ -67,28 +68,29 @@ class Replay:
             raise DeviceError(engine.fault)
         engine.expect(self._plan)
         with device_errors(), Pipeline(device, overlap=False) as pipeline:
-            script = self._script or self._record(given)
-            new = [*map(pipeline.scratch, script.sizes)]
-            buffers = [each for place in script.kept for each in given[place].buffers] + new
+            results = results_for(self._plan.problem, given[-1], device, engine.selector)
+            out = results.buffer_for(pipeline, self._whole)
+            script = self._script or self._record(given[:-1], out)
+            buffers = [each for place in script.kept for each in given[place].buffers]
+            buffers += out, *map(pipeline.scratch, script.sizes)
             for place, number in script.uploads:
                 host = _flat(given[place]).view(np.uint8)
                 pipeline.upload(buffers[number], host, 0, len(host))
             for program, groups, threads, numbered, phase in script.launches:
                 args = [buffers[x] if type(x) is int else x for x in numbered]
                 pipeline.launch(program, groups, threads, *args, phase=phase)
-            pipeline.read(_flat(given[-1]), new[0])
+            results.collect(pipeline, out, self._whole, self._whole)
         return pipeline.phases
 
-    def _record(self, given: tuple[Any, ...]) -> Script:
+    def _record(self, given: tuple[Any, ...], out: Buffer) -> Script:
         plan, device = self._plan, self._kernel.device
         operands = {name: self._operand(name, given[i]) for i, name in enumerate(self._names)}
-        recorder, out = Recorder(device), device.allocate(plan.problem.out_bytes)
-        self._kernel.enqueue(recorder, plan, operands, next(plan.windows()), out)
+        self._kernel.enqueue(recorder := Recorder(device), plan, operands, self._whole, out)
 
         kept = [place for place, each in enumerate(given) if not isinstance(each, np.ndarray)]
-        held = [each for place in kept for each in given[place].buffers]
+        held = [each for place in kept for each in given[place].buffers] + [out]
         used = (x for each in recorder.launched for x in each.args if _is_buffer(x))
-        new = {id(x): x for x in (out, *used) if id(x) not in map(id, held)}.values()
+        new = {id(x): x for x in used if id(x) not in map(id, held)}.values()
         numbers = {id(each): number for number, each in enumerate((*held, *new))}
         mirrors = (cast(Mirror | None, each.forms.get(device)) for each in operands.values())
         script = Script(

@@ -5,7 +5,7 @@ import pytest
 
 from engines.errors import DeviceError
 from engines.ops.configs import Gemm
-from engines.ops.request import Request
+from engines.ops.request import Request, TensorSpec
 from engines.runtime import Runtime
 from engines.shortcut import ShortJob
 from tests import oracle
@@ -84,13 +84,43 @@ def test_it_holds_no_memory_and_an_evicted_form_is_made_again(runtime, engine):
     assert_replayed(runtime, verdict, given, arrays)
 
 
-def test_a_result_that_may_stay_is_not_downloaded(runtime, reads):
-    arrays = tensors(a=(5, 70), b=(70, 90))
-    verdict = practised(runtime, Gemm(), arrays)
+def test_results_that_stay_are_each_their_own(runtime, reads):
+    cases = [tensors(a=(5, 70), b=(70, 90), seed=seed) for seed in (1, 2)]
+    verdict = practised(runtime, Gemm(), cases[0])
     reads.clear()
-    (job := runtime.start(verdict, arrays, may_stay=True)).finish()
+    jobs = [runtime.start(verdict, arrays, may_stay=True) for arrays in cases]
+    for job in jobs:
+        assert isinstance(job, ShortJob)
+        job.finish()
     assert not reads
-    np.testing.assert_array_equal(job.intermediate().array, runtime.run(Gemm(), **arrays))
+    for job, arrays in zip(jobs, cases, strict=True):
+        oracle.assert_close(job.intermediate().array, *oracle.gemm({}, **arrays), "float32")
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("name", "ab")
+def test_an_earlier_result_is_read_where_it_lies(runtime, writes, kernel, name):
+    other = tensors(a=(40, 40), b=(40, 40), seed=9)
+    first = runtime.judge(Request.of(Gemm(), other))
+
+    def second_job(seed, may_stay):
+        (
+            job := runtime.start(
+                first, tensors(a=(40, 40), b=(40, 40), seed=seed), may_stay=may_stay
+            )
+        ).finish()
+        given = other | {name: job.intermediate()}
+        specs = {each: TensorSpec.of(x) for each, x in other.items()}
+        writes.clear()
+        (
+            job := runtime.start(runtime.judge(Request.of(Gemm(kernel=kernel), specs)), given)
+        ).finish()
+        expected = oracle.gemm({}, **other | {name: given[name].array})
+        oracle.assert_close(job.result, *expected, "float32")
+        return isinstance(job, ShortJob), len(writes)
+
+    assert [second_job(seed, True) for seed in range(4)][2:] == [(True, 1)] * 2
+    assert second_job(4, may_stay=False) == (False, 2)
 
 
 def test_an_engine_that_is_set_aside_replays_nothing(runtime, engine):
