@@ -140,6 +140,6 @@ def allocator(
     A device fills the pool's pinned blocks faster, so there it pays sooner.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size >= POOLED_FROM_BYTES if for_device else size > PLAIN_RESULT_BYTES:
+    if size > PLAIN_RESULT_BYTES or (for_device and size >= POOLED_FROM_BYTES):
         return partial(POOL.take_array, size_class(size), math.prod(shape), shape, dtype)
     return partial(np.empty, shape, dtype)

@@ -85,7 +85,7 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         return True
 
     def _can_replay(self, problem: ProblemT, config: ConfigT) -> bool:
-        """If it is one part."""
+        """Whether its jobs are replayed, should they turn out to be one part."""
         is_ranked = isinstance(problem, GemmProblem) and problem.top_k
         return not is_ranked and self.only_launches(problem, config)
 

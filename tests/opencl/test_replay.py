@@ -5,7 +5,7 @@ import pytest
 
 from engines.errors import DeviceError
 from engines.ops.configs import Gemm
-from engines.ops.request import Request, TensorSpec
+from engines.ops.request import Request
 from engines.runtime import Runtime
 from engines.shortcut import ShortJob
 from tests import oracle
@@ -102,19 +102,14 @@ def test_results_that_stay_are_each_their_own(runtime, reads):
 def test_an_earlier_result_is_read_where_it_lies(runtime, writes, kernel, name):
     other = tensors(a=(40, 40), b=(40, 40), seed=9)
     first = runtime.judge(Request.of(Gemm(), other))
+    second = runtime.judge(Request.of(Gemm(kernel=kernel), other))
 
     def second_job(seed, may_stay):
-        (
-            job := runtime.start(
-                first, tensors(a=(40, 40), b=(40, 40), seed=seed), may_stay=may_stay
-            )
-        ).finish()
+        arrays = tensors(a=(40, 40), b=(40, 40), seed=seed)
+        (job := runtime.start(first, arrays, may_stay=may_stay)).finish()
         given = other | {name: job.intermediate()}
-        specs = {each: TensorSpec.of(x) for each, x in other.items()}
         writes.clear()
-        (
-            job := runtime.start(runtime.judge(Request.of(Gemm(kernel=kernel), specs)), given)
-        ).finish()
+        (job := runtime.start(second, given)).finish()
         expected = oracle.gemm({}, **other | {name: given[name].array})
         oracle.assert_close(job.result, *expected, "float32")
         return isinstance(job, ShortJob), len(writes)
