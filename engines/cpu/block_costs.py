@@ -86,7 +86,7 @@ class BlockCosts:
         tasks = blocks.bands * math.prod(map(ceil_div, self.window, task))
         width = self.vectors * arithmetic.words_per_vector
         full, in_line = fullness((rows, width), task[1:]), tasks == ceil_div(columns, task[2])
-        share = batches * busiest_share(tasks, self.threads, full, in_line)
+        share = batches * busiest_share(tasks, self.threads, full, in_line, sharing.lot)
         share *= blocks.bands * blocks.band_blocks / blocks.slice_blocks  # The last may be short.
         return {name: count * share for name, count in counts.items()} | self.joining
 
@@ -148,10 +148,12 @@ class BlockCosts:
         fetched = row_tasks * self.panels * blocks.depth.blocks * blocks.panel_bytes
         exposed = _exposed(fetched, first, hidden)
         if blocks.prepared:
-            is_scattered = sharing.columns > blocks.abreast * blocks.arithmetic.panel_columns
+            is_scattered = sharing.columns > blocks.arithmetic.panel_columns and blocks.abreast == 1
             exposed *= SCATTERED if is_scattered else 1
             reach = reach_of_b(blocks.problem, blocks.caches, self.footprint)
-            return counts | line_counts(blocks.caches, reach, exposed, ".prepared")
+            # Panels abreast come as fast as `gemv`'s lines, which a unit of their own would blur.
+            way = "" if blocks.abreast > 1 else ".prepared"
+            return counts | line_counts(blocks.caches, reach, exposed, way)
         # Other cores have just written them, and all waited for the last to finish.
         shared = (exposed + fetched / row_tasks) / CACHE_LINE
         return counts | {"line.shared": shared, "barrier": self.threads * blocks.slices}

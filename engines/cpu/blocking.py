@@ -25,6 +25,8 @@ PACKED_STRIP_PANELS = 3  # The fewest that repay packing a strip, even if they c
 TRANSPOSED_STRIPS = 8  # 48 rows, which is whole cache lines in every dtype of 4 bytes or more.
 TASKS_PER_THREAD = 1, 4, 10  # Few read the least, and many end the most evenly.
 PREPARED_TASKS = (*TASKS_PER_THREAD, 24)  # They pack no B, so they can be smaller.
+LOT_BYTES = 256 << 10  # Of B, for a lone strip to claim at once. Then claiming costs under 1%.
+MOST_GROUPS = 8  # Of panels abreast in such a lot, so that its sums stay in L1.
 SHALLOWEST_BAND = 32  # Steps.
 MANY_ROWS = 128  # Beside fewer, packing an inline B takes a good part of the time.
 # Then a *brief* block suits its source: runs that are long enough to fetch well, and so few that
@@ -48,6 +50,7 @@ class Sharing(NamedTuple):
     task: Box
     block_columns: int = 0  # Where a task is several blocks of a prepared B.
     pack_columns: int = 0  # Of a task that packs, where threads prepare the window's B first.
+    lot: int = 1  # Tasks are dealt out in this many parts, each of a panel, and claimed together.
 
     @property
     def columns(self) -> int:
@@ -60,6 +63,8 @@ class Layout(NamedTuple):
 
     block_columns: int
     pack_columns: int
+    task_columns: int
+    task_lot: int
     k_block: int
     section_block: int
     k_blocks: int
@@ -268,6 +273,9 @@ class Blocks:
         def height(parts: int) -> int:
             return balance(rows, min(ceil_div(strips, parts) * unit, tallest), unit)
 
+        if self.abreast > 1 and batches == self.bands == 1:
+            yield self._by_panels(panels, threads)
+            return
         if self.prepared:
             yield from self._prepared_sharings(window, threads, widest, height)
             return
@@ -293,6 +301,14 @@ class Blocks:
             parts = ceil_div(4 * threads, self.slice_blocks)
             for each in self._prepared_sharings(window, threads, widest, height):
                 yield each._replace(pack_columns=ceil_div(panels, parts) * width)
+
+    def _by_panels(self, panels: int, threads: int) -> Sharing:
+        """Tasks of whole groups would leave threads uneven."""
+        enough = ceil_div(LOT_BYTES, self.panel_bytes * self.slice_blocks)
+        lot = min(enough, MOST_GROUPS * self.abreast, ceil_div(panels, threads))
+        lot = round_up(lot, self.abreast)
+        columns = lot * self.arithmetic.panel_columns
+        return Sharing((1, self.arithmetic.strip_rows, columns), block_columns=columns, lot=lot)
 
     def _prepared_sharings(
         self, window: Box, threads: int, widest: int, height: Callable[[int], int]
@@ -337,7 +353,8 @@ class Blocks:
         if self.slices == 1 and (bands := self.band_sums(window)):
             shared_bytes = bands.nbytes
         return Layout(
-            columns, sharing.pack_columns, depth.elements, depth.sections, depth.blocks,
+            columns, sharing.pack_columns, sharing.task[2] // sharing.lot, sharing.lot,
+            depth.elements, depth.sections, depth.blocks,
             self.slice_blocks, self.packed_blocks, self.bands, self.band_blocks, self.panel_bytes,
             strip_bytes, strips, self.sums_in_out, strips_at, slot_at, sums_at,
             round_up(sums_at + sums * arithmetic.word_bytes, 2 * CACHE_LINE),

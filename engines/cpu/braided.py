@@ -17,33 +17,29 @@ from engines.cpu.code import CACHE_LINE, Value, Variable
 from engines.cpu.machine import TILE_ROWS
 from engines.cpu.tile import Reader, Tile, Totals
 from engines.ops.problem import GemmProblem
-from engines.planner.tiling import ceil_div, largest_lot
+from engines.planner.tiling import ceil_div
 
 RUNS = 12  # Over all panels; each has a multiple of the lines in a step. Sixteen are no faster.
 MOST_PANELS = 3  # More are no faster.
 LONGEST_RUN_BYTES = 96 << 10  # Longer ones are no faster, and only make tasks coarser.
 CROWDING_BYTES = 2048  # Runs that lie a multiple of this apart meet in two sets of L1 at most.
 STAGGER_BYTES = 768  # The least beyond such a multiple. Then runs also enter new pages in turn.
-PACED_RUN_BYTES = 2048  # Shorter runs lose by fences.
+LONG_RUN_BYTES = 2048  # Shorter ones lose by fences, and by prefetching their beginnings first.
 UNROLLED_ROWS = 2  # That gains Ice Lake 3% and costs Emerald Rapids 2%. Taller tiles only lose.
 FEWEST_GROUPS = 2  # For each thread, or none could help a slow one.
-UNEVENNESS = 1.04  # What the busiest thread may get over its share, for the sake of longer runs.
 
 
 def panels_braided(
     problem: GemmProblem, arithmetic: Arithmetic, panel_bytes: int, threads: int
 ) -> int:
-    """As many as make the runs long, if the threads can share such groups evenly."""
+    """As many as make the runs long."""
     if problem.patches:
         return 1
     panels = ceil_div(problem.n, arithmetic.panel_columns)
     most = min(MOST_PANELS, TILE_ROWS // problem.m, RUNS * LONGEST_RUN_BYTES // panel_bytes)
     most = min(most, panels if threads == 1 else panels // (FEWEST_GROUPS * threads))
-    fair, lines = UNEVENNESS * largest_lot(panels, 1, threads), arithmetic.row_bytes // CACHE_LINE
-    for group in range(most, 1, -1):
-        if RUNS % (group * lines) == 0 and largest_lot(panels, group, threads) <= fair:
-            return group
-    return 1
+    lines = arithmetic.row_bytes // CACHE_LINE
+    return next((group for group in range(most, 1, -1) if RUNS % (group * lines) == 0), 1)
 
 
 def _staggered(gap: Value) -> Value:
@@ -86,8 +82,13 @@ class BraidedTile(Tile):
         runs = RUNS // len(panels) // lines * lines
         gap = _staggered((steps + (runs - 1)) // runs * row_bytes)
         length, places = gap // row_bytes, _unrolled if len(totals) <= UNROLLED_ROWS else _looped
+        is_long, near = gap >= LONG_RUN_BYTES, self.fetching.near_bytes
+        # The tile before may have asked for these, and then asking again costs little.
+        with code.when(is_long), code.loop(b, b + near, CACHE_LINE) as line:
+            for run, (offset, _) in product(range(runs), panels):
+                code.prefetch(line + offset, gap * run)
         with code.loop(0, length) as first:
-            ahead, step = first * row_bytes + self.fetching.near_bytes, Variable(first)
+            ahead, step = first * row_bytes + near, Variable(first)
             wanted = code.where(ahead < gap, b + ahead, reader.wanted.value + ahead - gap)
             for line in places(wanted, lines, CACHE_LINE):
                 for across in places(line, runs // lines, gap * lines):
@@ -99,7 +100,7 @@ class BraidedTile(Tile):
                             self._step(sums, starts, step.value * a_step, words)
                     step.value += length
                 if self.fetching.is_paced:
-                    with code.when(gap >= PACED_RUN_BYTES):
+                    with code.when(is_long):
                         code.fence()
         for cursor in (reader.b, reader.wanted):
             cursor.value += steps * row_bytes

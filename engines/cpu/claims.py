@@ -40,13 +40,25 @@ def claim(work: Any, worker: int, tasks: int, spared: int = 0) -> int:
 
     Another thread that has begun its run keeps the last `spared` tasks of it.
     """
+    return claim_lot(work, worker, tasks, 1, spared)[0]
+
+
+@compiled
+def claim_lot(work: Any, worker: int, tasks: int, most: int, spared: int) -> tuple[int, int]:
+    """Likewise the first of up to `most` neighbours, and their count.
+
+    Of what remains of a run that has begun, a helper takes half.
+    """
     for turn in range(work.threads):
         owner = (worker + turn) % work.threads
         counter = work.claims + owner * COUNTER_BYTES
         first, stop = run_of(work, owner, tasks)
         front, back = _ends(atomic_read(counter))  # Cheaper than adding, where it is too late.
-        if front + back + (spared if turn and front else 0) < stop - first:
-            front, back = _ends(atomic_add(counter, 1 << BACK_BITS if turn else 1))
-            if front + back < stop - first:
-                return stop - 1 - back if turn else first + front
-    return -1
+        left, is_helping = stop - first - front - back, turn and front
+        if left > (spared if is_helping else 0):
+            count = min(most, (left + 1) // 2) if is_helping else most
+            front, back = _ends(atomic_add(counter, count << BACK_BITS if turn else count))
+            count = min(count, stop - first - front - back)
+            if count > 0:
+                return stop - back - count if turn else first + front, count
+    return -1, 0

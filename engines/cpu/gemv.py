@@ -12,7 +12,7 @@ from engines.cpu.elements import lanes_of
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.flipping import can_flip, flipped, flipped_box
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share, fullness
-from engines.cpu.machine import ISA
+from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.streaming import (
     PACED_ELEMENT_BYTES,
@@ -39,6 +39,7 @@ from engines.planner.tiling import balance, ceil_div, round_up
 
 BAND_UNIT = 32  # Rows of B.
 WEIGHTS_TASK_ROWS = 16
+UNPACKED = 1.3  # On a stored B's lines. Once it is cold, they come slower than packed ones.
 BYTES_HIDDEN_BY_A_CYCLE = 2.5  # Of arithmetic, at its typical cost.
 
 GemvPlan = Plan[GemmProblem, Split]
@@ -150,12 +151,18 @@ class Gemv(CpuKernel[GemmProblem, Split]):
             is_cold = problem.constant_b and footprint > caches.l2
             reach = max(footprint, caches.l3 * is_cold)
             counts |= line_counts(caches, reach, rereads * across * k * CACHE_LINE, ".first")
+        if self._forgoes_packing(problem):
+            moved *= UNPACKED
         moved = exposed_reading(moved, hidden) + rows * vectors * ISA.vector_bytes
         counts |= line_counts(caches, reach_of_b(problem, caches, footprint), moved)
         # Between two reads of a line lie only the tasks' parts of B, which may fit L3.
         between = min(footprint, max(threads // firsts * width * column_bytes, caches.l2))
         again = (rereads - 1) * columns * column_bytes
         return counts | line_counts(caches, between, again, ".again")
+
+    def _forgoes_packing(self, problem: GemmProblem) -> bool:
+        may_be_kept = problem.constant_b and problem.b.nbytes <= self.engine.shelf.limit
+        return may_be_kept and not problem.b.quantize and problem.m <= TILE_ROWS // 2
 
     def compile(self, plan: GemvPlan) -> Program:
         if is_flipped := plan.detail.is_flipped:

@@ -298,14 +298,17 @@ def fullness(sizes: Sequence[int], task: Sequence[int]) -> float:
     )
 
 
-def busiest_share(tasks: float, threads: int, full: float = 1.0, in_line: bool = False) -> float:
+def busiest_share(
+    tasks: float, threads: int, full: float = 1.0, in_line: bool = False, parts: int = 1
+) -> float:
     """The part of the work that the last thread to finish has done.
 
     Threads never run in step, so one that is handed large tasks ends after the others, and the
-    more threads there are, the later the last. Of tasks `in_line`, only the last is not full.
+    more threads there are, the later the last. Of tasks `in_line`, only the last is not full,
+    and each may be dealt out in several `parts`.
     """
     if threads == 1:
         return 1.0
-    lot = largest_lot(tasks * full, 1, threads) if in_line else -(-tasks // threads) * full
+    lot = largest_lot(tasks * full, 1 / parts, threads) if in_line else -(-tasks // threads) * full
     largest_tasks = max(lot, 1) + 0.2 + 0.08 * math.log2(threads)
     return min(1.0, largest_tasks / (tasks * full))

@@ -9,7 +9,7 @@ from typing import Any
 
 from engines.cpu.bands import count_band_task, join_bands
 from engines.cpu.blocks import LOOKAHEAD_AT, blocks_of, k_range, multiply_block, pack_block
-from engines.cpu.claims import COUNTER_BYTES, SHARED_AT, claim, run_of
+from engines.cpu.claims import COUNTER_BYTES, SHARED_AT, claim, claim_lot, run_of
 from engines.cpu.lookahead import TURN_STEPS, aim
 from engines.cpu.native import atomic_add, call, compiled, ticks, wait_until_at_least
 from engines.cpu.work import (
@@ -170,19 +170,21 @@ def walk_prepared(address: int, worker: int) -> int:
     """Each block is fetched during the one before, which may be the last of another task."""
     work = work_at(address)
     own, boxes = own_scratch(work, worker), task_count(work)
-    prepared, started, tasks = work.b, ticks(), work.bands * boxes
+    prepared, tasks = work.b, work.bands * boxes
     if work.pack_columns:
+        started = ticks()
         prepared = _pack_window(work, own)
         if worker == 0:
             work.packing_ticks = ticks() - started
     own_first, own_stop = run_of(work, worker, tasks)
     while True:
-        task = claim(work, worker, tasks)
+        task, count = claim_lot(work, worker, tasks, work.task_lot, 0)
         if task < 0:
             break
         band, box = divmod(task, boxes)
-        first_batch, batches, row, rows, first_column, columns = task_box(work, box)
-        stop, (first_block, stop_block) = first_column + columns, blocks_of(work, band)
+        first_batch, batches, row, rows, first_column, _ = task_box(work, box)
+        stop = min(first_column + count * work.task_columns, work.first_column + work.columns)
+        first_block, stop_block = blocks_of(work, band)
         for batch in range(first_batch, first_batch + batches):
             offset = batch_offset(work.b_runs, batch)
             for column in range(first_column, stop, work.block_columns):
@@ -194,9 +196,9 @@ def walk_prepared(address: int, worker: int) -> int:
                         after = block + work.panel_bytes
                     elif beside < stop:
                         after, _ = _prepared_block(work, prepared, offset, first_block, beside)
-                    elif own_first <= task < own_stop - 1 and batches == 1:
+                    elif own_first <= task < own_stop - count and batches == 1:
                         after, _ = _prepared_block(
-                            work, prepared, *_opening(work, task + 1, boxes)[:3]
+                            work, prepared, *_opening(work, task + count, boxes)[:3]
                         )
                     b, part = (block, stride, 0), (row, rows, column, min(beside, stop) - column)
                     multiply_block(address, work, own, b, after, 0, batch, band, k_index, part)

@@ -31,7 +31,7 @@ _INTEGERS = (
     "convolving", "padding", "height", "width", "out_height", "out_width", "filter_height",
     "filter_width", "stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left",
     # Tasks and blocks.
-    "task_batches", "task_rows", "task_columns",
+    "task_batches", "task_rows", "task_columns", "task_lot",
     "block_columns", "k_block", "section_block", "k_blocks", "slice_blocks", "packed_blocks",
     "depth", "panel_columns", "panel_bytes", "strip_bytes", "strips_per_pack", "b_group",
     "strip_rows", "step_unit", "b_word_bytes", "b_streams", "chunk_steps", "pack_columns",

@@ -16,6 +16,7 @@ from engines.ops.request import Request
 from engines.ops.resolve import resolve
 from engines.runtime import Runtime
 from tests import oracle
+from tests.cpu.conftest import THREADS
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
 DEPTHS = 1, 2, 7, 35
@@ -77,7 +78,7 @@ def test_each_matrix_of_a_batch_has_its_own_groups(subject):
         (4, 12, 50_000, 2, 1),
         (1, 12, 450_000, 2, 2),  # The runs are long enough.
         (1, 12, 900_000, 2, 1),
-        (1, 16, 50_000, 2, 2),  # Threes would be dealt nine to seven.
+        (1, 16, 50_000, 2, 3),
         (1, 48, 50_000, 16, 1),  # Each thread would have a single group.
         (1, 1, 50_000, 1, 1),
     ],
@@ -86,6 +87,25 @@ def test_groups_of_braided_panels(m, panels, panel_bytes, threads, expected):
     arithmetic = replace(arithmetic_for("float32"), panel_vectors=128 // ISA.vector_bytes)
     problem = resolve(probes.product(m, panels * arithmetic.panel_columns, 100)).problem
     assert panels_braided(problem, arithmetic, panel_bytes, threads) == expected
+
+
+@pytest.mark.parametrize("threads", [1, 2, THREADS])
+@pytest.mark.parametrize("out", ["float32", "float16"])
+def test_threads_share_the_panels_in_lots(crowded, subject, threads, out):
+    document, lots = {"out": {"dtype": out}, "beta": 1}, set()
+    for n, k in product((1985, 2048, 2113, 9000), (3, 700)):
+        arrays = tensors(a=(1, k), b=(k, n), c=(1, n))
+        given, expected = arrays | {"b": stored(arrays["b"])}, oracle.gemm(document, **arrays)
+        verdict = subject.runtime.judge(Request.of(Gemm(**document, kernel=subject.kernel), given))
+        plan, whole = verdict.plans[0], (1, 1, n)
+        [split] = (x for x in plan.kernel.splits(plan.problem, whole, threads) if x.sharing.lot > 1)
+        plan = replace(plan, threads=threads, window_shape=whole, detail=split, program=None)
+        lots.add(split.sharing.lot)
+        for _ in range(10):  # Threads lag differently each time.
+            job = subject.runtime.start(replace(verdict, plans=(plan,)), given)
+            job.result[...] = 99
+            oracle.assert_close(job.finish(), *expected, "float32")
+    assert len(lots) > 1
 
 
 def test_the_best_columns_are_found_in_any_panel(subject):
