@@ -55,7 +55,7 @@ def duels(host: Host) -> dict[str, Duel]:
     """For each flag of `Rates`, in the order in which they are settled."""
     far = far_side(host)
     return {
-        "paces_reads": Duel(product(1, far, far), "gemv", least_gain=1.03),
+        "paces_reads": Duel(product(1, far, far, transpose_b=True), "gemv", least_gain=1.03),
         "reads_straight": Duel(product(4, far, far, stored=True)),
         "fetches_into_l1": Duel(product(12, far, far, stored=True)),
         "fetches_near": Duel(product(240, 512, 512, stored=True)),
