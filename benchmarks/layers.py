@@ -5,6 +5,7 @@ It needs the extra `peers`. Up to M = 16 every contender rotates through matrice
 
 import argparse
 import json
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -67,6 +68,14 @@ class Bench:
         timers = [ours(self.runtime, config, {"a": a, "b": b, **others}) for b in tensors]
         return lambda: sum(timer() for timer in timers) / len(timers)
 
+    def share_of_bandwidth(self, timer: Timer, size: int) -> float:
+        """Of the fastest reader's. Turns are brief, since the bandwidth changes within a second."""
+        time.sleep(SETTLE_SECONDS)
+        timers = {"ours": timer} | bandwidth_timers(self.engine, size)
+        seconds = take_turns(timers, rounds=31, turn=0, settle=0, shuffled=True)
+        ours = seconds.pop("ours")
+        return min(seconds.values()) / ours
+
     def stored(self, dtype: str) -> None:
         config, b_dtype = (GemmLowp(), "int8") if dtype == "uint8" else (Gemm(), dtype)
         if not (rivals := peers.peers_for(dtype)):
@@ -82,14 +91,13 @@ class Bench:
             timers = {"ours": self.ours(config, a, weights)}
             timers |= {name: peer(a, weights) for name, peer in rivals.items()}
             timers["peak"] = peak_timer(self.engine, operations, dtype)
-            readers = bandwidth_timers(self.engine, b.nbytes) if m == 1 else {}
-            seconds = take_turns(timers | readers, rounds=9, turn=0.03, settle=settle)
-            if readers:
-                reading[n, k] = min(seconds.pop(name) for name in readers)
+            seconds = take_turns(timers, rounds=9, turn=0.03, settle=settle)
+            if m == 1:
+                bandwidths.append(self.share_of_bandwidth(timers["ours"], b.nbytes))
+                reading[n, k] = bandwidths[-1] * seconds["ours"]
             seconds["memory"] = reading[n, k]
             ratios[group].append(min(seconds[name] for name in rivals) / seconds["ours"])
             floor = max(seconds["peak"], seconds["memory"] * (m <= 16))
-            bandwidths += [seconds["memory"] / seconds["ours"]] * (m == 1)
             rates = {name: operations / each / 1e9 for name, each in seconds.items()}
             self.points.append({"dtype": dtype, "shape": (m, n, k), "bytes": b.nbytes, **rates})
             table.add_row(

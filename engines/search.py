@@ -17,8 +17,8 @@ from engines.kernel import Plan, Scan
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.request import TensorSpec
 from engines.ranking import Ranking
+from engines.recipe import LAYOUT_FLAGS
 from engines.shelf import Part, Shelf
-from engines.shortcut import LAYOUT_FLAGS
 from engines.tensors import Intermediate, Stored, Tensors
 
 

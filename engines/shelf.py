@@ -19,11 +19,12 @@ class Segment:
     Their forms go when this object does, so a replaced tensor cannot be served from a cache.
     """
 
-    __slots__ = ("__weakref__", "forms", "rows")
+    __slots__ = ("__weakref__", "forms", "latest", "rows")
 
     def __init__(self, rows: Array) -> None:
         self.rows = rows
         self.forms: dict[tuple[Part, Hashable], Shelved] = {}
+        self.latest: Shelved | None = None  # That was found. Compiled code looks only here.
 
 
 class Part(NamedTuple):
@@ -40,20 +41,27 @@ class Origin(NamedTuple):
 
 @dataclass(slots=True)
 class Shelved:
-    form: object
+    form: object | None  # None once it is evicted.
     size: int
     shelf: "Shelf"
     last_use: int  # The shelf's count of uses at that time.
+    asker: object = None  # What it was last found for.
 
 
 class Shelf:
     """A byte budget for forms. The one that has gone unused longest makes room for a new one."""
 
+    __slots__ = ("_lock", "_segments", "limit", "misses", "uses")
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.hits = self.misses = 0
+        self.uses = self.misses = 0
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._lock = threading.Lock()
+
+    @property
+    def hits(self) -> int:
+        return self.uses - self.misses
 
     @property
     def held(self) -> int:
@@ -66,23 +74,23 @@ class Shelf:
         if (found := self.find(segment, part, key)) is not None:
             return cast(FormT, found)
         with self._lock:
-            self.misses += 1
+            self.uses, self.misses = self.uses + 1, self.misses + 1
         if size > self.limit:
             return make()
         self.trim(self.limit - size)
         form = make()
         with self._lock:
-            segment.forms[part, key] = Shelved(form, size, self, self.hits + self.misses)
+            segment.forms[part, key] = segment.latest = Shelved(form, size, self, self.uses)
             self._segments.add(segment)
         return form
 
-    def find(self, segment: Segment, part: Part, key: Hashable) -> object | None:
+    def find(self, segment: Segment, part: Part, key: Hashable, asker: object = None) -> object:
         """It takes no lock and reorders nothing, which would cost as much as a small product."""
         shelved = segment.forms.get((part, key))
         if shelved is None or shelved.shelf is not self:
             return None
-        self.hits += 1
-        shelved.last_use = self.hits + self.misses
+        self.uses = shelved.last_use = self.uses + 1
+        segment.latest, shelved.asker = shelved, asker
         return shelved.form
 
     def trim(self, size: int) -> None:
@@ -91,6 +99,7 @@ class Shelf:
             for shelved, segment, key in sorted(self._contents(), key=lambda x: -x[0].last_use):
                 if (size := size - shelved.size) < 0:
                     del segment.forms[key]
+                    shelved.form = None
 
     def _contents(self) -> list[tuple[Shelved, Segment, tuple[Part, Hashable]]]:
         return [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numba
 
-from engines import ops
+from engines import ops, recipe
 from engines.cpu import machine
 from engines.cpu.blocked import Amx, Hybrid, Interleaved
 from engines.cpu.calibrate import measure_rates
@@ -26,8 +26,11 @@ class CpuEngine(Host):
 
     def __init__(self, cache_dir: Path, threads: int | None = None) -> None:
         threads = threads or machine.usable_threads()
-        tables = fingerprint(Path(ops.__file__).parent)  # Activations are compiled in.
-        version = fingerprint(Path(__file__).parent, machine.TARGET, numba.__version__, tables)
+        tables = fingerprint(
+            Path(ops.__file__).parent
+        )  # Activations are compiled in, as recipes are.
+        facts = machine.TARGET, numba.__version__, tables, Path(recipe.__file__).read_bytes()
+        version = fingerprint(Path(__file__).parent, *facts)
         folder = cache_dir / "cpu" / version
         super().__init__(folder, threads)
         has_amx = machine.request_amx()

@@ -15,6 +15,7 @@ from engines.cpu.claims import COUNTER_BYTES, SHARED_AT
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import TYPICAL_RATES, Counts
 from engines.cpu.flipping import flipped
+from engines.cpu.gathering import compile_gathering
 from engines.cpu.jit import Compiler
 from engines.cpu.launch import Launcher
 from engines.cpu.staging import stage
@@ -24,6 +25,7 @@ from engines.job import compile_plan
 from engines.kernel import (
     WINDOW_SECONDS,
     Engine,
+    Gather,
     Kernel,
     Launch,
     Operand,
@@ -54,6 +56,7 @@ class Host(Engine):
         self.caches = machine.read_caches()
         self.compiler = Compiler(folder)
         self.launcher = Launcher(self.compiler, threads)
+        self._hasten = compile_gathering(self.compiler)
         self.rates = TYPICAL_RATES
 
     @property
@@ -68,6 +71,9 @@ class Host(Engine):
     def expect(self, plan: Plan[Any, Any]) -> None:
         if plan.threads > 1:
             self.team.rouse(plan.threads)
+
+    def hastened(self, recipe: Gather) -> Gather:
+        return self._hasten(recipe)
 
     def close(self) -> None:
         self.team.close()

@@ -2,19 +2,24 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from engines import memory
+from engines.cpu import builtin as py
 from engines.cpu import native
 from engines.cpu.claims import COUNTER_BYTES, SHARED_AT, open_claims
 from engines.cpu.jit import Compiler
-from engines.cpu.native import compiled, read, write
+from engines.cpu.native import compiled, read, record_reader, write
 from engines.cpu.team import Team, run_body
 from engines.cpu.work import Work, work_at
-from engines.kernel import JointLaunch, Launch, Seconds
+from engines.kernel import JointLaunch, Launch
 from engines.ops.dtypes import Array
 
-ITEMS_AT = tuple.__basicsize__
-DATA_AT = memory.DATA_AT
+# An *order* is these words, and then the address of each `Work`. WALK_ALL is 0 for a lone one.
+SHARED_BYTES, THREADS, WORKER_BYTES, WALK_ALL, COUNT, WORKS = range(0, 48, 8)
 
 
 class Scratch:
@@ -24,103 +29,119 @@ class Scratch:
     """
 
     def __init__(self, shared_bytes: int = 0, threads: int = 0, worker_bytes: int = 0) -> None:
-        self.shared_bytes, self.threads, self.worker_bytes = shared_bytes, threads, worker_bytes
-        self._arrays = memory.lasting(shared_bytes), memory.lasting(threads * worker_bytes)
-        self._record = (ctypes.c_int64 * 3)(*map(memory.address, self._arrays), worker_bytes)
-        self.address = ctypes.addressof(self._record)
+        self.sizes = shared_bytes, threads, worker_bytes
+        self.arrays = memory.lasting(shared_bytes), memory.lasting(threads * worker_bytes)
 
-    def grown(self, *sizes: int) -> "Scratch":
-        return Scratch(*map(max, sizes, (self.shared_bytes, self.threads, self.worker_bytes)))
+
+class _Means(ctypes.Structure):
+    """What native code knows of a launcher's team and scratch."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("team", "shared", "own")),
+        *((name, ctypes.c_int64) for name in ("shared_bytes", "threads", "worker_bytes")),
+        ("tick_seconds", ctypes.c_double),
+    )
+
+
+_means_at = record_reader(_Means)
 
 
 @compiled
-def _open(address: int, arrays: int, scratch: int, shared: int) -> int:
-    """Give a `Work` its addresses, and return where its part of the shared scratch ends.
-
-    `arrays` is a Python tuple, which the caller holds, and `scratch` a `Scratch.address`.
-    """
+def _open(address: int, arrays: int, means: Any, shared: int) -> int:
+    """Give a `Work` its addresses, and return where its part of the shared scratch ends."""
     work = work_at(address)
     for place in range(work.array_count):
-        array = read(arrays + ITEMS_AT + 8 * place)
-        write(address + work.array_fields[place], read(array + DATA_AT))
-    work.scratch, work.packing_ticks = open_claims(work, shared), 0
-    work.own_scratch, work.own_stride = read(scratch + 8), read(scratch + 16)
+        write(address + work.array_fields[place], py.data_of(py.item(arrays, place)))
+    work.scratch = open_claims(work, shared)
+    work.own_scratch, work.own_stride = means.own, means.worker_bytes
+    if work.packing_ticks:  # Writing would take the line from the other threads.
+        work.packing_ticks = 0
     native.clear(work.scratch, SHARED_AT)
     return int(work.scratch + work.shared_bytes)
 
 
-def _launch(team: int, address: int, arrays: int, scratch: int) -> int:
-    work = work_at(address)
-    _open(address, arrays, scratch, read(scratch))
-    return run_body(team, work.body, address, work.threads)
+@compiled
+def _has_room(means: Any, order: int) -> bool:
+    return bool(
+        read(order + SHARED_BYTES) <= means.shared_bytes
+        and read(order + THREADS) <= means.threads
+        and read(order + WORKER_BYTES) <= means.worker_bytes
+    )
 
 
-def _launch_all(team: int, listing: int, arrays: int, scratch: int) -> int:
-    """`listing` is the address of `_walk_all`, a count, and the address of each `Work`."""
-    shared, threads = read(scratch), 1
-    for place in range(read(listing + 8)):
-        address = read(listing + 16 + 8 * place)
-        shared = _open(address, read(arrays + ITEMS_AT + 8 * place), scratch, shared)
-        threads = max(threads, work_at(address).threads)
-    return run_body(team, read(listing), listing, threads)
+def _launch(bound: int, arguments: int, _count: int) -> int:
+    """Bound to `_Means` and to what grows the scratch, it takes an order, its works and arrays."""
+    means, order = _means_at(py.data_of(py.item(bound, 0))), py.data_of(read(arguments))
+    if not _has_room(means, order):
+        py.drop(py.call_on(py.item(bound, 1), read(arguments)))
+        if py.has_raised():
+            return 0
+    body, count, arrays = read(order + WALK_ALL), read(order + COUNT), read(arguments + 16)
+    shared, first, packing = means.shared, read(order + WORKS), 0
+    for place in range(count):
+        own = py.item(arrays, place) if body else arrays
+        shared = _open(read(order + WORKS + 8 * place), own, means, shared)
+    body, argument = (body, order) if body else (work_at(first).body, first)
+    released = py.release_gil()
+    ticks = run_body(means.team, body, argument, read(order + THREADS))
+    py.take_gil(released)
+    for place in range(count):
+        packing += work_at(read(order + WORKS + 8 * place)).packing_ticks
+    tick = means.tick_seconds
+    return py.floats((packing * tick, 0.0, (ticks - packing) * tick))
 
 
-def _walk_all(listing: int, worker: int) -> int:
+def _walk_all(order: int, worker: int) -> int:
     """A thread that finds no more tasks in one window goes on to the next, and waits for nobody."""
-    for place in range(read(listing + 8)):
-        address = read(listing + 16 + 8 * place)
+    for place in range(read(order + COUNT)):
+        address = read(order + WORKS + 8 * place)
         if worker < work_at(address).threads:
             native.call(work_at(address).body, address, worker)
     return 0
 
 
-def _shared_bytes(work: Work) -> int:
-    return int(work.threads * COUNTER_BYTES + work.shared_bytes)
-
-
-def _may_pack(work: Work) -> bool:
-    return bool(work.pack_b and (work.pack_columns or not work.b_prepared))
-
-
 class Launcher:
     def __init__(self, compiler: Compiler, threads: int) -> None:
-        self.team = Team(compiler, threads)
-        self.scratch = Scratch()
-        self._compiler = compiler
-        self._launch = compiler.entry(_launch)
+        self._compiler, self._means = compiler, _Means()
+        self.team, self.scratch = Team(compiler, threads), Scratch()
+        bound = np.frombuffer(memoryview(self._means), np.uint8), self._grow_scratch
+        self._launch = py.builtin(b"launch", compiler.loop(_launch).address, bound)
+
+    @property
+    def team(self) -> Team:
+        return self._team
+
+    @team.setter
+    def team(self, team: Team) -> None:
+        self._team, self._means.team, self._means.tick_seconds = (
+            team,
+            team.address,
+            team.tick_seconds,
+        )
+
+    @property
+    def scratch(self) -> Scratch:
+        return self._scratch
+
+    @scratch.setter
+    def scratch(self, scratch: Scratch) -> None:
+        means, self._scratch = self._means, scratch
+        means.shared, means.own = map(memory.address, scratch.arrays)
+        means.shared_bytes, means.threads, means.worker_bytes = scratch.sizes
 
     def bind(self, work: Work) -> Launch:
-        """What runs `work`, as it is at that time, on the arrays that it expects."""
-        native_launch, threads, packs = self._launch, work.threads, _may_pack(work)
-        shared, own = _shared_bytes(work), work.worker_bytes
-        address = ctypes.addressof(work)
-
-        def launch(arrays: tuple[Array, ...]) -> Seconds:
-            team, room = self.team, self._scratch_for(shared, threads, own)
-            ticks = native_launch(team.address, address, id(arrays), room.address)
-            packing = work.packing_ticks if packs else 0
-            return packing * team.tick_seconds, 0.0, (ticks - packing) * team.tick_seconds
-
-        return launch
+        """What runs `work` on the arrays that it expects."""
+        return partial(self._launch, _order([work], 0), work)
 
     def bind_all(self, works: Sequence[Work]) -> JointLaunch:
         """For windows that may run in any order. They take a tuple of arrays each."""
-        native_launch = self._compiler.entry(_launch_all)
-        head = self._compiler.loop(_walk_all).address, len(works)
-        listing = (ctypes.c_int64 * (2 + len(works)))(*head, *map(ctypes.addressof, works))
-        shared, threads = sum(map(_shared_bytes, works)), max(each.threads for each in works)
-        own = max(each.worker_bytes for each in works)
+        return partial(self._launch, _order(works, self._compiler.loop(_walk_all).address), works)
 
-        def launch(arrays: tuple[tuple[Array, ...], ...]) -> Seconds:
-            team, room = self.team, self._scratch_for(shared, threads, own)
-            ticks = native_launch(team.address, ctypes.addressof(listing), id(arrays), room.address)
-            packing = sum([each.packing_ticks for each in works])
-            return packing * team.tick_seconds, 0.0, (ticks - packing) * team.tick_seconds
+    def _grow_scratch(self, order: Array) -> None:
+        self.scratch = Scratch(*map(max, order[:3].tolist(), self.scratch.sizes))
 
-        return launch
 
-    def _scratch_for(self, shared: int, threads: int, own: int) -> Scratch:
-        room = self.scratch
-        if shared > room.shared_bytes or threads > room.threads or own > room.worker_bytes:
-            room = self.scratch = room.grown(shared, threads, own)
-        return room
+def _order(works: Sequence[Work], walk_all: int) -> Array:
+    shared = sum([each.threads * COUNTER_BYTES + each.shared_bytes for each in works])
+    threads, own = max([x.threads for x in works]), max([x.worker_bytes for x in works])
+    return np.array([shared, threads, own, walk_all, len(works), *map(ctypes.addressof, works)])

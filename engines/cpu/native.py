@@ -22,14 +22,15 @@ def compiled(function: FunctionT) -> FunctionT:
     return cast(FunctionT, register_jitable(**LOOP_OPTIONS)(function))
 
 
-def _primitive(emit: Callable[..., Any]) -> Callable[..., int]:
-    """Make an intrinsic of int64 arguments out of `emit(builder, *arguments)`."""
+def primitive(emit: Callable[..., Any]) -> Callable[..., int]:
+    """Make an intrinsic of int64 or float64 arguments out of `emit(builder, *arguments)`."""
 
     def typed(_: Any, *arguments: Any) -> Any:
         def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
             return emit(builder, *cgutils.unpack_tuple(builder, values[0])) or I64(0)
 
-        return types.int64(types.StarArgTuple([types.int64] * len(arguments))), codegen
+        kinds = [each if each == types.float64 else types.int64 for each in arguments]
+        return types.int64(types.StarArgTuple(kinds)), codegen
 
     return cast(Callable[..., int], intrinsic(typed))
 
@@ -38,12 +39,12 @@ def _word(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, I64.as_pointer())
 
 
-def _call_c(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [each.type for each in arguments])
+def call_c(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result or ir.VoidType(), [each.type for each in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-@_primitive
+@primitive
 def call(builder: Any, address: Any, *arguments: Any) -> None:
     pointer = ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
     builder.call(builder.inttoptr(address, pointer), arguments)
@@ -62,63 +63,69 @@ def record_reader(structure: type[Any]) -> Callable[[int], Any]:
     return cast(Callable[[int], Any], intrinsic(typed))
 
 
-@_primitive
+@primitive
 def read(builder: Any, address: Any) -> Any:
     return builder.load(_word(builder, address))
 
 
-@_primitive
+@primitive
 def clear(builder: Any, address: Any, size: Any) -> None:
     cgutils.memset(builder, builder.inttoptr(address, I8.as_pointer()), size, 0)
 
 
-@_primitive
+@primitive
 def write(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, _word(builder, address))
 
 
-@_primitive
+@primitive
 def atomic_read(builder: Any, address: Any) -> Any:
     return builder.load_atomic(_word(builder, address), "seq_cst", 8)
 
 
-@_primitive
+@primitive
+def publish(builder: Any, address: Any, value: Any) -> None:
+    """Write, so that whoever reads the value sees all earlier writes too. It waits for nothing."""
+    builder.store_atomic(value, _word(builder, address), "release", 8)
+
+
+@primitive
 def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
     """Returns the value before."""
     return builder.atomic_rmw("add", _word(builder, address), amount, "seq_cst")
 
 
-@_primitive
+@primitive
 def atomic_swap(builder: Any, address: Any, value: Any) -> Any:
     return builder.atomic_rmw("xchg", _word(builder, address), value, "seq_cst")
 
 
-@_primitive
+@primitive
 def ticks(builder: Any) -> Any:
     """A cheap clock of constant but unknown rate."""
-    return _call_c(builder, "llvm.readcyclecounter", I64)
+    return call_c(builder, "llvm.readcyclecounter", I64)
 
 
-@_primitive
+@primitive
 def pause(builder: Any) -> None:
     if IS_X86:
-        _call_c(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        call_c(builder, "llvm.x86.sse2.pause", None)
 
 
-@_primitive
+@primitive
 def yield_core(builder: Any) -> None:
-    _call_c(builder, "sched_yield", I32)
+    call_c(builder, "sched_yield", I32)
 
 
 # CPython's own locks are portable semaphores, and need no GIL.
-@_primitive
+@primitive
 def sleep_on(builder: Any, lock: Any) -> None:
-    _call_c(builder, "PyThread_acquire_lock", I32, _word(builder, lock), I32(1))
+    call_c(builder, "PyThread_acquire_lock", I32, _word(builder, lock), I32(1))
 
 
-@_primitive
+@primitive
 def wake(builder: Any, lock: Any) -> None:
-    _call_c(builder, "PyThread_release_lock", ir.VoidType(), _word(builder, lock))
+    call_c(builder, "PyThread_release_lock", None, _word(builder, lock))
 
 
 @compiled

@@ -90,7 +90,7 @@ def run_body(team: int, body: int, argument: int, threads: int) -> int:
     if threads > 1:
         native.write(team + BODY, body)
         native.write(team + ARGUMENT, argument)
-        atomic_swap(team + THREADS, threads)
+        native.publish(team + THREADS, threads)
         atomic_add(team + ROUND, 1)
         _start_waking(team, threads)
     native.call(body, argument, 0)
