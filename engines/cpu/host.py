@@ -316,5 +316,5 @@ def busiest_share(
     if threads == 1:
         return 1.0
     lot = largest_lot(tasks * full, 1 / parts, threads) if in_line else -(-tasks // threads) * full
-    largest_tasks = max(lot, 1) + 0.2 + 0.08 * math.log2(threads)
+    largest_tasks = max(lot, 1) + (0.2 + 0.08 * math.log2(threads)) / parts
     return min(1.0, largest_tasks / (tasks * full))
