@@ -35,6 +35,7 @@ from engines.cpu.fetching import (
     BRAIDED,
     IN_CHUNKS,
     IS_WIDE,
+    SIDE_BY_SIDE,
     STRAIGHT,
     Fetching,
     at_leisure,
@@ -251,6 +252,10 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         is_abreast = work.abreast > 1 and not IS_WIDE
         abreast = AbreastTile(arithmetic, panels=work.abreast) if is_abreast else None
         work.tile, work.a_along = routine(abreast or tile(arithmetic, fetching)), not a.transposed
+        room = work.threads * self.engine.caches.l2
+        if fetching.is_paced and work.b_bytes <= room:
+            work.near_tile, work.far_tile = routine(tile(arithmetic, SIDE_BY_SIDE)), work.tile
+            work.near_bytes = room
         if self.packs_a:
             packer = PackRows if work.a_along else PackAcross
             work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, TILE_ROWS, STRIP_PITCH))

@@ -56,17 +56,13 @@ def _api(name: str, has_result: bool = True) -> Callable[..., int]:
     return primitive(emit)
 
 
-new_tuple, new_int, to_int = (
-    _api("PyTuple_New"),
-    _api("PyLong_FromSsize_t"),
-    _api("PyLong_AsSsize_t"),
-)
+new_tuple, _new_float = _api("PyTuple_New"), _api("PyFloat_FromDouble")
+new_int, to_int = _api("PyLong_FromSsize_t"), _api("PyLong_AsSsize_t")
 held, drop = _api("Py_NewRef"), _api("Py_DecRef", has_result=False)  # Dropping 0 does nothing.
 call, call_on = _api("PyObject_CallNoArgs"), _api("PyObject_CallOneArg")
 look_up = _api("PyDict_GetItem")  # It never raises, and finds nothing in what is no dict.
 has_raised = _api("PyErr_Occurred")
 release_gil, take_gil = _api("PyEval_SaveThread"), _api("PyEval_RestoreThread", has_result=False)
-_new_float = _api("PyFloat_FromDouble")
 
 
 @compiled

@@ -26,11 +26,9 @@ class CpuEngine(Host):
 
     def __init__(self, cache_dir: Path, threads: int | None = None) -> None:
         threads = threads or machine.usable_threads()
-        tables = fingerprint(
-            Path(ops.__file__).parent
-        )  # Activations are compiled in, as recipes are.
-        facts = machine.TARGET, numba.__version__, tables, Path(recipe.__file__).read_bytes()
-        version = fingerprint(Path(__file__).parent, *facts)
+        # Activations and the fields of recipes are compiled in.
+        tables = fingerprint(Path(ops.__file__).parent, Path(recipe.__file__).read_bytes())
+        version = fingerprint(Path(__file__).parent, machine.TARGET, numba.__version__, tables)
         folder = cache_dir / "cpu" / version
         super().__init__(folder, threads)
         has_amx = machine.request_amx()

@@ -12,7 +12,7 @@ from engines.cpu.elements import lanes_of
 from engines.cpu.epilogue import describe_epilogue, finish_for
 from engines.cpu.flipping import can_flip, flipped, flipped_box
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share, fullness
-from engines.cpu.machine import ISA, TILE_ROWS
+from engines.cpu.machine import ISA
 from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.streaming import (
     PACED_ELEMENT_BYTES,
@@ -40,6 +40,7 @@ from engines.planner.tiling import balance, ceil_div, round_up
 BAND_UNIT = 32  # Rows of B.
 WEIGHTS_TASK_ROWS = 16
 UNPACKED = 1.3  # On a stored B's lines. Once it is cold, they come slower than packed ones.
+UNPACKED_ROWS = 2  # The most for which that is known: their packed panels go abreast.
 BYTES_HIDDEN_BY_A_CYCLE = 2.5  # Of arithmetic, at its typical cost.
 
 GemvPlan = Plan[GemmProblem, Split]
@@ -162,7 +163,7 @@ class Gemv(CpuKernel[GemmProblem, Split]):
 
     def _forgoes_packing(self, problem: GemmProblem) -> bool:
         may_be_kept = problem.constant_b and problem.b.nbytes <= self.engine.shelf.limit
-        return may_be_kept and not problem.b.quantize and problem.m <= TILE_ROWS // 2
+        return may_be_kept and not problem.b.quantize and problem.m <= UNPACKED_ROWS
 
     def compile(self, plan: GemvPlan) -> Program:
         if is_flipped := plan.detail.is_flipped:

@@ -14,6 +14,7 @@ from engines.cpu.claims import COUNTER_BYTES, SHARED_AT, open_claims
 from engines.cpu.jit import Compiler
 from engines.cpu.native import compiled, read, record_reader, write
 from engines.cpu.team import Team, run_body
+from engines.cpu.warmth import TRAIL_WORDS, choose_tile
 from engines.cpu.work import Work, work_at
 from engines.kernel import JointLaunch, Launch
 from engines.ops.dtypes import Array
@@ -40,6 +41,7 @@ class _Means(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("team", "shared", "own")),
         *((name, ctypes.c_int64) for name in ("shared_bytes", "threads", "worker_bytes")),
         ("tick_seconds", ctypes.c_double),
+        ("trail", ctypes.c_int64),
     )
 
 
@@ -52,6 +54,7 @@ def _open(address: int, arrays: int, means: Any, shared: int) -> int:
     work = work_at(address)
     for place in range(work.array_count):
         write(address + work.array_fields[place], py.data_of(py.item(arrays, place)))
+    choose_tile(work, means.trail)
     work.scratch = open_claims(work, shared)
     work.own_scratch, work.own_stride = means.own, means.worker_bytes
     if work.packing_ticks:  # Writing would take the line from the other threads.
@@ -102,7 +105,8 @@ def _walk_all(order: int, worker: int) -> int:
 
 class Launcher:
     def __init__(self, compiler: Compiler, threads: int) -> None:
-        self._compiler, self._means = compiler, _Means()
+        self._compiler, self._trail = compiler, np.zeros(TRAIL_WORDS, np.int64)
+        self._means = _Means(trail=memory.address(self._trail))
         self.team, self.scratch = Team(compiler, threads), Scratch()
         bound = np.frombuffer(memoryview(self._means), np.uint8), self._grow_scratch
         self._launch = py.builtin(b"launch", compiler.loop(_launch).address, bound)

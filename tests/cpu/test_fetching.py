@@ -14,6 +14,7 @@ from engines.cpu.probes import duels
 from engines.cpu.streaming import Stream
 from engines.cpu.tile import Tile
 from engines.ops.configs import Gemm, GemmLowp
+from engines.ops.request import Request
 from engines.runtime import Runtime
 from tests import oracle
 from tests.cpu.amx_emulation import AMX, with_amx
@@ -119,6 +120,32 @@ def test_gemv_paces_only_a_b_that_outgrows_l2(engine, routines, monkeypatch, dty
         assert is_paced(m, n, k) == engine.rates.paces_reads
     assert not is_paced(3, 401, 71)
     assert not is_paced(1, 40, 71)
+
+
+@pytest.mark.skipif(not IS_WIDE, reason="only wide vectors are braided")
+def test_a_lone_strip_drops_its_fences_while_b_stays_in_l2(cpu, monkeypatch):
+    engine, config = cpu.engines[0], Gemm(kernel="hybrid")
+    monkeypatch.setattr(
+        engine, "rates", replace(engine.rates, paces_reads=True, reads_straight=False)
+    )
+    monkeypatch.setattr(engine, "caches", Caches(l2=256 << 10))
+    runtime, (a, b, large) = (
+        Runtime([engine]),
+        tensors(a=(1, 90), b=(90, 200), c=(90, 900)).values(),
+    )
+    small, large = stored(b), stored(large)
+
+    def is_paced(b):
+        verdict = runtime.judge(Request.of(config, {"a": a, "b": b}))
+        plan = next(plan for plan in verdict.plans if plan.threads == 1)
+        runtime.start(replace(verdict, plans=(plan,)), {"a": a, "b": b}).finish()
+        work = plan.shortcut.launches[0].args[1] if plan.shortcut else plan.program.work
+        return work.tile != work.near_tile
+
+    for each in [small, large] * 3:
+        is_paced(each)
+    order = small, small, large, large, small, small
+    assert [is_paced(each) for each in order] == [True, False, True, True, True, False]
 
 
 @pytest.mark.parametrize("form", ["int8", "int4"])
