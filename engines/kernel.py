@@ -285,9 +285,13 @@ class Engine:
     def available(self) -> bool:
         return self.reason is None
 
+    def can_keep_b(self, problem: GemmProblem, size: int) -> bool:
+        """Whether a form of B of that size would outlive the job."""
+        return problem.constant_b and size <= self.shelf.limit
+
     def preparing_share(self, problem: GemmProblem, key: Hashable, size: int) -> float:
         """The part of the cost of a form of B that a plan is charged: all, unless it is kept."""
-        if not problem.constant_b or size > self.shelf.limit:
+        if not self.can_keep_b(problem, size):
             return 1.0
         return 0.0 if problem.has_form("b", key) else 1 / AMORTISED_OVER
 

@@ -162,8 +162,8 @@ class Gemv(CpuKernel[GemmProblem, Split]):
         return counts | line_counts(caches, between, again, ".again")
 
     def _forgoes_packing(self, problem: GemmProblem) -> bool:
-        may_be_kept = problem.constant_b and problem.b.nbytes <= self.engine.shelf.limit
-        return may_be_kept and not problem.b.quantize and problem.m <= UNPACKED_ROWS
+        is_keepable = self.engine.can_keep_b(problem, problem.b.nbytes)
+        return is_keepable and not problem.b.quantize and problem.m <= UNPACKED_ROWS
 
     def compile(self, plan: GemvPlan) -> Program:
         if is_flipped := plan.detail.is_flipped:

@@ -56,7 +56,7 @@ class Host(Engine):
         self.caches = machine.read_caches()
         self.compiler = Compiler(folder)
         self.launcher = Launcher(self.compiler, threads)
-        self._hasten = compile_gathering(self.compiler)
+        self._gather = compile_gathering(self.compiler)
         self.rates = TYPICAL_RATES
 
     @property
@@ -73,7 +73,7 @@ class Host(Engine):
             self.team.rouse(plan.threads)
 
     def hastened(self, recipe: Gather) -> Gather:
-        return self._hasten(recipe)
+        return partial(self._gather, recipe)
 
     def close(self) -> None:
         self.team.close()

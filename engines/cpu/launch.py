@@ -79,12 +79,12 @@ def _launch(bound: int, arguments: int, _count: int) -> int:
         py.drop(py.call_on(py.item(bound, 1), read(arguments)))
         if py.has_raised():
             return 0
-    body, count, arrays = read(order + WALK_ALL), read(order + COUNT), read(arguments + 16)
+    walk_all, count, arrays = read(order + WALK_ALL), read(order + COUNT), read(arguments + 16)
     shared, first, packing = means.shared, read(order + WORKS), 0
     for place in range(count):
-        own = py.item(arrays, place) if body else arrays
+        own = py.item(arrays, place) if walk_all else arrays
         shared = _open(read(order + WORKS + 8 * place), own, means, shared)
-    body, argument = (body, order) if body else (work_at(first).body, first)
+    body, argument = (walk_all, order) if walk_all else (work_at(first).body, first)
     released = py.release_gil()
     ticks = run_body(means.team, body, argument, read(order + THREADS))
     py.take_gil(released)
@@ -117,11 +117,8 @@ class Launcher:
 
     @team.setter
     def team(self, team: Team) -> None:
-        self._team, self._means.team, self._means.tick_seconds = (
-            team,
-            team.address,
-            team.tick_seconds,
-        )
+        means, self._team = self._means, team
+        means.team, means.tick_seconds = team.address, team.tick_seconds
 
     @property
     def scratch(self) -> Scratch:
