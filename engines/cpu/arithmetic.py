@@ -121,8 +121,14 @@ def x86_instruction(avx2: str, avx512: str, result: Vector, *arguments: Value) -
     return arguments[0].code.call(f"llvm.x86.{name}", result, *arguments)
 
 
+def byte_products(unsigned: Value, signed: Value) -> Value:
+    """Of two x86 vectors' bytes, added two by two, with saturation."""
+    pairs = Vector(I16, signed.lanes // 2)
+    return x86_instruction("pmadd.ub.sw", "pmaddubs.w", pairs, unsigned, signed)
+
+
 def paired_products(a: Value, b: Value) -> Value:
-    """Of two vectors' 16-bit lanes, added two by two. The faster pmaddubsw would saturate."""
+    """Of two vectors' 16-bit lanes, added two by two."""
     if ISA.name != "generic":  # Beside shuffles, LLVM would not recognize it.
         return x86_instruction("pmadd.wd", "pmaddw.d", Vector(I32, a.lanes // 2), a, b)
     terms = a.to(I32) * b.to(I32)

@@ -7,7 +7,7 @@ the matrix unit, packs a strip unless its rows are whole cache lines.
 
 import math
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import ClassVar
 
@@ -44,16 +44,15 @@ from engines.cpu.fetching import (
 from engines.cpu.host import TEAM_EFFICIENCY, Box, CpuKernel, Program, Split
 from engines.cpu.in_place import InPlaceTile, in_place_arithmetic
 from engines.cpu.machine import ISA, TILE_ROWS
-from engines.cpu.packing import PackAcross, PackAlong, PackRows
+from engines.cpu.packing import PackAcross, PackRows, choose_b_packer
+from engines.cpu.patches import describe_patches
 from engines.cpu.staging import staged_stack, staging_counts
 from engines.cpu.tile import Tile
-from engines.cpu.weights import PackWeights
 from engines.cpu.work import Work
 from engines.kernel import WINDOW_SECONDS, Operand, Operands, Plan, Seconds, Window
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
-from engines.ops.quantized import FORMATS
 from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, window_shape
 
@@ -209,22 +208,15 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         work.fetches_a = is_far and not self.packs_a
         work.fetches_b, work.b_in_place = blocking.blocks.looks_ahead, blocking.blocks.in_place
         work.a_in_place = blocking.blocks.a_suits_registers
-        self._choose_b_packer(work, problem, arithmetic)
+        choose_b_packer(work, problem, arithmetic, compiler)
         self._choose_tile(work, a, arithmetic, fetching)
         finish = finish_for(problem)
         work.finish = 0 if only_copies(finish) and work.bands == 1 else compiler.routine(finish)
         is_converted = not (work.sums_in_out or problem.top_k)
         work.finish_columns = FINISH_COLUMNS if is_converted else problem.n
         describe_epilogue(work, problem, compiler)
-        constants = [*self._describe_zero_points(work, problem, arithmetic)]
-        if problem.patches:
-            for name, value in asdict(problem.patches).items():
-                setattr(work, name, value)
-            constants.append(np.zeros(a.columns, DTYPES[a.dtype].numpy))
-            constants[-1][: problem.k] = problem.patches.fill
-            work.convolving, work.padding = True, constants[-1].ctypes.data
-            work.a_row_stride, work.a_runs[0] = a.columns * work.a_size, 0
-        return Program(work, tuple(constants))
+        constants = self._describe_zero_points(work, problem, arithmetic)
+        return Program(work, (*constants, *describe_patches(work, problem, a)))
 
     def _fetching(self, plan: BlockedPlan, is_prepared: bool) -> Fetching:
         problem, rates = plan.problem, self.engine.rates
@@ -234,15 +226,6 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         usual = fetching_for(arithmetic, rows, rates)
         has_chunks = rows > TILE_ROWS and suits_chunks(problem) and not self.packs_a
         return IN_CHUNKS if has_chunks and rates.fetches_into_l1 and usual != STRAIGHT else usual
-
-    def _choose_b_packer(self, work: Work, problem: GemmProblem, arithmetic: Arithmetic) -> None:
-        routine, depth, columns = self.engine.compiler.routine, arithmetic.depth, work.panel_columns
-        work.b_along, work.b_group = problem.b.transposed, ISA.vector_bytes // work.b_word_bytes
-        packer, lines = (PackAlong, work.b_group) if work.b_along else (PackAcross, columns)
-        if problem.b.quantize:
-            work.pack_b = routine(PackWeights(FORMATS[problem.b.quantize], columns))
-        else:
-            work.pack_b = routine(packer(problem.b.dtype, arithmetic.b, depth, lines, columns))
 
     def _choose_tile(
         self, work: Work, a: Stack, arithmetic: Arithmetic, fetching: Fetching
@@ -266,10 +249,9 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
         epilogue, shift = problem.epilogue, packing_shift(problem.b.dtype, arithmetic.b)
         if not isinstance(epilogue, IntegerEpilogue):
             return
-        of_a, of_b = epilogue.a_zero_point, epilogue.b_zero_point
-        work.needs_column_sums, work.needs_row_sums = of_a, of_b or shift != 0
-        if of_a or of_b or shift:
-            routine = SubtractZeroPoints(arithmetic, of_a, of_b, shift)
+        routine = SubtractZeroPoints(epilogue.a_zero_point, epilogue.b_zero_point, shift)
+        work.needs_column_sums, work.needs_row_sums = routine.of_a, routine.needs_row_sums
+        if routine.of_a or routine.needs_row_sums:
             work.subtract_zero_points = self.engine.compiler.routine(routine)
             size = memory.size_class(work.panel_bytes)
             ones = [_panel_of_ones(each, size) for each in (arithmetic.a, arithmetic.b)]
@@ -277,18 +259,9 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
             yield from ones
 
     def prepare(self, plan: BlockedPlan, b: Operand) -> None:
-        problem, engine, size = plan.problem, self.engine, plan.detail.blocks.prepared_bytes
-
-        def pack() -> Array:
-            whole = Window(range(problem.b.count), range(1), range(problem.n))
-            work, packed = plan.program.work.covering(["b", "out"], whole), memory.lasting(size)
-            work.body = engine.compiler.loop(walks.prepare_all).address
-            work.task_columns, work.stop_k_block = 4 * work.panel_columns, work.k_blocks
-            work.threads = plan.threads
-            engine.launcher.bind(work)((b.host, packed))
-            return packed
-
-        b.kept_form(engine.shelf, plan.detail.blocks.form, size, pack)
+        blocks = plan.detail.blocks
+        columns = 4 * blocks.arithmetic.panel_columns
+        self.keep_prepared(plan, b, blocks.prepared_bytes, walks.prepare_all, columns)
 
     def prepared_form(self, plan: BlockedPlan) -> Hashable:
         return plan.detail.blocks.form

@@ -20,6 +20,7 @@ from engines.cpu.chunks import multiply_in_chunks
 from engines.cpu.epilogue import finish_box
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.native import call, clear, compiled, read, write
+from engines.cpu.patches import point_at_rows
 from engines.cpu.tile import FEW_ROWS
 from engines.cpu.work import batch_offset, ceil_div, out_address
 
@@ -102,37 +103,6 @@ def pack_block(
             count = min(work.panel_columns, columns - index * work.panel_columns)
             sums = panel + work.panel_bytes - SUMS_ROW_BYTES
             _plain_tile(work, 1, count, table, 1, steps, 0, panel, sums, 0, 0)
-
-
-@compiled
-def _point_at_rows(
-    work: Any, table: int, a: int, row: int, rows: int, section: int, sections: int, first: int
-) -> None:
-    """Fill the table with where each section of each row begins."""
-    if not work.convolving:
-        start = a + row * work.a_row_stride + first * work.a_column_stride
-        for i in range(rows):
-            write(table + 8 * i, start + i * work.a_row_stride)
-        return
-    line, x = divmod(row, work.out_width)
-    image, y = divmod(line, work.out_height)
-    first_tap_y, first_tap_x = divmod(section, work.filter_width)
-    for i in range(rows):
-        tap_y, tap_x = first_tap_y, first_tap_x
-        for each in range(sections):
-            pixel_y = y * work.stride_y + tap_y * work.dilation_y - work.top
-            pixel_x = x * work.stride_x + tap_x * work.dilation_x - work.left
-            start = work.padding
-            if 0 <= pixel_y < work.height and 0 <= pixel_x < work.width:
-                pixel = (image * work.height + pixel_y) * work.width + pixel_x
-                start = a + pixel * work.a_row_stride
-            write(table + 8 * (each * work.strip_rows + i), start + first * work.a_size)
-            tap_y, tap_x = (tap_y, tap_x + 1) if tap_x + 1 < work.filter_width else (tap_y + 1, 0)
-        x += 1
-        if x == work.out_width:
-            x, y = 0, y + 1
-            if y == work.out_height:
-                y, image = 0, image + 1
 
 
 @compiled
@@ -255,7 +225,7 @@ def multiply_block(
     for strip in range(strips):
         row, rows_left = first_row + strip * height, row_count - strip * height
         rows = min(height, rows_left)
-        _point_at_rows(work, table, a, row, rows, section, sections, first)
+        point_at_rows(work, table, a, row, rows, section, sections, first)
         if work.release_amx:
             a_step = _matrix_strip(work, own, rows, sections, k, panels)
         elif work.pack_a:

@@ -95,9 +95,10 @@ class Value:
         return self.code.call(name, self.element, self)
 
     def pinned(self) -> "Value":
-        """The same x86 vector, made here: LLVM would regroup integer sums until they spill."""
+        """The same, made here in an x86 register: LLVM would regroup sums until they spill."""
         signature = ir.FunctionType(self.type, [self.type])
-        return Value(self.code, self.code.builder.asm(signature, "", "=v,0", [self.ir], True))
+        register = "=v,0" if isinstance(self.type, Vector) else "=r,0"
+        return Value(self.code, self.code.builder.asm(signature, "", register, [self.ir], True))
 
     def _with_element(self, element: Type) -> Type:
         return Vector(element, self.lanes) if isinstance(self.type, Vector) else element

@@ -34,6 +34,7 @@ UNITS = {
     "mac.bfloat16": Unit("mac", 1.0),
     "mac.int8": Unit("mac", 0.8),
     "mac.int16": Unit("mac", 1.2),
+    "mac.bytewise": Unit("mac", 1.1),
     "mac.step": Unit("mac", 1.0),  # What a tile's loop does beside them.
     "mac.idle": Unit("mac", 0.4),  # The place of one, in a tile of too few sums.
     "mac.widen": Unit("mac", 0.8),  # A vector of a narrow panel.
@@ -58,6 +59,7 @@ UNITS = {
     "pack.across": Unit("prepare", 3.0),
     "pack.along": Unit("prepare", 6.0),
     "pack.copy": Unit("prepare", 6.0),
+    "pack.split": Unit("prepare", 14.0),  # And split into signs and magnitudes, for `bytewise`.
     "stage": Unit("prepare", 4.0),
     # Calls of a routine, vectors of sums stored, and vectors finished.
     "call": Unit("merge", 40.0),

@@ -15,7 +15,7 @@ from functools import reduce
 from itertools import product
 from typing import cast
 
-from engines.cpu.arithmetic import HAS_VNNI, paired_products, x86_instruction
+from engines.cpu.arithmetic import HAS_VNNI, byte_products, paired_products
 from engines.cpu.code import CACHE_LINE, F32, I8, I16, I32, Code, Value, Variable, Vector
 from engines.cpu.elements import load_as
 from engines.cpu.fetching import IS_WIDE
@@ -130,9 +130,7 @@ def _add_products(total: Value, nibbles: Value, digits: Value) -> Value:
     if HAS_VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{8 * ISA.vector_bytes}"
         return total.code.call(name, total.type, total, nibbles, digits)
-    halves, factors = total.view(I16), (nibbles.view(I8), digits.view(I8))
-    pairs = x86_instruction("pmadd.ub.sw", "pmaddubs.w", halves.type, *factors)
-    return (halves + pairs).pinned().view(I32)
+    return (total.view(I16) + byte_products(nibbles.view(I8), digits.view(I8))).pinned().view(I32)
 
 
 def _joined(low: Value, middle: Value, high: Value) -> Value:

@@ -7,7 +7,9 @@ import numba
 
 from engines import ops, recipe
 from engines.cpu import machine
+from engines.cpu.arithmetic import HAS_VNNI
 from engines.cpu.blocked import Amx, Hybrid, Interleaved
+from engines.cpu.bytewise.kernel import Bytewise
 from engines.cpu.calibrate import measure_rates
 from engines.cpu.costs import Rates
 from engines.cpu.direct import Direct
@@ -35,6 +37,8 @@ class CpuEngine(Host):
         self.kernels = [kernel(self) for kernel in KERNELS]
         if has_amx:
             self.kernels = [*self.kernels, Amx(self)]
+        if machine.ISA.name != "generic" and not HAS_VNNI:
+            self.kernels = [*self.kernels, Bytewise(self)]
         # Tuning outlasts a version of the code.
         hardware = digest(machine.describe_cpu(), self.caches)
         self.tuned_path = cache_dir / "cpu" / f"shares-{hardware}.json"

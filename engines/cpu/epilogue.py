@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from engines.cpu import elements
-from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.code import F32, I32, I64, Code, Value, Vector
 from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as, store_as, store_down
 from engines.cpu.jit import Compiler, Routine
@@ -197,10 +196,13 @@ class SubtractZeroPoints(Routine):
     packing added to B.
     """
 
-    arithmetic: Arithmetic
     of_a: bool
     of_b: bool
     shift: int
+
+    @property
+    def needs_row_sums(self) -> bool:
+        return self.of_b or self.shift != 0
 
     def emit(
         self, code: Code, work: Value, sums: Value, sums_stride: Value, row: Value, column: Value,
@@ -219,7 +221,7 @@ class SubtractZeroPoints(Routine):
                 if self.of_a:
                     a_point = code.load(I32, a_points, (row + i) * 4)
                     x -= a_point * code.load(vector, column_sums, first * 4)
-                if self.of_b or self.shift:
+                if self.needs_row_sums:
                     x -= b_point * (code.load(I32, row_sums, i * 4) - k.to(I32) * a_point)
                 code.store(x, target, first * 4, rest)
 

@@ -9,6 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from engines import memory
 from engines.cpu import machine
 from engines.cpu.bands import BandSums
 from engines.cpu.claims import COUNTER_BYTES, SHARED_AT
@@ -194,6 +195,23 @@ class CpuKernel(Kernel[ProblemT, SplitT]):
         if split.band_sums:
             split.band_sums.describe(work, self.engine.compiler)
         return work
+
+    def keep_prepared(
+        self, plan: Plan[ProblemT, SplitT], b: Operand, size: int, body: Callable[[int, int], int],
+        columns: int,
+    ) -> None:  # fmt: skip
+        """Unless B has the plan's form, the team makes it by `body`, in tasks of `columns`."""
+        problem, engine = plan.problem, self.engine
+
+        def pack() -> Array:
+            whole = Window(range(problem.b.count), range(1), range(problem.n))
+            work, packed = plan.program.work.covering(["b", "out"], whole), memory.lasting(size)
+            work.body, work.threads = engine.compiler.loop(body).address, plan.threads
+            work.task_columns, work.stop_k_block = columns, work.k_blocks
+            engine.launcher.bind(work)((b.host, packed))
+            return packed
+
+        b.kept_form(engine.shelf, self.prepared_form(plan), size, pack)
 
     def run(
         self, plan: Plan[ProblemT, SplitT], operands: Operands, window: Window, out: Operand

@@ -9,12 +9,17 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from engines.cpu.arithmetic import packing_shift
+from engines.cpu.arithmetic import Arithmetic, packing_shift
 from engines.cpu.code import CACHE_LINE, F32, I64, Code, Value, Vector, size_of
 from engines.cpu.elements import STORAGE, narrow, widen
-from engines.cpu.jit import Routine
+from engines.cpu.jit import Compiler, Routine
 from engines.cpu.machine import ISA
+from engines.cpu.transposing import transpose
+from engines.cpu.weights import PackWeights
+from engines.cpu.work import Work
 from engines.ops.dtypes import DTYPES
+from engines.ops.problem import GemmProblem
+from engines.ops.quantized import FORMATS
 
 PREFETCH_ROWS = 8  # Hardware prefetchers do not follow short runs a long stride apart.
 
@@ -99,13 +104,16 @@ class PackAlong(Packer):
             if rest is not None:
                 vectors = [code.where(code.lanes_below(rest, length), x, 0) for x in vectors]
             chunk = target + first * (self.pitch * self.word_bytes // self.depth)
-            for step, vector in enumerate(_transpose([x.view(word) for x in vectors])):
+            for step, vector in enumerate(transpose([x.view(word) for x in vectors])):
                 offset = step * self.pitch * self.word_bytes
                 if rest is None:
-                    code.store(vector, chunk, offset)
+                    self.store(vector, chunk, offset)
                 else:
                     with code.when(rest > step * self.depth):
-                        code.store(vector, chunk, offset)
+                        self.store(vector, chunk, offset)
+
+    def store(self, words: Value, target: Value, offset: int) -> None:
+        words.code.store(words, target, offset)
 
 
 @dataclass(frozen=True)
@@ -126,18 +134,21 @@ class PackRows(Packer):
                 code.store(self.load(source, first, length, rest), copy, first * size)
 
 
+def choose_b_packer(
+    work: Work, problem: GemmProblem, arithmetic: Arithmetic, compiler: Compiler
+) -> None:
+    depth, columns = arithmetic.depth, arithmetic.panel_columns
+    work.b_along, work.b_group = problem.b.transposed, ISA.vector_bytes // arithmetic.b_word_bytes
+    packer, lines = (PackAlong, work.b_group) if work.b_along else (PackAcross, columns)
+    if problem.b.quantize:
+        work.pack_b = compiler.routine(PackWeights(FORMATS[problem.b.quantize], columns))
+    else:
+        work.pack_b = compiler.routine(packer(problem.b.dtype, arithmetic.b, depth, lines, columns))
+
+
 def _interleave(rows: list[Value]) -> Value:
     """Join the i-th elements of 1, 2 or 4 rows into the i-th word."""
     while len(rows) > 1:
         wider = ir.IntType(16 * size_of(rows[0].element))
         rows = [x.zip(y).view(wider) for x, y in zip(rows[::2], rows[1::2], strict=True)]
     return rows[0]
-
-
-def _transpose(vectors: list[Value]) -> list[Value]:
-    """Reorder [line][step] into [step][line], by one perfect shuffle for each halving."""
-    half, lanes = len(vectors) // 2, vectors[0].lanes
-    for _ in range(half.bit_length()):
-        zipped = [x.zip(y) for x, y in zip(vectors[:half], vectors[half:], strict=True)]
-        vectors = [x.pick(range(first, first + lanes)) for x in zipped for first in (0, lanes)]
-    return vectors

@@ -37,7 +37,7 @@ def _leave(work: Any) -> int:
 
 
 @compiled
-def _prepared_block(
+def prepared_block(
     work: Any, prepared: int, b_offset: int, k_index: int, column: int
 ) -> tuple[int, int]:
     """A prepared B is [matrix][panel][block of K]. Return a block's address and panel stride."""
@@ -59,7 +59,7 @@ def prepare_all(address: int, worker: int) -> int:
         for matrix in range(first_batch, first_batch + batches):
             offset = matrix * work.sections * work.k * work.n * work.b_size
             for k_index in range(work.first_k_block, work.stop_k_block):
-                block, stride = _prepared_block(work, work.out, offset, k_index, column)
+                block, stride = prepared_block(work, work.out, offset, k_index, column)
                 pack_block(work, own, work.b + offset, k_index, column, columns, block, stride)
     return _leave(work)
 
@@ -149,7 +149,7 @@ def _pack_window(work: Any, own: int) -> int:
     """Pack with the other threads. Return where the whole of a prepared B would begin."""
     offset = batch_offset(work.b_runs, work.first_batch)
     parts = ceil_div(work.columns, work.pack_columns)
-    skipped, _ = _prepared_block(work, 0, offset, work.first_k_block, work.first_column)
+    skipped, _ = prepared_block(work, 0, offset, work.first_k_block, work.first_column)
     prepared = work.scratch + SHARED_AT - skipped
     tasks = parts * (work.stop_k_block - work.first_k_block)
     while True:
@@ -159,7 +159,7 @@ def _pack_window(work: Any, own: int) -> int:
         k_index, part = work.first_k_block + task // parts, task % parts
         column = work.first_column + part * work.pack_columns
         columns = min(work.pack_columns, work.columns - part * work.pack_columns)
-        block, stride = _prepared_block(work, prepared, offset, k_index, column)
+        block, stride = prepared_block(work, prepared, offset, k_index, column)
         pack_block(work, own, work.b + offset, k_index, column, columns, block, stride)
         atomic_add(work.scratch + PACKED, 1)
     wait_until_at_least(work.scratch + PACKED, tasks)
@@ -190,14 +190,14 @@ def walk_prepared(address: int, worker: int) -> int:
             for column in range(first_column, stop, work.block_columns):
                 beside = column + work.block_columns
                 for k_index in range(first_block, stop_block):
-                    block, stride = _prepared_block(work, prepared, offset, k_index, column)
+                    block, stride = prepared_block(work, prepared, offset, k_index, column)
                     after = 0
                     if k_index + 1 < stop_block:
                         after = block + work.panel_bytes
                     elif beside < stop:
-                        after, _ = _prepared_block(work, prepared, offset, first_block, beside)
+                        after, _ = prepared_block(work, prepared, offset, first_block, beside)
                     elif own_first <= task < own_stop - count and batches == 1:
-                        after, _ = _prepared_block(
+                        after, _ = prepared_block(
                             work, prepared, *_opening(work, task + count, boxes)[:3]
                         )
                     b, part = (block, stride, 0), (row, rows, column, min(beside, stop) - column)

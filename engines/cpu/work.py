@@ -47,6 +47,8 @@ _INTEGERS = (
     # Zero points: which sums they need, and ones in the dtypes of A and B to take them with.
     "needs_row_sums", "needs_column_sums", "a_ones", "b_ones",
     "offset", "shift_by", "zero_a", "zero_b", "zero_out",
+    # Of `bytewise` alone. `row_offset` is what packing takes from the sum of a row of A.
+    "words_at", "split_signs", "turn_sums", "factors", "row_offset",
     "packing_ticks",
 )  # fmt: skip
 _REALS = (

@@ -16,6 +16,7 @@ from engines.ops.request import Request
 from engines.runtime import Runtime
 from tests import oracle
 from tests.cpu.amx_emulation import AMX, with_amx
+from tests.cpu.bytewise_support import BYTEWISE, with_bytewise
 from tests.cpu.guards import guarded, guarded_copies
 from tests.engines.harness import Subject, bytes_pair, stored, tensors
 
@@ -33,7 +34,7 @@ class GuardedRuntime(Runtime):
 
 @pytest.fixture(params=[True, False], ids=["end", "start"])
 def subject(request, cpu, monkeypatch):
-    runtime = GuardedRuntime([with_amx(cpu.engines[0])])
+    runtime = GuardedRuntime([with_bytewise(with_amx(cpu.engines[0]))])
     runtime.at_end = request.param
     monkeypatch.setattr(memory, "empty", lambda *args: guarded(*args, at_end=request.param))
     monkeypatch.setattr(memory, "lasting", lambda size: memory.empty((size,)))
@@ -53,7 +54,7 @@ def test_gemm(subject, kernel, dtype):
         subject(kernel).gemm({"gemm_info": info}, **arrays)
 
 
-@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv", AMX])
+@pytest.mark.parametrize("kernel", ["interleaved", "hybrid", "gemv", AMX, BYTEWISE])
 def test_gemmlowp(subject, kernel):
     for (m, n, k), transposed in product(SIZES, [False, True]):
         stage = {"type": "fixed_point", "dtype": "int8", "real_multiplier": [0.001] * n}
@@ -75,7 +76,7 @@ def test_prepared_and_weight_only_b(subject, kernel, quantize):
             oracle.assert_close(result, *expected, "float32")
 
 
-@pytest.mark.parametrize("kernel", ["hybrid", AMX])
+@pytest.mark.parametrize("kernel", ["hybrid", AMX, BYTEWISE])
 def test_prepared_bytes(subject, kernel):
     for m, n, k in SIZES:
         replace(subject(kernel), prepared=True).gemmlowp(
@@ -90,6 +91,14 @@ def test_matrix_registers_stop_at_the_edges(subject, kernel, prepared):
     for m, n, k in product(edges, edges, (64, 192)):
         amx.gemmlowp({}, **bytes_pair((m, k), (k, n)))
         amx.gemm({}, **tensors("bfloat16", a=(m, k // 2), b=(k // 2, n)))
+
+
+@pytest.mark.parametrize("kernel", [BYTEWISE])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_tall_strips_of_bytes(subject, kernel, prepared):
+    tall, points = replace(subject(kernel), prepared=prepared), {"b_zero_point": 5}
+    for m, n, k in product((17, 63, 64, 65, 129, 257), (1, 16, 33), (3, 64, 701)):
+        tall.gemmlowp(points, **bytes_pair((m, k), (k, n)))
 
 
 @pytest.mark.parametrize("kernel", ["interleaved", "hybrid"])

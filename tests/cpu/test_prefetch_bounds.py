@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from engines import memory
-from engines.cpu import blocked
+from engines.cpu import host
 from engines.cpu.code import I64, Code
 from engines.cpu.jit import Compiler
 from engines.cpu.machine import Caches
 from engines.runtime import Runtime
+from tests.cpu.bytewise_support import BYTEWISE, with_bytewise
 from tests.engines.harness import Subject, bytes_pair, tensors
 
 PAGE, PAGES = mmap.PAGESIZE, 512  # For an operand, and as many after it.
@@ -71,11 +72,11 @@ def arena(tmp_path_factory):
 @pytest.fixture
 def subject(cpu, arena, monkeypatch):
     engine = cpu.engines[0]
-    monkeypatch.setattr(Code, "prefetch", lambda code, x, y=0, *_: arena.count(code, x + y))
+    monkeypatch.setattr(Code, "prefetch", lambda code, x, y=0, *_, **__: arena.count(code, x + y))
     monkeypatch.setattr(engine.compiler, "routine", arena.routine)
     monkeypatch.setattr(engine, "caches", Caches(l2=128 << 10))  # So that A counts as far away.
     monkeypatch.setattr(engine, "rates", replace(engine.rates, looks_ahead=False, paces_reads=True))
-    return lambda kernel, **how: Subject(Runtime([engine]), "cpu", kernel, **how)
+    return lambda kernel, **how: Subject(Runtime([with_bytewise(engine)]), "cpu", kernel, **how)
 
 
 @pytest.mark.parametrize(
@@ -104,8 +105,9 @@ def test_floats(subject, arena, kernel, a, b, transposed):
     assert (within > 0, after) == (True, 0)
 
 
-def test_bytes(subject, arena):
-    subject("interleaved").gemmlowp(**arena.place(bytes_pair((8, 70), (70, 4000))))
+@pytest.mark.parametrize("kernel", ["interleaved", BYTEWISE])
+def test_bytes(subject, arena, kernel):
+    subject(kernel).gemmlowp(**arena.place(bytes_pair((8, 70), (70, 4000))))
     within, after = arena.tally()
     assert (within > 0, after) == (True, 0)
 
@@ -113,7 +115,7 @@ def test_bytes(subject, arena):
 @pytest.mark.parametrize("k", [85, 100, 193])  # Runs that are staggered the most, and less.
 @pytest.mark.parametrize(("m", "n"), [(1, 448), (1, 512), (1, 576), (3, 320), (5, 320)])
 def test_one_strip_stays_within_the_margin_of_a_stored_b(subject, arena, monkeypatch, m, n, k):
-    monkeypatch.setattr(blocked, "memory", SimpleNamespace(lasting=arena.lasting))
+    monkeypatch.setattr(host, "memory", SimpleNamespace(lasting=arena.lasting))
     arena.counts[:] = 0
     subject("hybrid", prepared=True).gemm(**tensors(a=(m, k), b=(k, n)))
     within, after = arena.tally()
