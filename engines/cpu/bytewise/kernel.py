@@ -117,8 +117,9 @@ class Bytewise(CpuKernel[GemmProblem, Cut]):
             height = balance(rows, count * strips.rows, strips.rows)
             widest = caches.block_bytes // (max(height, strips.steps) * SIGNED.word_bytes)
             parts = ceil_div(each * threads, batches * ceil_div(rows, height))
-            parts = max(parts, round_up(ceil_div(columns, widest), threads))
-            tasks.add((1, height, round_up(ceil_div(columns, parts), LANES)))
+            parts = max(parts, ceil_div(columns, widest))
+            for across in (parts, round_up(parts, threads)):
+                tasks.add((1, height, round_up(ceil_div(columns, across), LANES)))
         for task in tasks:
             if math.prod(map(ceil_div, window, task)) >= threads:
                 counts = _counts(strips, window, task, threads, packing)
