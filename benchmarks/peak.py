@@ -14,8 +14,10 @@ import numpy as np
 from benchmarks.turns import Timer
 from engines import memory
 from engines.cpu import amx
-from engines.cpu.arithmetic import Arithmetic, arithmetic_for
-from engines.cpu.code import CACHE_LINE, F32, I64, Code, Value, Variable, Vector
+from engines.cpu.arithmetic import Arithmetic, arithmetic_for, byte_products, paired_products
+from engines.cpu.bytewise.kernel import Bytewise
+from engines.cpu.bytewise.routines import SIGNED
+from engines.cpu.code import CACHE_LINE, F32, I8, I16, I64, Code, Value, Variable, Vector
 from engines.cpu.host import Host
 from engines.cpu.jit import Routine
 from engines.cpu.machine import ISA, request_amx
@@ -42,8 +44,12 @@ class MultiplyAdds(Routine):
             before = [total.value for total in totals]
             for i, total in enumerate(totals):
                 # Of two constants, LLVM would take the 16-bit product out of the loop.
-                factor = before[i - 1] if self.arithmetic.name == "int16" else x
-                total.value = self.arithmetic.multiply_add(total.value, factor, y)
+                factor = before[i - 1] if self.arithmetic.name in ("int16", SIGNED.name) else x
+                if self.arithmetic == SIGNED:
+                    pairs = byte_products(factor.view(I8), y.view(I8))
+                    total.value = (total.value + paired_products(pairs, x.view(I16))).pinned()
+                else:
+                    total.value = self.arithmetic.multiply_add(total.value, factor, y)
         for i, total in enumerate(totals):
             code.store(total.value, cells, (2 + i) * ISA.vector_bytes)
 
@@ -108,6 +114,8 @@ def _total_rate(host: Host, work: Callable[[int], float]) -> float:
 def peak_timer(host: Host, operations: float, dtype: str = "float32") -> Timer:
     """A contender that does that many operations at the peak of the exact instructions for A."""
     arithmetic = arithmetic_for(dtype)
+    if arithmetic.accumulator == "int32" and any(isinstance(x, Bytewise) for x in host.kernels):
+        arithmetic = SIGNED
     routine, vectors, turns = _native(host, MultiplyAdds(arithmetic, CHAINS)), CHAINS, TURNS
     if arithmetic.depth > 1 and request_amx():
         routine = _native(host, MatrixMultiplyAdds(arithmetic))

@@ -46,7 +46,9 @@ UNITS = {
     # stored, and dot products closed.
     "stream.load": Unit("mac", 1.0),
     "stream.mac": Unit("mac", 1.0),
-    "stream.pairs": Unit("mac", 1.0),  # In place of a multiply-add, for bytes.
+    "stream.pairs": Unit("mac", 0.8),  # In place of a multiply-add, for bytes.
+    "stream.woven": Unit("mac", 1.0),  # Likewise, if the pairs are made of two rows of B.
+    "stream.ragged": Unit("mac", 15.0),  # A row's last elements, which are too narrow to mask.
     "stream.widen": Unit("mac", 0.8),  # In place of a load, for a weight-only B.
     "stream.digits": Unit("mac", 0.6),  # In place of that and a multiply-add, for `int4`.
     "stream.line": Unit("mac", 0.6),  # What a dot product's loads of both operands add.

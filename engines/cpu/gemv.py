@@ -226,7 +226,10 @@ def _arithmetic_counts(
         passes = 1 + sum(divmod(k, stream_depth(min(rows, STREAM_ROWS), problem.a.dtype)))
         vectors = ceil_div(columns * DTYPES[problem.accumulator].size, ISA.vector_bytes)
         rest = {"stream.sum": rows * vectors * passes, "stream.broadcast": rows * k * across}
-    macs = "stream.pairs" if problem.accumulator == "int32" else "stream.mac"
+        if columns % lanes and DTYPES[problem.b.dtype].size < ISA.masked_bytes:
+            rest["stream.ragged"] = groups * k
+    pairs = "stream.pairs" if problem.b.transposed else "stream.woven"
+    macs = pairs if problem.accumulator == "int32" else "stream.mac"
     return {"stream.load": groups * loads, macs: rows * loads, **rest}
 
 

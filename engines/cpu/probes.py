@@ -80,6 +80,7 @@ def probes(host: Host) -> Iterator[Request]:
         yield product(*shape, stored=True)
     yield from (product(2, 1500, 700, stored=True, quantize=name) for name in get_args(FormatName))
     yield from (product(1, 2 * far, 2 * far, "uint8", stored=True), product(2, 900, 700, "uint8"))
+    yield from (product(2, 27, 3000, "uint8"), product(3, 500, 1100, "uint8", transpose_b=True))
     for shape in [(500, 130, 400), (1500, 3, 500), (9000, 7, 20)]:
         yield product(*shape, transpose_a=True)
     yield from (product(600, 256, 32, activation=name) for name in ("relu", "gelu"))

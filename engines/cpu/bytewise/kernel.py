@@ -38,7 +38,7 @@ from engines.ops.problem import GemmProblem, IntegerEpilogue
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import balance, ceil_div, round_up
 
-TASKS_PER_THREAD = 1, 2, 4, 10
+TASKS_PER_THREAD = 1, 2  # Each makes the variants of A anew, which costs more than ending unevenly.
 TASK_STRIPS = 1, 2, 4
 STEP_OVERHEAD = 1.6  # In products, for a strip of one vector. Taller ones hide it in proportion.
 BYTES_HIDDEN_BY_A_MAC = 5  # What memory delivers to a core in the time of a vector's product.
@@ -180,9 +180,9 @@ def _counts(
     splittings = row_tasks if packing == 1 else packing
     counts = finish_counts(problem, rows * panels) | {
         "mac.bytewise": macs,
-        "pack.along": vectors * column_tasks * steps,
+        "pack.along": vectors * (column_tasks * steps + columns),  # Turning sums is the like.
         "pack.split": splittings * panels * steps,
-        "merge": passes * (vectors + count * strips.blocks),
+        "merge": passes * count * strips.blocks,
         "call": vectors * column_tasks * strips.blocks,
     }
     b_bytes = problem.b.nbytes if packing == 1 else _prepared_bytes(problem)
