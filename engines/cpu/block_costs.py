@@ -2,15 +2,15 @@
 
 import math
 
-from engines.cpu.arithmetic import AMX_SIDE, packing_shift
+from engines.cpu.arithmetic import AMX_SIDE
 from engines.cpu.blocking import Blocks, Sharing
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import finish_counts, line_counts, reach_of_b
+from engines.cpu.epilogue import subtraction_for
 from engines.cpu.fetching import IS_WIDE
 from engines.cpu.host import Box, busiest_share, fullness
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import IntegerEpilogue
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div, round_up
 
@@ -39,8 +39,8 @@ class BlockCosts:
         self.macs_per_step, self.idle_per_step = rows * self.vectors, self._idle_slots(rows)
         if arithmetic.is_amx:
             self.macs_per_step = round_up(rows, AMX_SIDE) * self.vectors
-        zero_point = isinstance(problem.epilogue, IntegerEpilogue) and problem.epilogue.b_zero_point
-        self.sums_rows = zero_point or packing_shift(problem.b.dtype, arithmetic.b) != 0
+        subtraction = subtraction_for(problem, arithmetic)
+        self.sums_rows = subtraction is not None and subtraction.needs_row_sums
         self.finishing = finish_counts(problem, rows * self.vectors)
         self.joining: dict[str, float] = {}
         if sums := blocks.band_sums(window):

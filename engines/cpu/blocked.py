@@ -22,7 +22,6 @@ from engines.cpu.arithmetic import (
     Arithmetic,
     amx_arithmetic,
     arithmetic_for,
-    packing_shift,
     vector_arithmetics,
 )
 from engines.cpu.block_costs import BlockCosts
@@ -30,7 +29,7 @@ from engines.cpu.blocking import Blocks, Layout, Sharing
 from engines.cpu.blocks import STRIP_PITCH
 from engines.cpu.braided import BraidedTile, panels_braided
 from engines.cpu.chunks import ChunkTile, chunk_steps, suits_chunks
-from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
+from engines.cpu.epilogue import describe_epilogue, finish_for, only_copies, subtraction_for
 from engines.cpu.fetching import (
     BRAIDED,
     IN_CHUNKS,
@@ -52,7 +51,7 @@ from engines.cpu.work import Work
 from engines.kernel import WINDOW_SECONDS, Operand, Operands, Plan, Seconds, Window
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
-from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
+from engines.ops.problem import GemmProblem, Stack
 from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, window_shape
 
@@ -246,12 +245,8 @@ class _Blocked(CpuKernel[GemmProblem, Blocking]):
     def _describe_zero_points(
         self, work: Work, problem: GemmProblem, arithmetic: Arithmetic
     ) -> Iterator[Array]:
-        epilogue, shift = problem.epilogue, packing_shift(problem.b.dtype, arithmetic.b)
-        if not isinstance(epilogue, IntegerEpilogue):
-            return
-        routine = SubtractZeroPoints(epilogue.a_zero_point, epilogue.b_zero_point, shift)
-        work.needs_column_sums, work.needs_row_sums = routine.of_a, routine.needs_row_sums
-        if routine.of_a or routine.needs_row_sums:
+        if routine := subtraction_for(problem, arithmetic):
+            work.needs_column_sums, work.needs_row_sums = routine.of_a, routine.needs_row_sums
             work.subtract_zero_points = self.engine.compiler.routine(routine)
             size = memory.size_class(work.panel_bytes)
             ones = [_panel_of_ones(each, size) for each in (arithmetic.a, arithmetic.b)]

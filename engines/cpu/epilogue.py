@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from engines.cpu import elements
+from engines.cpu.arithmetic import Arithmetic, packing_shift
 from engines.cpu.code import F32, I32, I64, Code, Value, Vector
 from engines.cpu.elements import STORAGE, broadcast_as, lanes_of, load_as, store_as, store_down
 from engines.cpu.jit import Compiler, Routine
@@ -15,7 +16,7 @@ from engines.cpu.transcendental import math_for
 from engines.cpu.work import Work, batch_offset, field, out_address
 from engines.ops.activations import ACTIVATIONS
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import FloatEpilogue, GemmProblem, StageKind
+from engines.ops.problem import FloatEpilogue, GemmProblem, IntegerEpilogue, StageKind
 
 TRANSCENDENTAL = {"soft_relu", "elu", "logistic", "tanh", "swish", "gelu", "gelu_tanh"}
 OF_COLUMNS = "bias", "multiplier", "shift"
@@ -224,6 +225,15 @@ class SubtractZeroPoints(Routine):
                 if self.needs_row_sums:
                     x -= b_point * (code.load(I32, row_sums, i * 4) - k.to(I32) * a_point)
                 code.store(x, target, first * 4, rest)
+
+
+def subtraction_for(problem: GemmProblem, arithmetic: Arithmetic) -> SubtractZeroPoints | None:
+    """None if the sums need no correction."""
+    epilogue, shift = problem.epilogue, packing_shift(problem.b.dtype, arithmetic.b)
+    if not isinstance(epilogue, IntegerEpilogue):
+        return None
+    routine = SubtractZeroPoints(epilogue.a_zero_point, epilogue.b_zero_point, shift)
+    return routine if routine.of_a or routine.needs_row_sums else None
 
 
 def finish_for(problem: GemmProblem) -> _Finish:

@@ -24,7 +24,7 @@ from engines.cpu.bytewise.routines import (
 )
 from engines.cpu.code import CACHE_LINE
 from engines.cpu.costs import finish_counts, line_counts, reach_of_b
-from engines.cpu.epilogue import SubtractZeroPoints, describe_epilogue, finish_for, only_copies
+from engines.cpu.epilogue import describe_epilogue, finish_for, only_copies, subtraction_for
 from engines.cpu.host import Box, CpuKernel, Program, Split, busiest_share, fullness
 from engines.cpu.machine import Caches
 from engines.cpu.packing import choose_b_packer
@@ -34,7 +34,7 @@ from engines.cpu.work import Work
 from engines.kernel import Operand, Plan
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import Array
-from engines.ops.problem import GemmProblem, IntegerEpilogue
+from engines.ops.problem import GemmProblem
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import balance, ceil_div, round_up
 
@@ -153,9 +153,9 @@ class Bytewise(CpuKernel[GemmProblem, Cut]):
         return Program(work, describe_patches(work, problem, cut.staged_a or problem.a))
 
     def _describe_zero_points(self, work: Work, problem: GemmProblem, room: int) -> None:
-        routine = _subtraction(problem)
-        if routine.of_a or routine.needs_row_sums:
-            work.subtract_zero_points = self.engine.compiler.routine(routine)
+        if not (routine := subtraction_for(problem, SIGNED)):
+            return
+        work.subtract_zero_points = self.engine.compiler.routine(routine)
         work.needs_row_sums, work.b_ones = routine.needs_row_sums, memory.address(_ones(room))
         work.row_offset = -packing_shift(problem.a.dtype, SIGNED.a) * problem.sections * problem.k
 
@@ -174,8 +174,8 @@ def _counts(
     (batches, rows, columns), problem, caches = window, strips.problem, strips.caches
     _, row_tasks, column_tasks = map(ceil_div, window, task)
     vectors, panels, steps = ceil_div(rows, LANES), ceil_div(columns, LANES), _total_steps(problem)
-    count = ceil_div(rows, strips.rows)
-    passes = columns + _subtraction(problem).needs_row_sums * column_tasks
+    count, subtraction = ceil_div(rows, strips.rows), subtraction_for(problem, SIGNED)
+    passes = columns + (column_tasks if subtraction and subtraction.needs_row_sums else 0)
     macs = passes * steps * (vectors + STEP_OVERHEAD * count**2 / vectors)
     splittings = row_tasks if packing == 1 else packing
     counts = finish_counts(problem, rows * panels) | {
@@ -197,12 +197,6 @@ def _counts(
     full = fullness((rows, columns), task[1:])
     share = batches * busiest_share(batches * row_tasks * column_tasks, threads, full)
     return {name: each * share for name, each in counts.items()}
-
-
-def _subtraction(problem: GemmProblem) -> SubtractZeroPoints:
-    epilogue, shift = problem.epilogue, packing_shift(problem.b.dtype, SIGNED.b)
-    assert isinstance(epilogue, IntegerEpilogue)
-    return SubtractZeroPoints(epilogue.a_zero_point, epilogue.b_zero_point, shift)
 
 
 def _total_steps(problem: GemmProblem) -> int:
