@@ -16,8 +16,8 @@ from rich.table import Table
 from benchmarks.figures import report
 from benchmarks.jobs import Planned, operands_of, random_operands
 from benchmarks.turns import Timer, console, take_turns, timed
-from engines.execution.executable import Piece
 from engines.execution.job import Job
+from engines.execution.steps import Piece
 from engines.kernel import Plan
 from engines.opencl.calibration import in_one_window
 from engines.operands.operand import Operand

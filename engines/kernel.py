@@ -19,6 +19,7 @@ DetailT = TypeVar("DetailT")
 
 WINDOW_SECONDS = 0.01  # How long a small request may have to wait for a large one.
 DEFAULT_SHELF_BYTES = 4 << 30
+RECORDING_BYTES = 128 << 20
 PLAN_BYTES = 6 << 10  # About what a compiled plan takes, for the memos that keep them.
 
 Launch = Callable[[Operands, Operand], None]  # It takes a problem's inputs, and its result.
@@ -73,6 +74,11 @@ class Plan(Generic[ProblemT, DetailT]):
     @lazy
     def compiled(self) -> "Plan[ProblemT, Any]":
         return self.kernel.compile(self)
+
+    @lazy
+    def staying(self) -> "Plan[ProblemT, DetailT]":
+        """The plan, for a result that its engine will read again."""
+        return self.kernel.staying(self)
 
     @property
     def launch_count(self) -> int:
@@ -131,6 +137,49 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
         `top_k` the result is a `Ranking`, which is offered each window's best instead.
         """
 
+    def staying(self, plan: Plan[ProblemT, DetailT]) -> Plan[ProblemT, DetailT]:
+        return plan
+
+    def can_record(self, plan: Plan[ProblemT, DetailT]) -> bool:
+        """Whether a plan of one launch does the same whatever its operands' values."""
+        return False
+
+
+class Script(ABC):
+    """Launches that are bound once, and then played for many jobs without returning to Python.
+
+    It is recorded on stand-ins for the operands that differ from job to job, and holds all else
+    that it reads. Its calls take the engine's lock.
+    """
+
+    nbytes = 0  # That it holds once it is finished, besides stored tensors and their kept forms.
+
+    @abstractmethod
+    def given(self, like: Operand) -> Operand:
+        """The stand-in for the next of the operands that each job supplies."""
+
+    @abstractmethod
+    def resident(self, like: Operand) -> Operand:
+        """For a result that only the script reads."""
+
+    @abstractmethod
+    def leaving(self, like: Operand, stays: bool) -> Operand:
+        """For the next of the results that each job takes. Only the last may be a `Ranking`."""
+
+    @abstractmethod
+    def release(self, result: Operand) -> None:
+        """No later launch reads that resident one, so its memory may be used again."""
+
+    @abstractmethod
+    def add(self, plan: AnyPlan, operands: Operands, out: Operand) -> None:
+        """The launch of a plan that its kernel `can_record`."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def play(self, given: Sequence[Operand], leaving: Sequence[Operand], timed: bool) -> None: ...
+
 
 class Tiling(NamedTuple):
     """The order of a packed operand's elements. Its lines are A's rows or B's columns."""
@@ -165,6 +214,7 @@ class Engine:
     can_fail: ClassVar[bool] = False  # Whether a DeviceError calls for it to be `reopened`.
     launches_in_python: ClassVar[bool] = False  # Whether the term `launch` holds the GIL.
     shards_weights: ClassVar[bool] = False  # Whether it takes a stored matrix as `StoredOperand`.
+    shortest_script: ClassVar[float] = math.inf  # The fewest steps that gain by being recorded.
 
     def __init__(self, name: str, device: str | None = None, reason: str | None = None) -> None:
         self.name = name
@@ -175,8 +225,9 @@ class Engine:
         self.dropped: dict[str, str] = {}  # Kernels that failed their own check, with the reason.
         self.fault: str | None = None  # Why it is set aside.
         self.stored_room = math.inf  # The largest weights that it reads from memory, not disk.
-        self.lock = threading.Lock()  # One run of launches at a time.
+        self.lock = threading.Lock()  # One turn of launches at a time.
         self.shelf = Shelf(DEFAULT_SHELF_BYTES)  # For its forms of stored operands.
+        self.recordings = Shelf(RECORDING_BYTES)  # For its scripts.
         self.result_form: Hashable | None = None  # The key of an array that stays on the device.
 
     @property
@@ -193,12 +244,12 @@ class Engine:
             return 1.0
         return 0.0 if (problem.weights, key) in problem.context.forms else 1 / AMORTISED_OVER
 
-    def staying(self, plan: AnyPlan) -> AnyPlan:
-        """The plan, for a result that this engine will read again."""
-        return plan
+    def script(self) -> Script:
+        """A new one, if it has a `shortest_script`."""
+        raise NotImplementedError
 
     def wait(self, timed: bool) -> Phases | None:
-        """End a run of launches. If it was `timed`, say where its seconds went."""
+        """End a turn of launches. If it was `timed`, say where its seconds went."""
         raise NotImplementedError
 
     def describe_rates(self) -> Mapping[str, float]:

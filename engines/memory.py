@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -24,6 +24,8 @@ POOLED_FROM_BYTES = 64 << 10
 PLAIN_RESULT_BYTES = 256 << 10
 HUGE_PAGE_BYTES = 2 << 20
 MARGIN_BYTES = 16384  # After a kept form. Prefetches go so far, and are slow on absent pages.
+
+BufferT = TypeVar("BufferT")
 
 Block = memoryview
 BYTE = np.dtype(np.uint8)
@@ -115,6 +117,26 @@ class Pool:
 
 
 POOL = Pool(map_pages, idle_limit=512 << 20)
+
+
+class Spares(Generic[BufferT]):
+    """Buffers for launches that run in order, so that one which is dead serves a later launch."""
+
+    def __init__(self, allocate: Callable[[int], BufferT]) -> None:
+        self._allocate, self._idle = allocate, list[BufferT]()
+        self._sizes: dict[int, int] = {}  # By the buffer's id.
+
+    def take(self, size: int) -> BufferT:
+        """The latest that is large enough, and not twice that, since it may still be in a cache."""
+        for place in reversed(range(len(self._idle))):
+            if size <= self._sizes[id(self._idle[place])] < 2 * size:
+                return self._idle.pop(place)
+        buffer = self._allocate(size)
+        self._sizes[id(buffer)] = size
+        return buffer
+
+    def give_back(self, buffer: BufferT) -> None:
+        self._idle.append(buffer)
 
 
 def lasting(size: int) -> Array:

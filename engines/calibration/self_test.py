@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from engines.execution.executable import Piece
 from engines.execution.job import Job
+from engines.execution.steps import Piece
 from engines.kernel import AnyPlan
 from engines.operands.operand import Operand
 from engines.ops.dtypes import DTYPES

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from engines import memory
-from engines.execution.executable import Piece
 from engines.execution.job import Job
+from engines.execution.steps import Piece
 from engines.kernel import AnyPlan, Phases
 from engines.operands.operand import Operand
 from engines.operands.shelf import Origin, Part, Segment

@@ -12,9 +12,9 @@ import psutil
 from engines import memory
 from engines.cluster.messages import Abilities, Columns, Payload, Task
 from engines.errors import DeviceError
-from engines.execution.executable import Piece
 from engines.execution.job import Job
 from engines.execution.slots import Binding
+from engines.execution.steps import Piece
 from engines.kernel import AnyPlan
 from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import Segment

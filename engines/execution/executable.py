@@ -1,103 +1,22 @@
-"""A planned graph, compiled: for each step, slots that bind its operands, and launches."""
+"""A planned graph, compiled: its steps, in runs."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from engines import hurry, memory
+from engines import hurry
 from engines.errors import InvalidRequestError
-from engines.execution.slots import Binding, PieceSlot, Slot, Values, slots_for
-from engines.kernel import PLAN_BYTES, WINDOW_SECONDS, AnyPlan, Engine, Kernel, Launch
+from engines.execution.replay import Replay
+from engines.execution.runs import runs_of
+from engines.execution.slots import PieceSlot, slots_for
+from engines.execution.steps import MOST_KEPT_LAUNCHES, CompiledStep, Piece
+from engines.kernel import PLAN_BYTES, AnyPlan, Kernel
 from engines.memo import lazy
-from engines.operands.operand import Operand, Operands
-from engines.operands.ranking import Ranking
 from engines.operands.shelf import Shelf
 from engines.ops import stacking
-from engines.ops.dtypes import DTYPES
 from engines.ops.graph import Link
-from engines.ops.problem import Problem
-from engines.ops.request import TensorSpec
 from engines.planner.placement import Placement, Step
 
-MOST_KEPT_LAUNCHES = 16  # Of a plan. Beside more windows, making each anew costs nothing.
 LAUNCH_BYTES = 1 << 10
-
-
-class Due(NamedTuple):
-    """What a job would do next."""
-
-    engine: Engine
-    seconds: float = 0.0
-
-
-class Piece:
-    """Adjacent columns of a step. Most steps are one piece, and a table has some to a segment."""
-
-    def __init__(
-        self, plan: AnyPlan, first_column: int = 0,
-        bind: Callable[[Values, Operands], Binding] | None = None,
-    ) -> None:  # fmt: skip
-        """`bind` turns the step's operands into the piece's."""
-        self.plan = plan = plan if plan.program else plan.compiled
-        self.first_column, self.bind, count = first_column, bind, plan.launch_count
-        self.due = Due(plan.kernel.engine, plan.seconds / count)
-        self.launches: Sequence[Launch] = ()
-        if count <= MOST_KEPT_LAUNCHES:
-            self.launches = [*plan.kernel.launches(plan)]
-
-
-class CompiledStep:
-    def __init__(
-        self, engine: Engine, problem: Problem, slots: Mapping[str, Slot], pieces: Sequence[Piece],
-        results: Mapping[Link, TensorSpec], last_uses: Sequence[Hashable] = (),
-    ) -> None:  # fmt: skip
-        """With no `slots`, its results are empty. The values in `last_uses` go when it ends."""
-        self.begins, self.seconds = Due(engine), sum([piece.plan.seconds for piece in pieces])
-        self._problem, self._slots, self._pieces = problem, [*slots.items()], pieces
-        self._last_uses, on_device = last_uses, engine.result_form is not None
-        box = problem.batch, problem.m, problem.top_k or problem.n
-        # Of the result, if that is the input as it is.
-        self._handed_on = [*results] if problem.is_copy and slots else []
-        self._allocators = [
-            (link, memory.allocator(box if pieces else x.shape, DTYPES[x.dtype].numpy, on_device))
-            for link, x in results.items()
-            if not self._handed_on
-        ]
-
-    def run(self, values: Values) -> Iterator[Due]:
-        """Each yield comes before the work that it announces, so a job can pause at any."""
-        yield self.begins
-        problem, operands = self._problem, {name: slot(values) for name, slot in self._slots}
-        for link in self._handed_on:
-            values[link] = operands["a"]
-        for link, allocate in self._allocators:
-            values[link] = out = Operand(allocate())
-        if is_ranked := problem.top_k and self._pieces:
-            floor = problem.floor(operands["scalars"].host)
-            out = ranking = Ranking(problem.batch, problem.m, problem.top_k, problem.sign, floor)
-        for piece in self._pieces:
-            own, numbers = piece.bind(values, operands) if piece.bind else (operands, None)
-            target, width = out, piece.plan.problem.n
-            if is_ranked:
-                ranking.first_index = piece.first_column
-                target = ranking if numbers is None else ranking.sequel()
-            elif width < problem.n or numbers is not None:
-                target = Operand(memory.empty((problem.batch, problem.m, width), out.host.dtype))
-            for launch in piece.launches or piece.plan.kernel.launches(piece.plan):
-                yield piece.due
-                launch(own, target)
-            if target is out:
-                continue
-            if isinstance(target, Ranking) and numbers is not None:
-                ranking.absorb(target, numbers)
-            else:
-                adjacent = slice(piece.first_column, piece.first_column + width)
-                out.host[..., adjacent if numbers is None else numbers] = target.host
-        if is_ranked:
-            for is_sorted in ranking.write(*(values[link].host for link, _ in self._allocators)):
-                if not is_sorted:
-                    yield self.begins._replace(seconds=WINDOW_SECONDS)
-        for key in self._last_uses:
-            del values[key]
 
 
 class Executable:
@@ -107,7 +26,7 @@ class Executable:
         """`shelf` keeps what is made of stored tensors in the host's memory."""
         self.violations, self.steps, self.links, self.outputs = placement
         self._use([step.plan for step in self.steps])
-        self.compiled: Sequence[CompiledStep] = ()
+        self.compiled: Sequence[Replay] = ()
         self._shelf, self._stackable = shelf, dict[frozenset[str], bool]()
 
     def check(self) -> None:
@@ -119,7 +38,9 @@ class Executable:
         if not self.compiled:
             self.check()
             self._use([step.plan.compiled for step in self.steps])
-            self.compiled = [self._compile(*each) for each in enumerate(self.steps)]
+            steps = [self._compile(*each) for each in enumerate(self.steps)]
+            runs = runs_of(self.steps, steps, self._last_uses)
+            self.compiled = [Replay(run, self._shelf) for run in runs]
 
     def _use(self, plans: list[AnyPlan]) -> None:
         by_kernel: dict[Kernel[Any, Any], tuple[int, int]] = {}

@@ -8,8 +8,10 @@ from typing import Self
 
 from engines import kernel
 from engines.errors import DeadlineError, DeviceError
-from engines.execution.executable import CompiledStep, Due, Executable, Piece
+from engines.execution.executable import Executable
+from engines.execution.replay import Stage
 from engines.execution.slots import Values
+from engines.execution.steps import CompiledStep, Due, Piece
 from engines.kernel import Engine, Phases
 from engines.operands.operand import Operands
 from engines.operands.tensors import Tensors
@@ -25,16 +27,16 @@ class Job:
     """Compiled steps at work. Whoever calls `advance` decides what runs in between."""
 
     def __init__(
-        self, steps: Sequence[CompiledStep], values: Values, links: Mapping[str, Link],
+        self, stages: Sequence[Stage], values: Values, links: Mapping[str, Link],
         outputs: Mapping[str, TensorSpec], deadline: float = math.inf, timed: bool = False,
     ) -> None:  # fmt: skip
         """`deadline` is on the clock of `time.perf_counter`. Only a `timed` job has `phases`."""
         self.deadline, self.done = deadline, False
         self.results: dict[str, Array] = {}
         self.seconds, self.phases = 0.0, NO_PHASES  # Spent computing, not waiting or compiling.
-        self._steps, self._values, self._timed = steps, values, timed
+        self._stages, self._values, self._timed = stages, values, timed
         self._links, self._outputs = links, outputs
-        self._course = chain.from_iterable([step.run(values) for step in steps])
+        self._course = chain.from_iterable([stage.run(values) for stage in stages])
         self._due: Due = next(self._course)
         self._estimate_done = 0.0
 
@@ -46,9 +48,9 @@ class Job:
         """On the graph that it was planned for, and on tensors of the specs that it was."""
         executable.compile()
         values: Values = {**graph.arguments, **tensors}  # type: ignore[dict-item]
-        return cls(
-            executable.compiled, values, executable.links, executable.outputs, deadline, timed
-        )
+        arguments = graph.argument_bytes
+        stages = [x for run in executable.compiled for x in run.stages(values, arguments, timed)]
+        return cls(stages, values, executable.links, executable.outputs, deadline, timed)
 
     @classmethod
     def of(cls, problem: Problem, pieces: Sequence[Piece], operands: Operands) -> Self:
@@ -69,7 +71,7 @@ class Job:
 
     @property
     def progress(self) -> float:
-        estimate = sum(step.seconds for step in self._steps)
+        estimate = sum(stage.seconds for stage in self._stages)
         return 1.0 if self.done else min(self._estimate_done / (estimate or 1), 1.0)
 
     def advance(self) -> None:

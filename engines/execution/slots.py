@@ -36,7 +36,7 @@ def slots_for(step: Step, place: int, shelf: Shelf) -> dict[str, Slot]:
     slots: dict[str, Slot] = {"scalars": lambda values: Operand(values[scalars])}
     for name, (stack, _) in problem.inputs.items():
         source, view = sources.get(name), step.resolution.views.get(name)
-        is_plain = name in specs and not view and stack.dtype == specs[name].dtype
+        is_plain = name in specs and is_read_as_it_is(step, name)
         if name in (problem.weights, LIVE) and step.pieces:
             continue
         if problem.is_copy and name != "a":
@@ -62,6 +62,12 @@ def slots_for(step: Step, place: int, shelf: Shelf) -> dict[str, Slot]:
         else:
             slots[name] = _converted_stored(source, shelf, stack.dtype, view)
     return slots
+
+
+def is_read_as_it_is(step: Step, name: str) -> bool:
+    """Whether that operand is the problem's input of the same name, with no conversion."""
+    dtype = step.plan.problem.inputs[name].stack.dtype
+    return name not in step.resolution.views and dtype == step.request.operands[name].dtype
 
 
 class PieceSlot:

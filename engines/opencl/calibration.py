@@ -1,15 +1,19 @@
 """Measures a device's rates, by running the kernels as jobs do."""
 
 import math
+import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+import numpy as np
 import pyopencl as cl
 
 from engines import memory
 from engines.calibration.timing import Timing, time_plan
+from engines.execution.executable import Executable
+from engines.execution.job import Job
 from engines.kernel import AnyPlan, Plan
 from engines.opencl.device.device import Device
 from engines.opencl.device.pipeline import Pipeline
@@ -21,12 +25,17 @@ from engines.opencl.kernels.tiled import Tiled
 from engines.opencl.kernels.tiles import Tile
 from engines.opencl.model.cost import EPILOGUE_DEPTH, Pace, Rates, Shape
 from engines.ops import samples
+from engines.ops.configs import Mul
+from engines.ops.graph import Graph, Link, Node, Source
 from engines.ops.problem import Window
+from engines.ops.request import Request
 from engines.ops.table import resolve
+from engines.planner.choice import Planner
+from engines.planner.placement import place
 
 REPEAT = 3
 CROWD = 12  # Groups for each compute unit.
-PARTS = 8
+PARTS, STEPS = 8, 32
 OUTRUN = 2  # Times a kept rate. Beside a busy process, a launch on an H100 takes 20 times as long.
 
 
@@ -93,14 +102,15 @@ def measure_rates(engine: Measured) -> Rates:
     slowdowns |= {"uint32": slowdowns["int32"], "uint64": 4 * slowdowns["int32"]}
 
     tiny = _tiny_plan(engine)
-    launch = _time(tiny, tiny.problem.shape, repeat=25).seconds
+    launch = _time(tiny, repeat=25).seconds
     in_parts = _time(tiny, (1, tiny.problem.m // PARTS, 4), repeat=25).seconds
     elements = 1 << (18 if device.is_cpu else 24)
     return Rates(
         launch,
         max(in_parts - launch, 0.0) / (PARTS - 1),
         *_measure_bandwidths(device),
-        replay_seconds=_time(tiny, repeat=25).seconds,
+        replay_seconds=(replay := _time_replay(engine, 1)),
+        command_seconds=max(_time_replay(engine, 1 + STEPS) - replay, 0.0) / STEPS,
         elements_per_second=elements / _time_mul(engine.elementwise, elements),
         packed_per_second=packed / packing_seconds,
         macs_per_second=max(
@@ -120,11 +130,24 @@ def are_outrun(engine: Measured, rates: Rates) -> bool:
         return False
     up, down, _ = _measure_bandwidths(engine.hardware)
     gains = (
-        rates.replay_seconds / _time(_tiny_plan(engine), repeat=25).seconds,
+        rates.replay_seconds / _time_replay(engine, 1),
         up / rates.upload_bytes_per_second,
         down / rates.download_bytes_per_second,
     )
     return max(gains) > OUTRUN
+
+
+def _time_replay(engine: Measured, count: int) -> float:
+    """The median job of a chain of that many steps, which are all launch."""
+    host, given = engine.elementwise.engine, {"x": np.ones(4, np.float32)}
+    sources: list[Source] = ["x", *map(Link, range(count - 1))]
+    graph = Graph(tuple([Node(Mul(), (("a", each), ("b", "x"))) for each in sources]))
+    placement = place(Planner([host]), graph, Request.of(Mul(), given).specs, 1 << 10)
+    executable, seconds = Executable(placement, host.shelf), []
+    for _ in range(25):
+        (job := Job.start(executable, graph, given)).finish()
+        seconds.append(job.seconds)
+    return statistics.median(seconds)
 
 
 def _tiny_plan(engine: Measured) -> Plan[Any, Any]:
@@ -139,9 +162,9 @@ def product_of(m: int, n: int, k: int, dtype: str = "float32", transposed: bool 
 
 
 def in_one_window(plan: AnyPlan, part_shape: Shape | None = None) -> AnyPlan:
-    """The same plan as one window: replayed, or in parts of that shape."""
+    """The same plan as one window: whole, or in parts of that shape."""
     whole = plan.problem.shape
-    detail = plan.detail._replace(part_shape=part_shape or whole, replays=not part_shape)
+    detail = plan.detail._replace(part_shape=part_shape or whole)
     return replace(plan, window_shape=whole, detail=detail)
 
 

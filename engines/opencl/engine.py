@@ -17,6 +17,7 @@ from engines.kernel import Engine, Plan
 from engines.opencl.calibration import are_outrun, measure_rates
 from engines.opencl.device import pocl
 from engines.opencl.device.device import Device, device_errors, find_devices
+from engines.opencl.device.launch_list import native_loop
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.acl import AclKernel, Native, Reshaped, ReshapedOnlyRhs
 from engines.opencl.kernels.add import Add
@@ -24,6 +25,7 @@ from engines.opencl.kernels.elementwise import Elementwise
 from engines.opencl.kernels.gather import Gather
 from engines.opencl.kernels.gemv import Gemv
 from engines.opencl.kernels.rowwise import Rowwise
+from engines.opencl.kernels.script import DeviceScript
 from engines.opencl.kernels.search import Scan
 from engines.opencl.kernels.streamed import THREADS
 from engines.opencl.kernels.tensor_core.gemv import TensorGemv
@@ -41,6 +43,7 @@ log = logging.getLogger(__name__)
 
 class OpenClEngine(DeviceHost):
     can_fail = True
+    shortest_script = 1
 
     def __init__(self, name: str, device: Device) -> None:
         super().__init__(name, device)
@@ -67,6 +70,7 @@ class OpenClEngine(DeviceHost):
             pocl.check_room()
             pocl.check_linker()
         self._check_kernels()
+        native_loop()
         threads = device.units if device.is_cpu else 1
         self.rates = calibrated(
             path, Rates, partial(measure_rates, self), threads, partial(are_outrun, self)
@@ -88,6 +92,9 @@ class OpenClEngine(DeviceHost):
     def fallback(self, problem: Any) -> Plan[Any, Any]:
         return min(self.tiled.plans(problem), key=lambda each: each.seconds)
 
+    def script(self) -> DeviceScript:
+        return DeviceScript(self)
+
     def describe_rates(self) -> Mapping[str, float]:
         return {name: rate for name, rate in vars(self.rates).items() if isinstance(rate, float)}
 
@@ -104,6 +111,7 @@ class OpenClEngine(DeviceHost):
         pinned = self.hardware.pinned
         if pinned and memory.POOL.source == pinned.allocate:
             memory.POOL.switch(*self._unpinned)
+        self.recordings.trim(0)
         self.shelf.trim(0)
         with device_errors():
             self.hardware.pool.free_held()

@@ -1,13 +1,12 @@
 """What the OpenCL kernels need of their engine. It knows none of them."""
 
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from engines.kernel import AnyPlan, Engine, Phases
 from engines.opencl.device.device import Device, device_errors
 from engines.opencl.device.pipeline import Pipeline
-from engines.opencl.model.cost import WAITING_SHARE, Rates
+from engines.opencl.model.cost import Rates
 from engines.opencl.output.selection import Selector
 
 
@@ -18,21 +17,14 @@ class DeviceHost(Engine):
         self.hertz = device.hertz
         self.rates = Rates()
         self.shelf.limit, self.result_form = device.operand_bytes, device
+        if not device.is_unified:
+            self.recordings.limit = device.memory_bytes // 32
         self.selector = Selector(device)
-        self._pipelines: list[Pipeline] = []  # Of the run of launches that is under way.
+        self._pipelines: list[Pipeline] = []  # Of the turn of launches that is under way.
 
     def fallback(self, problem: Any) -> AnyPlan:
         """A plan of the most general kernel, for a product that another has failed at."""
         raise NotImplementedError
-
-    def staying(self, plan: AnyPlan) -> AnyPlan:
-        """It is spared the download and, if it is replayed, the wait for the device."""
-        if (size := plan.problem.out_bytes) > self.hardware.result_bytes:
-            return plan
-        terms, download = plan.terms, size / self.rates.download_bytes_per_second * self.hertz
-        launch = terms.launch * (1 - WAITING_SHARE * plan.detail.replays)
-        terms = terms._replace(transfer=max(terms.transfer - download, 0), launch=launch)
-        return replace(plan, terms=terms, stays=True)
 
     def make_room(self, size: int) -> None:
         """Kept forms make way for a job that needs their memory."""
@@ -47,6 +39,14 @@ class DeviceHost(Engine):
                 pipelines[-1].finish()
             pipelines.append(Pipeline(self.hardware, overlap))
         return pipelines[-1]
+
+    def pipeline_apart(self, timed: bool) -> Pipeline:
+        """For a script, which finishes it. Unless it is `timed`, it is spared the timestamps."""
+        if timed:
+            return self.pipeline()
+        for pipeline in self._pipelines[-1:]:
+            pipeline.finish()
+        return Pipeline(self.hardware, overlap=False, timed=False)
 
     def wait(self, timed: bool) -> Phases | None:
         pipelines, self._pipelines = self._pipelines, []

@@ -39,12 +39,15 @@ class Origin(NamedTuple):
     part: Part
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Shelved:
     form: object
     size: int
     shelf: "Shelf"
     last_use: int  # The shelf's count of uses at that time.
+
+    def use(self) -> None:
+        self.shelf.uses = self.last_use = self.shelf.uses + 1
 
 
 class Shelf:
@@ -88,7 +91,7 @@ class Shelf:
         shelved = origin.segment.forms.get((origin.part, key))
         if shelved is None or shelved.shelf is not self:
             return None
-        self.uses = shelved.last_use = self.uses + 1
+        shelved.use()
         return shelved.form
 
     def trim(self, size: int) -> None:
@@ -96,7 +99,7 @@ class Shelf:
         with self._lock:
             for shelved, segment, key in sorted(self._contents(), key=lambda x: -x[0].last_use):
                 if (size := size - shelved.size) < 0:
-                    del segment.forms[key]
+                    segment.forms.pop(key, None)
                     segment.changes += 1
 
     def _contents(self) -> list[tuple[Shelved, Segment, tuple[Part, Hashable]]]:

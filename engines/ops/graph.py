@@ -82,3 +82,8 @@ class Graph:
             for place, (config, _, _) in enumerate(self.nodes)
             for name, array in OPERATIONS[config.op].arguments(config).items()
         }
+
+    @lazy
+    def argument_bytes(self) -> bytes:
+        """What tells it from other graphs of the same `key`."""
+        return b"".join([array.tobytes() for array in self.arguments.values()])

@@ -151,7 +151,7 @@ def _leaving_results(steps: list[Step]) -> list[Step]:
     }
     for place in read:
         if len((step := steps[place]).pieces) < 2:  # Or else they are joined on the host.
-            plan = step.plan.kernel.engine.staying(step.plan)
+            plan = step.plan.staying
             steps[place] = step._replace(
                 plan=plan, pieces=[(rows, plan) for rows, _ in step.pieces]
             )

@@ -99,7 +99,7 @@ class Scheduler:
                 return None
         self.runs += 1
         try:
-            job = start() if executable.compiled else hurry.within(BRIEF_SECONDS, start)
+            job = hurry.within(BRIEF_SECONDS, start)
             job.finish()
         except hurry.NoTimeError:
             return None

@@ -13,7 +13,7 @@ import pytest
 from engines import hurry, memory
 from engines.cpu.threads.launch import Scratch
 from engines.errors import DeadlineError
-from engines.execution.executable import MOST_KEPT_LAUNCHES
+from engines.execution.steps import MOST_KEPT_LAUNCHES
 from engines.ops.configs import Gemm, GemmLowp, Mul
 from engines.ops.request import Request
 from engines.runtime import Runtime

@@ -112,7 +112,7 @@ def test_defaults_complete_any_valid_part_of_a_config(engine, name):
         plan = planned_for(engine, {"kernel": tiles(name, lhs, **rhs)}, a=(m, 23)).chosen
         assert None not in (plan.tiles.lhs_info.m0, plan.tiles.rhs_info.n0, plan.tiles.rhs_info.k0)
         again = planned_for(engine, {"kernel": plan.tiles}, a=(m, 23)).chosen
-        assert again.detail == plan.detail
+        assert again.detail._replace(load=None) == plan.detail._replace(load=None)
 
 
 @pytest.mark.parametrize("name", ["reshaped", RHS])

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from engines.errors import DeviceError
+from engines.execution.job import Job
+from engines.opencl.device.launch_list import LaunchList
+from engines.opencl.device.pinned import PinnedMemory
 from engines.opencl.device.pipeline import Pipeline
-from engines.opencl.kernels.replay import Recorder
+from engines.opencl.kernels.script import Recorder
 from engines.ops.configs import Gemm
 from engines.runtime import Runtime
 from tests.support import oracle
@@ -62,8 +65,8 @@ def test_a_b_in_column_order_goes_up_as_it_lies(replay):
 def test_stored_matrices_of_one_shape_take_turns(runtime, replay, kernel):
     a, *matrices = tensors(a=(5, 70), first=(70, 90), second=(70, 90)).values()
     first, second = ({"a": a, "b": stored(b)} for b in matrices)
-    start(runtime, Gemm(kernel=kernel), second).finish()
-    replay(Gemm(kernel=kernel), second, {"a": a, "b": matrices[1]}, practice=first)
+    for given, b in [*zip((first, second), matrices, strict=True)] * 2:
+        replay(Gemm(kernel=kernel), given, {"a": a, "b": b})
 
 
 def test_stored_operands_that_were_one_are_told_apart(runtime):
@@ -84,14 +87,15 @@ def test_only_what_is_not_stored_goes_up(runtime, writes):
     assert [size for _, size in writes] == [arrays["a"].nbytes]
 
 
-def test_it_holds_no_memory_and_an_evicted_form_is_made_again(runtime, engine, replay):
+def test_an_evicted_form_is_made_again(runtime, engine, replay):
     arrays = tensors(a=(5, 70), b=(70, 90))
-    given, before = arrays | {"b": stored(arrays["b"])}, engine.hardware.pool.active_bytes
+    given = arrays | {"b": stored(arrays["b"])}
     replay(Gemm(), given, arrays)
-    assert engine.hardware.pool.active_bytes <= before
-    job = start(runtime, Gemm(), given)
+    early = start(runtime, Gemm(), given)
     engine.shelf.trim(0)
-    oracle.assert_close(job.finish()["out"], *oracle.gemm({}, **arrays), "float32")
+    assert not engine.recordings.held
+    for job in (early, start(runtime, Gemm(), given)):
+        oracle.assert_close(job.finish()["out"], *oracle.gemm({}, **arrays), "float32")
     assert engine.shelf.held
 
 
@@ -112,12 +116,13 @@ def test_an_earlier_result_is_read_where_it_lies(runtime, writes, reads, kernel,
 def test_a_chain_waits_for_the_device_once(runtime, monkeypatch):
     steps = [(Gemm(), {"a": place - 1 if place else "x", "b": "w"}) for place in range(6)]
     given = {"x": np.ones((2, 8), np.float32), "w": stored(2 * np.eye(8, dtype=np.float32))}
-    for _ in range(2):
+    for _ in range(3):
         start_graph(runtime, chain_of(*steps), given)[0].finish()
     waits, finish = [], Pipeline.finish
     monkeypatch.setattr(Pipeline, "finish", lambda self: waits.append(finish(self)))
     monkeypatch.setattr("engines.kernel.WINDOW_SECONDS", 60)
-    assert (start_graph(runtime, chain_of(*steps), given)[0].finish()["out"] == 64).all()
+    executable = start_graph(runtime, graph := chain_of(*steps), given)[1]
+    assert (Job.start(executable, graph, given).finish()["out"] == 64).all()
     assert len(waits) == 1
 
 
@@ -126,3 +131,19 @@ def test_an_engine_that_is_set_aside_replays_nothing(runtime, engine):
     runtime.set_aside(engine, "it fell off the bus")
     with pytest.raises(DeviceError, match="fell off"):
         job.advance()
+
+
+def test_small_transfers_pass_through_pinned_memory(runtime, engine, writes, reads):
+    engine.hardware.pinned = pinned = PinnedMemory(engine.hardware.context)
+    for seed in range(3):
+        arrays = tensors(a=(5, 70), b=(70, 90), seed=seed)
+        del writes[:], reads[:]
+        oracle.assert_close(runtime.run(Gemm(), **arrays), *oracle.gemm({}, **arrays), "float32")
+    assert [pinned.holds(host) for host, _ in writes + reads] == [True] * 3
+
+
+def test_a_launch_that_the_driver_refuses_is_a_device_error(engine):
+    program, launches = engine.elementwise.build(None, None), LaunchList()
+    launches.add(program, 1, 1, (), "kernel")  # With no arguments.
+    with pytest.raises(DeviceError, match="clEnqueueNDRangeKernel"):
+        launches.enqueue(engine.hardware.untimed, timed=False)

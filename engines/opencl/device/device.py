@@ -78,6 +78,7 @@ class Device:
             cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             for _ in range(3)
         )
+        self.untimed = cl.CommandQueue(self.context)  # Timestamps cost each command time.
         self.pinned = None if self.is_unified else PinnedMemory(self.context)
         self.pool = MemoryPool(ImmediateAllocator(self.uploads))
         self.idle_limit = min(self.memory_bytes // 8, (256 << 20) if self.is_unified else 4 << 30)

@@ -27,7 +27,7 @@ class DeviceCopy:
         self._filled = sys.maxsize if host is None else 0  # Bytes from the start.
         self._columns = 0  # Bytes of each row of the matrix that begins there.
         host = np.empty(0, np.uint8) if host is None else host
-        self._bytes, self._itemsize = _bytes_of(host), host.itemsize
+        self._bytes, self._itemsize = bytes_of(host), host.itemsize
 
     @classmethod
     def of(cls, pipeline: Pipeline, operand: Operand) -> "DeviceCopy":
@@ -41,7 +41,7 @@ class DeviceCopy:
     def fetch(self, device: Device, host: Array) -> None:
         """Fill `host`, after the launches that write this. Any thread may, and needs no lock."""
         with device_errors():
-            cl.enqueue_copy(device.launches, _bytes_of(host), self.buffer)
+            cl.enqueue_copy(device.launches, bytes_of(host), self.buffer)
 
     def fill(self, pipeline: Pipeline, elements: int) -> Buffer:
         """Make sure of the first `elements`."""
@@ -70,7 +70,7 @@ class DeviceCopy:
         return self.buffer
 
 
-def _bytes_of(array: Array) -> Array:
+def bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
@@ -80,7 +80,7 @@ def keep(device: Device, shelf: Shelf, operand: Operand) -> None:
     def upload() -> DeviceCopy:
         buffer = device.allocate_lasting(size)
         with Pipeline(device, overlap=False) as pipeline:
-            pipeline.upload(buffer, _bytes_of(operand.host), 0, size)
+            pipeline.upload(buffer, bytes_of(operand.host), 0, size)
         return DeviceCopy(buffer)
 
     size = operand.host.nbytes

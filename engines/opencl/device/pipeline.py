@@ -9,6 +9,7 @@ import pyopencl as cl
 from engines import memory
 from engines.kernel import Phases
 from engines.opencl.device.device import Device
+from engines.opencl.device.launch_list import LaunchList
 from engines.opencl.device.programs import Program
 from engines.ops.dtypes import Array
 from engines.ops.problem import Window
@@ -26,12 +27,12 @@ class Pipeline:
     With `overlap` nothing else waits, until `finish`.
     """
 
-    def __init__(self, device: Device, overlap: bool) -> None:
+    def __init__(self, device: Device, overlap: bool, timed: bool = True) -> None:
         """Without `overlap` there is one queue, which saves the hops between three."""
         self.device = device
-        self._launches = device.launches
-        self._uploads = device.uploads if overlap else device.launches
-        self._downloads = device.downloads if overlap else device.launches
+        self._launches = device.launches if timed else device.untimed
+        self._uploads = device.uploads if overlap else self._launches
+        self._downloads = device.downloads if overlap else self._launches
         self.overlap = overlap
         self._events: list[tuple[str, cl.Event]] = []  # Each with its phase.
         self._uploaded: list[cl.Event] = []
@@ -103,6 +104,15 @@ class Pipeline:
     ) -> None:
         event = program.launch(self._launches, groups, threads, args, self._uploaded)
         self._launched = self._record(phase, event, self._launches)
+
+    def launch_all(self, launches: LaunchList, timed: bool) -> None:
+        """Only without `overlap`."""
+        self._events += launches.enqueue(self._launches, timed)
+
+    def copy(self, target: Buffer, source: Buffer, size: int) -> None:
+        self._record(
+            "kernel", _copy(self._launches, target, source, byte_count=size), self._launches
+        )
 
     def copy_to_image(self, image: cl.Image, buffer: Buffer, rows: range, row_bytes: int) -> None:
         event = _copy(

@@ -15,7 +15,6 @@ from engines.opencl.device import device_copies
 from engines.opencl.device.device import device_errors
 from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.host import DeviceHost
-from engines.opencl.kernels.replay import Replay
 from engines.opencl.model.cost import (
     EPILOGUE_DEPTH,
     LaunchCost,
@@ -46,6 +45,7 @@ class Detail(NamedTuple, Generic[ConfigT]):
     excerpt_shape: Shape | None  # If the operands do not fit the device whole.
     device_bytes: int  # What the job holds there, besides kept forms.
     replays: bool  # Whether it is one part, of nothing but uploads and launches.
+    load: Load
 
 
 class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
@@ -115,7 +115,7 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
 
     def give_way(self, plan: AnyPlan, other: AnyPlan) -> AnyPlan:
         """`other`, compiled, to stand in for a plan that cannot run."""
-        return (self.engine.staying(other) if plan.stays else other).compiled
+        return (other.staying if plan.stays else other).compiled
 
     def find_failure(self, self_test: SelfTest, plan: AnyPlan) -> str | None:
         """Why the plan does not build or fails its self-test, if it does."""
@@ -125,9 +125,18 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             return str(error)
 
     def launches(self, plan: Plan[ProblemT, Detail[ConfigT]]) -> Iterable[Launch]:
-        if plan.detail.replays and plan.launch_count == 1:
-            return [Replay(plan)]
         return (partial(self.run, plan, window) for window in plan.windows())
+
+    def can_record(self, plan: Plan[ProblemT, Detail[ConfigT]]) -> bool:
+        return plan.detail.replays
+
+    def staying(self, plan: Plan[ProblemT, Detail[ConfigT]]) -> Plan[ProblemT, Detail[ConfigT]]:
+        """It is spared the download, and so may need no parts."""
+        if plan.problem.is_copy or plan.problem.out_bytes > self.device.result_bytes:
+            return plan
+        load = plan.detail.load._replace(stays=True)
+        staying = self.plan(plan.problem, plan.detail.config, plan.tiles, load)
+        return replace(staying, prepares=plan.prepares)
 
     def keep_stored(self, plan: Plan[ProblemT, Detail[ConfigT]], operands: Operands) -> None:
         """Whether the weights are kept is the plan's choice. Other stored operands always are."""
@@ -180,6 +189,7 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         self, problem: ProblemT, config: ConfigT, tiles: KernelInfo, load: Load
     ) -> Plan[ProblemT, Detail[ConfigT]]:
         device, rates, footprint = self.device, self.engine.rates, self.footprint(config)
+        given = load
         fits, shares, kept_bytes = footprint.fits(problem), self._upload_shares(problem), 0
         if weights := problem.weights:
             key, size = self.kept_form(problem, config)
@@ -189,7 +199,7 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
             load = load._replace(b_pack_seconds=shares[weights] * load.b_pack_seconds)
             kept_bytes = size * keeps
         uploads = [(shares[name] * x.stack.nbytes, x) for name, x in problem.inputs.items()]
-        replays = fits and not problem.top_k and self.only_launches(problem, config)
+        replays = fits and self.only_launches(problem, config)
         load = load._replace(replays=replays)
         largest = footprint.largest_window(problem, load, fits)
         window, part, seconds = schedule(problem, load, device, rates, uploads, largest)
@@ -209,8 +219,19 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         scratch = device_bytes if device.is_unified or not fits else 0
         terms = Terms(*(each * device.hertz for each in seconds))
         corner, replays = (1, load.row_unit, load.column_unit), replays and part == problem.shape
-        detail = Detail(config, part, corner, excerpt_shape, device_bytes, replays)
-        return Plan(self, problem, tiles, 1, scratch, terms, window, detail, kept_bytes > 0)
+        detail = Detail(config, part, corner, excerpt_shape, device_bytes, replays, given)
+        return Plan(
+            self,
+            problem,
+            tiles,
+            1,
+            scratch,
+            terms,
+            window,
+            detail,
+            kept_bytes > 0,
+            stays=load.stays,
+        )
 
     def _upload_shares(self, problem: ProblemT) -> dict[str, float]:
         """Nothing of what is on the device already, and little of what will stay there."""

@@ -20,7 +20,6 @@ PART_COUNTS = (2, 3, 4, 6, 8, 12, 16)
 GAP_SHARE = 0.2  # Of a part's commands: the time that the device idles between two parts.
 EPILOGUE_DEPTH = 24  # Starting a tile and storing it take about as long as this much of K.
 LAUNCH_SHARE = 0.25  # Of what a part adds: one more launch.
-WAITING_SHARE = 0.6  # Of a replayed job's round trip: what its download and its wait take.
 SELECTION_PASSES = 6  # Selecting from scores takes about as long as reading them this often.
 OFFER_SECONDS, CANDIDATE_SECONDS = 5e-5, 2e-7  # The host's, to merge a part's best into a ranking.
 RANKED_TALLNESS = 1 / 1024  # Each window of a row costs the host a merge, so they are wide.
@@ -49,6 +48,7 @@ class Rates:
     download_bytes_per_second: float = 1e10
     memory_bytes_per_second: float = 1e11
     replay_seconds: float = 1e-4  # The round trip of a job that is replayed.
+    command_seconds: float = 1e-5  # What each further launch of a script adds.
     elements_per_second: float = 1e10  # Of element-wise products.
     packed_per_second: float = 1e10  # Elements.
     macs_per_second: float = 1e12  # Of float32, with the best tile.
@@ -82,6 +82,7 @@ class Load(NamedTuple):
     streams: bool = False  # Operands are laid out like the result, so whole rows go together.
     window_commands: int = 0  # Besides those of its parts.
     replays: bool = False  # If the job is one part.
+    stays: bool = False  # Its result is left on the device, for a later step.
 
 
 Uploads = list[tuple[float, Input]]  # The bytes of each that a job is charged for.
@@ -157,7 +158,7 @@ def _predict(
         prepare += count * work.prepare
         merge += count * work.merge
 
-    launches, downloaded, offering = load.launches, problem.out_bytes, 0.0
+    launches, downloaded, offering = load.launches, problem.out_bytes * (not load.stays), 0.0
     if top_k := problem.top_k:
         size = DTYPES[problem.out_dtype].size
         merge += SELECTION_PASSES * math.prod(whole) * size / rates.memory_bytes_per_second
@@ -185,5 +186,8 @@ def _predict(
     )
     launch += windows * load.window_commands * LAUNCH_SHARE * rates.part_seconds
     if load.replays and parts == 1:
-        launch *= rates.replay_seconds / rates.launch_seconds
+        issuing = (launches + load.window_commands) * rates.command_seconds
+        launch = rates.replay_seconds - rates.command_seconds + issuing
+        if load.stays:  # A later step waits, and is issued while the device works on this one.
+            launch = max(issuing - compute, GAP_SHARE * issuing)
     return Terms(mac, prepare, merge + offering, transfer, launch)

@@ -33,8 +33,7 @@ class Results:
 class Staying(Results):
     def __init__(self, problem: Problem, out: Operand, device: Device) -> None:
         super().__init__(problem, out)
-        self._copy = out.form(device, lambda: DeviceCopy(device.allocate(out.host.nbytes)))
-        out.fetch = partial(self._copy.fetch, device, out.host)
+        self._copy = staying_copy(out, device)
 
     def buffer_for(self, pipeline: Pipeline, box: Window) -> Buffer:
         is_all = tuple(map(len, box)) == self._out.host.shape
@@ -63,6 +62,13 @@ class Ranked(Results):
     def deliver(self) -> None:
         for offer in self._offers:
             self._ranking.offer(*offer)
+
+
+def staying_copy(out: Operand, device: Device) -> DeviceCopy:
+    """Where a result lies on the device, from where the host fetches it if it must."""
+    copy = out.form(device, lambda: DeviceCopy(device.allocate(out.host.nbytes)))
+    out.fetch = partial(copy.fetch, device, out.host)
+    return copy
 
 
 def results_for(

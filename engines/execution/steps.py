@@ -1,0 +1,121 @@
+"""A step, compiled: slots that bind its operands, and launches."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
+
+from engines import memory
+from engines.execution.slots import Binding, Slot, Values
+from engines.kernel import WINDOW_SECONDS, AnyPlan, Engine, Launch, Script
+from engines.operands.operand import Operand, Operands
+from engines.operands.ranking import Ranking
+from engines.ops.dtypes import DTYPES
+from engines.ops.graph import Link
+from engines.ops.problem import Problem
+from engines.ops.request import TensorSpec
+
+MOST_KEPT_LAUNCHES = 16  # Of a plan. Beside more windows, making each anew costs nothing.
+
+
+class Due(NamedTuple):
+    """What a job would do next."""
+
+    engine: Engine
+    seconds: float = 0.0
+
+
+class Piece:
+    """Adjacent columns of a step. Most steps are one piece, and a table has some to a segment."""
+
+    def __init__(
+        self, plan: AnyPlan, first_column: int = 0,
+        bind: Callable[[Values, Operands], Binding] | None = None,
+    ) -> None:  # fmt: skip
+        """`bind` turns the step's operands into the piece's."""
+        self.plan = plan = plan if plan.program else plan.compiled
+        self.first_column, self.bind, count = first_column, bind, plan.launch_count
+        self.due = Due(plan.kernel.engine, plan.seconds / count)
+        self.launches: Sequence[Launch] = ()
+        if count <= MOST_KEPT_LAUNCHES:
+            self.launches = [*plan.kernel.launches(plan)]
+
+
+class CompiledStep:
+    def __init__(
+        self, engine: Engine, problem: Problem, slots: Mapping[str, Slot], pieces: Sequence[Piece],
+        results: Mapping[Link, TensorSpec], last_uses: Sequence[Hashable] = (),
+    ) -> None:  # fmt: skip
+        """With no `slots`, its results are empty. The values in `last_uses` go when it ends."""
+        self.begins, self.seconds = Due(engine), sum([piece.plan.seconds for piece in pieces])
+        self._problem, self.slots, self.pieces, self.last_uses = problem, slots, pieces, last_uses
+        self._is_ranked, on_device = bool(problem.top_k and pieces), engine.result_form is not None
+        box = problem.batch, problem.m, problem.top_k or problem.n
+        # Of the result, if that is the input as it is.
+        self._handed_on = [*results] if problem.is_copy and slots else []
+        self._allocators = [
+            (link, memory.allocator(box if pieces else x.shape, DTYPES[x.dtype].numpy, on_device))
+            for link, x in results.items()
+            if not self._handed_on
+        ]
+
+    def run(self, values: Values) -> Iterator[Due]:
+        """Each yield comes before the work that it announces, so a job can pause at any."""
+        yield self.begins
+        problem, is_ranked = self._problem, self._is_ranked
+        if self._handed_on:
+            self.hand_on(values)
+        else:
+            operands = {name: slot(values) for name, slot in self.slots.items()}
+            out = self.begin(values)
+            ranking = cast(Ranking, out)
+        for piece in self.pieces:
+            own, numbers = piece.bind(values, operands) if piece.bind else (operands, None)
+            target, width = out, piece.plan.problem.n
+            if is_ranked:
+                ranking.first_index = piece.first_column
+                target = ranking if numbers is None else ranking.sequel()
+            elif width < problem.n or numbers is not None:
+                target = Operand(memory.empty((problem.batch, problem.m, width), out.host.dtype))
+            for launch in piece.launches or piece.plan.kernel.launches(piece.plan):
+                yield piece.due
+                launch(own, target)
+            if target is out:
+                continue
+            if isinstance(target, Ranking) and numbers is not None:
+                ranking.absorb(target, numbers)
+            else:
+                adjacent = slice(piece.first_column, piece.first_column + width)
+                out.host[..., adjacent if numbers is None else numbers] = target.host
+        if is_ranked:
+            yield from self.end(values, out)
+        for key in self.last_uses:
+            del values[key]
+
+    def hand_on(self, values: Values) -> None:
+        """All that a step does whose result is its input."""
+        for link in self._handed_on:
+            values[link] = self.slots["a"](values)
+
+    def begin(self, values: Values) -> Operand:
+        """Allocate its results. Return what launches write."""
+        for link, allocate in self._allocators:
+            values[link] = out = Operand(allocate())
+        if not self._is_ranked:
+            return out
+        problem = self._problem
+        floor = problem.floor(self.slots["scalars"](values).host)
+        return Ranking(problem.batch, problem.m, problem.top_k, problem.sign, floor)
+
+    def end(self, values: Values, out: Operand) -> Iterator[Due]:
+        """If that was a ranking, sort it into the results."""
+        if isinstance(out, Ranking):
+            for is_sorted in out.write(*(values[link].host for link, _ in self._allocators)):
+                if not is_sorted:
+                    yield self.begins._replace(seconds=WINDOW_SECONDS)
+
+    def record(self, script: Script, values: Values, found: Operands, out: Operand) -> None:
+        """Like `run`, where the script has stand-ins for `out` and for the operands in `found`."""
+        operands = {name: found.get(name) or slot(values) for name, slot in self.slots.items()}
+        for piece in self.pieces:
+            if isinstance(out, Ranking):
+                out.first_index = piece.first_column
+            script.add(piece.plan, piece.bind(values, operands)[0] if piece.bind else operands, out)
