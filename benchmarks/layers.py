@@ -19,16 +19,14 @@ from rich.table import Table
 from benchmarks import prepared_peers as peers
 from benchmarks.cpu import operands, ours
 from benchmarks.figures import report
+from benchmarks.formats import FORMATS
 from benchmarks.peak import bandwidth_timers, peak_timer
 from benchmarks.peers import give_numpy_its_best, hold_to_avx2, is_held_to_avx2
 from benchmarks.turns import SETTLE_SECONDS, Timer, console, take_turns
 from engines.calibration.timing import random_array
 from engines.cpu.engine import CpuEngine
-from engines.operands.shelf import Segment
-from engines.operands.tensors import Stored
-from engines.ops.configs import Config, Gemm, GemmLowp
+from engines.ops.configs import BlockScaledGemm, Config, Gemm, GemmLowp
 from engines.ops.dtypes import Array
-from engines.ops.quantized import FormatName
 from engines.ops.request import TensorSpec
 from engines.runtime import Runtime, default_cache_dir
 
@@ -43,6 +41,10 @@ ROWS = {"M = 1": [1], "M = 4 to 16": [4, 16], "M ≥ 64": [64, 384]}
 TARGETS = {"M = 4 to 16": 1.25, "M ≥ 64": 1.0}
 RESNET_3X3 = [(56, 64), (28, 128), (14, 256), (7, 512)]  # An image's side, and its channels.
 L3_MULTIPLE = 3
+NARROW = {  # How many times smaller than float32, and the target for how many times as fast.
+    "quantize int8": (4, 3), "quantize int4": (7, 5), "int8 by column": (4, 3),
+    "uint8 by 128 × 1": (4, 3), "e4m3 by 128 × 128": (4, 2), "e5m2 by column": (4, 2),
+}  # fmt: skip
 
 
 class Bench:
@@ -60,13 +62,14 @@ class Bench:
         return [np.roll(b, shift) for shift in range(1 + (wanted // b.nbytes if m <= 16 else 0))]
 
     def ours(
-        self, config: Config, a: Array, weights: list[Array], quantize: FormatName | None = None,
-        **others: Array,
-    ) -> Timer:  # fmt: skip
-        tensors = [Stored(b.shape, (Segment(b),), quantize) for b in weights]
-        for b in tensors:
-            self.runtime.run(config, a=a, b=b, **others)
-        timers = [ours(self.runtime, config, {"a": a, "b": b, **others}) for b in tensors]
+        self, config: Config, a: Array, weights: list[Array], form: str = "float32", **others: Array
+    ) -> Timer:
+        """With the `form` float32, the weights stay as they are."""
+        timers = []
+        for b, block in map(FORMATS[form], weights):
+            own = BlockScaledGemm(**dict(config), b_block=block) if block else config
+            self.runtime.run(own, a=a, **b, **others)
+            timers.append(ours(self.runtime, own, {"a": a, **b, **others}))
         return lambda: sum(timer() for timer in timers) / len(timers)
 
     def share_of_bandwidth(self, timer: Timer, size: int) -> float:
@@ -118,20 +121,17 @@ class Bench:
         report(f"{dtype}, the worst shape", min(map(min, ratios.values())), 0.9)
 
     def weights(self) -> None:
-        formats: dict[FormatName | None, int] = {None: 1, "int8": 4, "int4": 7}  # How they shrink.
+        shrinks = {"float32": 1} | {name: shrink for name, (shrink, _) in NARROW.items()}
         for side in (4096, 8192):
             a, b = operands(1, side, side).values()
             seconds = take_turns({
-                name or "float32": self.ours(Gemm(), a, self.copies(b, shrink=shrink), name)
-                for name, shrink in formats.items()
+                name: self.ours(Gemm(), a, self.copies(b, shrink=shrink), name)
+                for name, shrink in shrinks.items()
             }, rounds=41, turn=0, settle=0, shuffled=True)  # fmt: skip
             _show(f"1×{side}×{side}, weights well past L3", seconds)
-            for name, target in (("int8", 3), ("int4", 5)):
-                report(
-                    f"Weight-only `{name}`, 1 × {side}², over float32",
-                    seconds["float32"] / seconds[name],
-                    target,
-                )
+            for name, (_, target) in NARROW.items():
+                ratio = seconds["float32"] / seconds[name]
+                report(f"Weights as {name}, 1 × {side}², over float32", ratio, target)
 
     def fused(self) -> None:
         config, ratios = Gemm.model_validate({"gemm_info": {"activation": "gelu"}}), []

@@ -17,7 +17,7 @@ from gemm_client._errors import (
     UnreachableError,
 )
 from gemm_client._lazy import Lazy
-from gemm_client._operands import Spec, Step, Tensor
+from gemm_client._operands import Scaled, Spec, Step, Tensor
 from gemm_client._replies import (
     Appended,
     Benchmark,
@@ -50,6 +50,7 @@ __all__ = [
     "OperandError",
     "Result",
     "SavedChain",
+    "Scaled",
     "ServiceError",
     "Spec",
     "Step",

@@ -23,7 +23,7 @@ from gemm_client._http import Headers
 from gemm_client._labels import Axes
 from gemm_client._lazy import Lazy
 from gemm_client._lowering import Node, lowered
-from gemm_client._operands import Step, Tensor
+from gemm_client._operands import Scaled, Step, Tensor
 from gemm_client._options import ChainOptions
 from gemm_client._replies import Benchmark, Engine, Estimate, Result, Validation
 from gemm_client._safetensors import Array
@@ -102,8 +102,11 @@ def _in_kind(call: Call[Any], a: Any, b: Any) -> Call[Any]:
 
 def matmul(a: Any, b: Any, out: Array | None, casting: Any, dtype: Any) -> Call[Any]:
     """Lists have NumPy's dtypes here, and so whole numbers stay whole."""
-    x, y = (v if isinstance(v, Tensor | Lazy) else to_array(n, v) for n, v in (("a", a), ("b", b)))
-    if not (isinstance(x, Tensor) or isinstance(y, Tensor)):
+    x, y = (
+        v if isinstance(v, Tensor | Scaled | Lazy) else to_array(n, v)
+        for n, v in (("a", a), ("b", b))
+    )
+    if not (isinstance(x, Tensor | Scaled) or isinstance(y, Tensor | Scaled)):
         shape = product_shape(x.shape, y.shape)
         if out is not None and out.shape[max(out.ndim - len(shape), 0) :] != shape:
             message = f"matmul: out {out.shape} is non-broadcastable with the result {shape}"

@@ -11,14 +11,14 @@ from gemm_client import _labels, _safetensors
 from gemm_client._arrays import dtype_name, is_instance, to_array, to_rows
 from gemm_client._errors import refusal
 from gemm_client._lists import Listed, is_listed, settle
-from gemm_client._operands import ELEMENTWISE, Spec, Step, Tensor, Verbatim
+from gemm_client._operands import ELEMENTWISE, Scaled, Spec, Step, Tensor, Verbatim
 from gemm_client._options import NESTED, OPERANDS, SELECTORS, ZERO_POINTS
 from gemm_client._safetensors import Array
 
 # Given an operand's name and its array, says what the document holds in its place, if anything.
 Attach = Callable[[str, Array], object]
 
-_REFERENCES = (Tensor, Step, Spec, Verbatim, dict)
+_REFERENCES = (Tensor, Scaled, Step, Spec, Verbatim, dict)
 
 
 def operation(
@@ -69,7 +69,7 @@ def _merged(name: str, first: Any, second: Any) -> dict[str, Any]:
     return {**first, **second}
 
 
-def written_input(name: str, value: Any, attach: Attach) -> object:
+def written_input(name: str, value: Any, attach: Attach | None) -> object:
     """A list takes its dtype from the step that reads it."""
     operand = _read(name, value)
     return _written(name, operand.bare() if isinstance(operand, Listed) else operand, attach)
@@ -90,6 +90,7 @@ def _read(name: str, value: Any) -> Any:
 def _check_labels(
     op: str, fields: Mapping[str, Any], info: Any, steps: dict[str, _labels.Axes]
 ) -> None:
+    fields = {x: y.values if isinstance(y, Scaled) else y for x, y in fields.items()}
     axes = {
         name: steps.get(value.id, _labels.MATRIX)
         if isinstance(value, Step)
@@ -112,11 +113,25 @@ def _written(name: str, value: Any, attach: Attach | None) -> object:
     if isinstance(value, Tensor):
         given = {"tensor": value.name, "etag": value.etag, "quantize": value.quantize}
         return {key: each for key, each in given.items() if each is not None}
+    if isinstance(value, Scaled):
+        return _scaled(name, value, attach)
     if isinstance(value, Spec):
         return describe(value)
     if isinstance(value, Step):
         return {"step": value.id}
     return value.json if isinstance(value, Verbatim) else value
+
+
+def _scaled(name: str, operand: Scaled, attach: Attach | None) -> dict[str, Any]:
+    def written(key: str, value: Any) -> Any:
+        given = written_input(key, value, attach)
+        return {"attached": key} if given is None else given
+
+    values = to_array(name, operand.values) if is_listed(operand.values) else operand.values
+    parts = {"scale": operand.scale, "zero_point": operand.zero_point}
+    made = {x: written(f"{name}.{x}", part) for x, part in parts.items() if part is not None}
+    block = {} if operand.block is None else {"block": operand.block}
+    return {**written(name, values), **made, **block}
 
 
 def _plain(value: Any) -> Any:

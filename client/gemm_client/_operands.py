@@ -27,6 +27,21 @@ class Tensor:
     quantize: Literal["int8", "int4"] | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """An int8, uint8 or fp8 `a` or `b` of gemm, which stands for `(values − zero_point) · scale`.
+
+    The scale and the zero point broadcast against the values, or have an entry for each `block`
+    of so many rows and columns.
+    """
+
+    values: "ArrayLike | Tensor | Step | Spec"
+    scale: "ArrayLike | Tensor | Step | Spec"
+    zero_point: "ArrayLike | Tensor | Step | Spec | None" = None
+    _: KW_ONLY
+    block: Sequence[int] | None = None
+
+
 @dataclass(frozen=True)
 class Verbatim:
     """An operand from a document of the HTTP API, which keeps the meaning that it has there."""
@@ -34,7 +49,7 @@ class Verbatim:
     json: Any
 
 
-Operand = ArrayLike | Tensor
+Operand = ArrayLike | Tensor | Scaled
 
 
 class Step:

@@ -1,13 +1,16 @@
 """A small product with a known answer, which a kernel must get right before it is trusted."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from engines.execution.job import Job
 from engines.execution.steps import Piece
 from engines.kernel import AnyPlan
 from engines.operands.operand import Operand
-from engines.ops.dtypes import DTYPES
-from engines.ops.quantized import FORMATS, FormatName
+from engines.ops.dtypes import ALL_DTYPES, DTYPES, Array
+from engines.ops.problem import Stack
+from engines.ops.quantized import Format
 from engines.ops.samples import problem_of, product
 from engines.ops.scalars import Scalars
 
@@ -19,28 +22,24 @@ class SelfTest:
 
     def __init__(
         self, dtypes: tuple[str, str] = ("float32", "float32"), size: tuple[int, int, int] = RAGGED,
-        quantize: FormatName | None = None, **info: bool,
+        form: Format | None = None, **info: bool,
     ) -> None:  # fmt: skip
         rng = np.random.default_rng()  # Fresh, since a recycled buffer may hold an earlier answer.
         (m, n, k), is_float = size, DTYPES[dtypes[0]].kind == "float"
         left, right = rng.integers(0, 8, (m, k)), rng.integers(0, 8, (k, n))
-        if form := quantize and FORMATS[quantize]:
-            right[:: form.group_depth(k)] = -form.greatest  # So that every scale is 1.
-        self._expected = left @ right
-        is_stored = bool(quantize) or (dtypes[0] == "float32" != dtypes[1])
+        is_stored = bool(form) or (dtypes[0] == "float32" != dtypes[1])
         request = product(
             *size, dtypes[0], b_dtype=dtypes[1], out="float32" if is_float else None,
-            stored=is_stored, quantize=quantize, **info if is_float else {},
+            stored=is_stored, quantize=None, **info if is_float else {},
         )  # fmt: skip
         self.problem, arrays = problem_of(request), Scalars().operand
         for (name, (stack, _)), x in zip(self.problem.inputs.items(), (left, right), strict=True):
-            if form and stack.quantize:
-                arrays[name] = form.quantize(x, np.empty(stack.nbytes, np.uint8))
-            else:
-                arrays[name] = np.array(
-                    x.T if stack.transposed else x, DTYPES[stack.dtype].numpy, order="C"
-                )
-        self._arrays = arrays
+            dtype = DTYPES[stack.dtype].numpy
+            arrays[name] = np.array(x.T if stack.transposed else x, dtype, order="C")
+        if form:
+            self.problem = replace(self.problem, b=Stack("float32", 1, k, n, quantize=form))
+            arrays["b"], right = _scaled(form, right, rng)
+        self._arrays, self._expected = arrays, left @ right
 
     def run(self, plan: AnyPlan) -> str | None:
         """Say what is wrong with the plan's answer, if anything."""
@@ -49,3 +48,14 @@ class SelfTest:
         wrong, count = np.count_nonzero(answer != self._expected), self._expected.size
         dtype = self.problem.dtype
         return f"{wrong} of {count} results of a {dtype} self-test were wrong" if wrong else None
+
+
+def _scaled(form: Format, values: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """With small scales and zero points: as it is laid out, and what that stands for."""
+    (k, n), dtype = values.shape, ALL_DTYPES.get(form.values, DTYPES["int8"]).numpy
+    group = np.arange(k) // form.group_depth(k)
+    scales, points = rng.integers(1, 4, (2, group[-1] + 1, n))
+    points *= bool(form.zero_points)
+    target = np.empty(form.nbytes(k, n), np.uint8)
+    form.lay_out(values.astype(dtype), scales, points, target)
+    return target, (values - points[group]) * scales[group]

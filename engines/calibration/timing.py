@@ -14,8 +14,7 @@ from engines.execution.steps import Piece
 from engines.kernel import AnyPlan, Phases
 from engines.operands.operand import Operand
 from engines.operands.shelf import Origin, Part, Segment
-from engines.ops.dtypes import DTYPES, Array
-from engines.ops.quantized import FORMATS
+from engines.ops.dtypes import ALL_DTYPES, Array
 from engines.ops.request import TensorSpec
 from engines.ops.scalars import Scalars
 
@@ -30,7 +29,7 @@ class Timing(NamedTuple):
 
 def random_array(spec: TensorSpec) -> Array:
     """Values in [−1, 1], or over a narrow integer's range. Zeros would flatter the hardware."""
-    dtype, rng = DTYPES[spec.dtype], np.random.default_rng(0)
+    dtype, rng = ALL_DTYPES[spec.dtype], np.random.default_rng(0)
     array = memory.empty((math.prod(spec.shape),), dtype.numpy)
     length = min(array.size, _PATTERN_LENGTH)
     pattern: Array
@@ -59,7 +58,7 @@ def timers_for(plans: Sequence[AnyPlan]) -> list[Callable[[], Timing]]:
     for name, (stack, _) in problem.inputs.items():
         arrays[name] = array = random_array(TensorSpec(stack.dtype, stack.shape))
         if stack.quantize:
-            arrays[name] = FORMATS[stack.quantize].quantize(array[0], memory.lasting(stack.nbytes))
+            arrays[name] = stack.quantize.quantize(array[0], memory.lasting(stack.nbytes))
         if name == problem.weights:
             origins[name] = Origin(Segment(array), Part(None, None))
 

@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-import numpy as np
-
 from engines.operands.shelf import Segment
 from engines.operands.tensors import Stored
 from engines.ops.dtypes import Array
@@ -45,11 +43,7 @@ class Placed(Generic[HolderT]):
         """Only this much of the tensor is ever copied."""
         if self.is_table:
             return self.source.segments[0].rows[self.shard.columns]
-        source, columns = self.source, self.shard.columns
-        part = np.concatenate([each.rows[..., columns] for each in source.segments])
-        for patch in source.patches:
-            part[patch.numbers] = patch.segment.rows[..., columns]
-        return part
+        return self.source.columns(self.shard.columns)
 
 
 class Shards(Generic[HolderT]):

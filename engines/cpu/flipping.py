@@ -14,7 +14,7 @@ FLIPPED_NAMES = {"a": "b", "b": "a", "a_zero_point": "b_zero_point", "b_zero_poi
 
 
 def can_flip(problem: GemmProblem) -> bool:
-    if problem.b.quantize or problem.top_k:
+    if problem.b.quantize or problem.top_k or "a_scale" in problem.inputs:
         return False
     c = problem.epilogue.c if isinstance(problem.epilogue, FloatEpilogue) else None
     if c and min(c.rows, c.columns) > 1:  # It would have to be read down its columns.

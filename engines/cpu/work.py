@@ -10,14 +10,15 @@ from typing import Any
 from engines.cpu.jit.code import F64, I64, Value
 from engines.cpu.jit.native import Record, compiled, integers, record_reader
 from engines.ops.problem import MAX_BATCH_RUNS, Stack, Window
-from engines.ops.quantized import FORMATS, PANEL_COLUMNS
+from engines.ops.quantized import PANEL_COLUMNS
 from engines.ops.scalars import Scalars
 
 # What each launch writes. Addresses that it does not give are 0.
 _WINDOW = "first_batch first_row first_column batches rows columns first_k_block stop_k_block"
 _ARGUMENTS = integers(
     _WINDOW,
-    "a b c bias a_zero_point b_zero_point multiplier shift only skip live scalars out",
+    "a b c bias a_zero_point b_zero_point multiplier shift a_scale b_scale",
+    "only skip live scalars out",
     "sums",  # Where they wait between slices.
     "packed",  # Where B is to be packed on the way.
     "padding",  # A section of what lies outside a convolution's image.
@@ -60,7 +61,7 @@ class Work(Record):
         """Fill in the strides of operand `name`, by its logical rows and columns."""
         setattr(self, f"{name}_bytes", nbytes := stack.nbytes)
         if stack.quantize:  # Only the first column of a panel has an address.
-            self.b_column_stride = FORMATS[stack.quantize].panel_bytes(stack.rows) // PANEL_COLUMNS
+            self.b_column_stride = stack.quantize.panel_bytes(stack.rows) // PANEL_COLUMNS
             return
         matrix_bytes = nbytes // stack.matrices
         size = matrix_bytes // (stack.rows * stack.columns)

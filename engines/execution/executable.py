@@ -103,7 +103,7 @@ class Executable:
     def is_warm(self) -> bool:
         """Whether its estimate holds already. That leaves out the first use of stored weights."""
         return all(
-            spec.forms or not (spec.quantize or step.plan.prepares)
+            spec.forms or not (spec.quantize or step.resolution.recipes or step.plan.prepares)
             for step in self.steps
             if (spec := step.request.operands.get(step.plan.problem.weights))
         )

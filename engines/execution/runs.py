@@ -95,7 +95,7 @@ class Run:
                 keys[name] = self.roots[source]
             elif name in compiled.slots:  # Steps that read it alike share it, as layers do a mask.
                 dtype = step.plan.problem.inputs[name].stack.dtype
-                keys[name] = key = source, dtype, step.resolution.views.get(name)
+                keys[name] = key = source, dtype, _treatment(step, name)
                 self.varying.setdefault(key, compiled.slots[name])
         return keys
 
@@ -111,11 +111,21 @@ def runs_of(
     yield run
 
 
+def _treatment(step: Step, name: str) -> Hashable:
+    """What is done to that operand on its way to the kernel."""
+    if recipe := step.resolution.recipes.get(name):
+        return recipe.make, *map(dict(step.node.sources).get, recipe.others)
+    return step.resolution.views.get(name)
+
+
 def _can_record(step: Step, compiled: CompiledStep) -> bool:
     """Pieces must all go into one ranking, and read the same of the other operands."""
     plan, problem, pieces = step.plan, step.plan.problem, compiled.pieces
     if step.is_empty or LIVE in problem.inputs or any(rows.is_patch for rows, _ in step.pieces):
         return False
+    specs, recipes = step.request.operands, step.resolution.recipes.items()
+    if any(specs[name].stored > specs[x].stored for name, y in recipes for x in y.others):
+        return False  # A stored operand with a scale that is not stored is no constant.
     if len(pieces) > 1:
         others = (x for name, x in problem.inputs.items() if name != problem.weights)
         if not problem.top_k or any(axes[1] == "n" for _, axes in others):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from engines.execution.recipes import recipe_slot
 from engines.operands.excerpts import part_of
 from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import Shelf
@@ -41,7 +42,9 @@ def slots_for(step: Step, place: int, shelf: Shelf) -> dict[str, Slot]:
             continue
         if problem.is_copy and name != "a":
             continue
-        if rows := step.resolution.picked.get(name):
+        if name in step.resolution.recipes:
+            slots[name] = recipe_slot(step, name, shelf)
+        elif rows := step.resolution.picked.get(name):
             slots[name] = _picked(source, _rows_for(rows, step, shelf), view)
         elif name == LIVE:
             slots[name] = _not_deleted(sources["b"], stack.columns)

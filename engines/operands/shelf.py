@@ -102,6 +102,14 @@ class Shelf:
                     segment.forms.pop(key, None)
                     segment.changes += 1
 
+    def drop(self, segment: Segment, is_outdated: Callable[[Hashable], bool]) -> None:
+        """Evict the forms that have such a key, and those that any shelf has made of them."""
+        with self._lock:
+            for part, key in list(segment.forms):
+                if is_outdated(key) or is_outdated(part.change):
+                    segment.forms.pop((part, key), None)
+                    segment.changes += 1
+
     def _contents(self) -> list[tuple[Shelved, Segment, tuple[Part, Hashable]]]:
         return [
             (shelved, segment, key)

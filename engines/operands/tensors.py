@@ -1,5 +1,7 @@
 """Stored tensors, as the engines read them: whole, or a table in pieces."""
 
+import hashlib
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,7 +14,8 @@ from engines.operands.edits import Edits, Patch
 from engines.operands.operand import Operand
 from engines.operands.shelf import Origin, Part, Segment, Shelf
 from engines.ops.dtypes import Array, name_of
-from engines.ops.quantized import FORMATS, FormatName
+from engines.ops.problem import Stack
+from engines.ops.quantized import FORMATS, PANEL_COLUMNS, FormatName
 from engines.ops.request import Shape, TensorSpec
 
 PIECE_BYTES = 256 << 20  # Of a table. A piece is packed, uploaded and evicted as one.
@@ -133,6 +136,26 @@ class Stored:
         array = shelf.fetch(self.origin, key, size, lambda: convert(self.joined()))
         return Operand(array, Origin(self.origin.segment, Part(None, key)))
 
+    def made(
+        self, shelf: Shelf, make: Callable[..., Array], others: "Sequence[Tensor]", stack: Stack
+    ) -> tuple["Stored", Origin]:
+        """What a recipe makes of it and of `others`, which is kept until they are outdated."""
+        key, segment = Made(make, tuple(map(_version_of, others))), self.origin.segment
+
+        def follow() -> Stored:
+            shelf.drop(segment, lambda old: isinstance(old, Made) and old.yields_to(key))
+            array = make(memory.lasting(stack.nbytes), self.joined(), *map(array_of, others))
+            return (Panels if stack.quantize else Stored)(stack.shape[1:], (Segment(array),))
+
+        return shelf.fetch(self.origin, key, stack.nbytes, follow), Origin(segment, Part(None, key))
+
+    def columns(self, columns: slice) -> Array:
+        """A copy of those places along its last axis."""
+        part = np.concatenate([each.rows[..., columns] for each in self.segments])
+        for patch in self.patches:
+            part[patch.numbers] = patch.segment.rows[..., columns]
+        return part
+
     def piece(self, shelf: Shelf, rows: Rows) -> Operand:
         segment = (
             self.patches[rows.segment].segment if rows.is_patch else self.segments[rows.segment]
@@ -168,6 +191,38 @@ class Stored:
             return form.quantize(weights(), memory.lasting(size))
 
         return Operand(shelf.fetch(origin, QUANTIZED, size, quantize), origin)
+
+
+class Panels(Stored):
+    """A [K, N] matrix whose one segment has the layout of quantized.py."""
+
+    def columns(self, columns: slice) -> Array:
+        """They begin with a panel."""
+        panels = self.segments[0].rows.reshape(-(-self.shape[1] // PANEL_COLUMNS), -1)
+        return panels[columns.start // PANEL_COLUMNS : -(-columns.stop // PANEL_COLUMNS)]
+
+
+class Made(NamedTuple):
+    """The key of what a recipe has made. It holds no tensor, so a replaced one leaves the disk."""
+
+    make: Callable[..., Array]
+    versions: tuple[Hashable, ...]
+
+    def yields_to(self, newer: "Made") -> bool:
+        """Of those that came of a request's own values, only the latest stays."""
+        stored = [x for x in self.versions if isinstance(x, weakref.ref)]
+        is_passing = self.make == newer.make and len(stored) < len(self.versions)
+        return is_passing or any(segment() is None for segment in stored)
+
+
+def _version_of(tensor: "Tensor") -> Hashable:
+    if isinstance(tensor, Stored):
+        return weakref.ref(tensor.origin.segment)
+    return tensor.dtype, tensor.shape, hashlib.sha256(tensor.tobytes()).digest()
+
+
+def array_of(tensor: "Tensor") -> Array:
+    return tensor.joined() if isinstance(tensor, Stored) else tensor
 
 
 class StoredOperand(Operand):

@@ -27,6 +27,8 @@ Extent = Annotated[int, Field(ge=0, le=MAX_EXTENT)]
 Step = Annotated[int, Field(ge=1, le=2**16)]
 Margin = Annotated[int, Field(ge=0, le=2**16)]
 Real = Annotated[float, Field(allow_inf_nan=False)]
+Side = Annotated[int, Field(strict=True, ge=1, le=MAX_EXTENT)]
+Block = tuple[Side, Side]
 Real32 = Annotated[float, Field(allow_inf_nan=False, ge=0, le=3.4e38)]
 
 # Choosing a union's member by form gives one error for a bad value, not one for each member.
@@ -259,6 +261,13 @@ class Gemm(ProductConfig):
     beta: Scalar = 1.0
     """`c` is never read when this is 0."""
     gemm_info: GemmInfo = GemmInfo()
+
+
+class BlockScaledGemm(Gemm):
+    """A document gives these as the `block` of an operand."""
+
+    a_block: Block | None = None
+    b_block: Block | None = None
 
 
 class GemmLowp(ProductConfig):

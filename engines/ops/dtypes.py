@@ -15,6 +15,8 @@ DTypeName = Literal[
     "uint8", "int8", "int16", "int32", "int64", "complex64",
     "bool", "uint16", "uint32", "uint64", "complex128",
 ]  # fmt: skip
+Float8Name = Literal["float8_e4m3fn", "float8_e5m2"]
+AnyDTypeName = Literal[DTypeName, Float8Name]
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,19 @@ DTYPES = {
 }
 assert tuple(DTYPES) == get_args(DTypeName)
 
+# These are only the values of scaled operands. No sum or result is of them.
+FLOAT8 = {
+    name: DType(name, np.dtype(getattr(ml_dtypes, name)), "float", "float32", None)
+    for name in get_args(Float8Name)
+}
+ALL_DTYPES = DTYPES | FLOAT8
+
 FLOATS = tuple(name for name, dtype in DTYPES.items() if dtype.kind == "float")
 HALVES = "float16", "bfloat16"
 COMPLEX = "complex64", "complex128"
 DOUBLES = "float64", "complex128"
 
-_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items()}
+_NAMES = {dtype.numpy: name for name, dtype in ALL_DTYPES.items()}
 
 
 def name_of(dtype: np.dtype[Any]) -> str:

@@ -1,16 +1,23 @@
 """GEMM: its rules, and the problem that a request stands for."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from engines.errors import InvalidRequestError
 from engines.ops.configs import Gemm
-from engines.ops.dtypes import COMPLEX, DTYPES, FLOATS, HALVES
-from engines.ops.operation import LastingView, Layer, Lender, Operation, Resolution
-from engines.ops.problem import Context, FloatEpilogue, GemmProblem, Phrasing, Stack
+from engines.ops.dtypes import COMPLEX, DTYPES, FLOAT8, FLOATS, HALVES
+from engines.ops.operation import LastingView, Layer, Lender, Operation, Recipe, Resolution
+from engines.ops.problem import (
+    Context,
+    FloatEpilogue,
+    GemmProblem,
+    IntegerEpilogue,
+    Phrasing,
+    Stack,
+)
 from engines.ops.product import (
     Layout,
     Product,
@@ -32,6 +39,15 @@ from engines.ops.scalars import (
     linear_scalars,
     ordinary_factors,
 )
+from engines.ops.scaled import (
+    BYTES,
+    LayingOut,
+    Scaling,
+    Widening,
+    counted_dtypes,
+    scalings_of,
+    suit_integer_units,
+)
 from engines.ops.shapes import batch_runs, broadcasts_to, significant, to_rank
 
 MOST_COPIED_ELEMENTS = 4096  # Of a matrix of B. The kernel for such small ones needs one dtype.
@@ -50,12 +66,16 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
         beta = 0
         specs.pop("c", None)
 
-    if unknown := [x for name, y in specs.items() for x in check_known(name, y.dtype, CODES[name])]:
+    scalings = scalings_of(config, specs)
+    plain = {name: spec.dtype for name, spec in specs.items() if name in CODES.keys() - scalings}
+    unknown = [x for name, dtype in plain.items() for x in check_known(name, dtype, CODES[name])]
+    if unknown := unknown + [x for scaling in scalings.values() for x in scaling.check()]:
         return Resolution(tuple(unknown))
     addends = [specs[name].dtype for name in ("c", "bias") if name in specs]
     is_real = bool(config.top_k or (info.activation and info.activation.function != "identity"))
     factors = (alpha, beta) if beta else (alpha,)
-    typing = typing_of((a.dtype, b.dtype), addends, factors, is_real, config.out.dtype)
+    dtypes = counted_dtypes(plain.get("a"), plain.get("b"))
+    typing = typing_of(dtypes, addends, factors, is_real, config.out.dtype)
     unclear = [
         *typing.check("out.dtype.mismatch"),
         *check_parameters(info.activation, ACTIVATION, typing.sums),
@@ -71,7 +91,7 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
     if unclear:
         return Resolution((*unclear, *misfits))
 
-    out, (a, b) = typing.out, _as_multiplied(a, b, typing.sums)
+    out, (a, b) = typing.out, _as_multiplied(a, b, typing.sums, scalings)
     accumulator = DTYPES[a.dtype].accumulator
     misfits += check_scalars(alpha, beta, info.activation, ACTIVATION, accumulator)
 
@@ -79,6 +99,10 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
     c_rows = c_shape[: len(product.batch + product.rows)]
     fold = math.prod(c_rows) in (1, math.prod(product.batch + product.rows))
     layout = lay_out(product, a, b, info, fold=fold, zeros=alpha == 0)  # As in the BLAS.
+    is_plain_sum = accumulator == "float32" and not (layout.zeros or layout.patches or "c" in specs)
+    if is_integer := is_plain_sum and suit_integer_units(scalings, product.k):
+        a, b = specs["a"], specs["b"]
+        layout = lay_out(product, a, b, info, fold=True, zeros=False)
     c, views = None, layout.views
     for name, is_conjugated in (("a", info.conjugate_a), ("b", info.conjugate_b)):
         if is_conjugated and specs[name].dtype in COMPLEX and not layout.zeros:
@@ -90,17 +114,26 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
         if expanded != c_shape:
             views["c"] = lambda array: np.broadcast_to(array.reshape(c_shape), expanded)
 
-    epilogue = FloatEpilogue(
-        accumulator if config.top_k else out,  # Scores are narrowed once they are ranked.
-        None if alpha == 1 else factor_for(alpha), factor_for(beta) if c else None, c,
-        "bias" in specs, info.activation.function if info.activation else "identity",
+    dtype = accumulator if config.top_k else out  # Scores are narrowed once they are ranked.
+    activation = info.activation.function if info.activation else "identity"
+    epilogue: FloatEpilogue | IntegerEpilogue = FloatEpilogue(
+        dtype, None if alpha == 1 else factor_for(alpha), factor_for(beta) if c else None, c,
+        "bias" in specs, activation,
     )  # fmt: skip
+    recipes: dict[str, Recipe] = {}
+    if is_integer:
+        of_a, of_b, accumulator = "a_zero_point" in specs, "b_zero_point" in specs, "int32"
+        epilogue = IntegerEpilogue(dtype, of_a, of_b, "bias" in specs, "scaled", activation)
+        views |= scalings["a"].views_for_lines() | scalings["b"].views_for_lines()
+    elif scalings and not layout.zeros:
+        layout, recipes = _made_of_scaled(layout, scalings)
     problem = GemmProblem(
         layout.batch, layout.m, layout.n, Context.of(request), layout.a, layout.b, layout.k,
         layout.patches, accumulator, epilogue, config.top_k or 0, layout.constant_b,
         layout.weights_axis, is_masked(config, b, layout.n), info.fast_math, phrasing,
     )  # fmt: skip
-    resolution = Resolution(tuple(misfits), product.outputs(out, config.top_k), problem, views)
+    outputs = product.outputs(out, config.top_k)
+    resolution = Resolution(tuple(misfits), outputs, problem, views, recipes=recipes)
     is_widened = a.dtype == "float64" != specs["a"].dtype
     return resolution._replace(rephrase=_blame_widening) if is_widened else resolution
 
@@ -126,8 +159,11 @@ def _blame_widening(violation: Violation) -> Violation:
     return Violation(violation.code, violation.field, cause + violation.message)
 
 
-def _as_multiplied(a: TensorSpec, b: TensorSpec, sums: str) -> tuple[TensorSpec, TensorSpec]:
+def _as_multiplied(
+    a: TensorSpec, b: TensorSpec, sums: str, scaled: Collection[str]
+) -> tuple[TensorSpec, TensorSpec]:
     """Kernels sum in the accumulator of `a`, and can widen a float B as they read it."""
+    a, b = (x._replace(dtype=sums) if name in scaled else x for name, x in (("a", a), ("b", b)))
     if b.quantize:  # Its error dwarfs that of float32, so kernels need meet no other `a`.
         return a._replace(dtype="float32"), b
     common = promoted(a.dtype, b.dtype)
@@ -136,6 +172,21 @@ def _as_multiplied(a: TensorSpec, b: TensorSpec, sums: str) -> tuple[TensorSpec,
     is_large = dtype == "float64" and math.prod(b.shape[-2:]) > MOST_COPIED_ELEMENTS
     stays = b.dtype in FLOATS and dtype in FLOATS and (b.stored or is_large)
     return a._replace(dtype=dtype), b if stays else b._replace(dtype=dtype)
+
+
+def _made_of_scaled(
+    layout: Layout, scalings: Mapping[str, Scaling]
+) -> tuple[Layout, dict[str, Recipe]]:
+    """B stays narrow where it can. Any other scaled operand is widened."""
+    recipes = {
+        name: x.recipe(Widening(layout.a.dtype, x.block, layout.views.get(name)))
+        for name, x in scalings.items()
+    }
+    if (b := scalings.get("b")) and layout.a.dtype == "float32" and (form := b.format):
+        recipes["b"] = b.recipe(LayingOut(form, b.block, b.is_k_last))
+        weights = Stack("float32", 1, layout.k, layout.n, quantize=form)
+        layout = layout._replace(b=weights, weights_axis=-1 if layout.constant_b else None)
+    return layout, recipes
 
 
 def _lay_out_c(shape: Shape, dtype: str, product: Product, layout: Layout) -> tuple[Stack, Shape]:
@@ -183,8 +234,16 @@ def _check_addends(
         yield Violation("c.batch" if matrix_fits else "c.shape.full", "c", message)
 
 
+def _is_scaled(name: str, lent: Lender, document: Mapping[str, Any]) -> bool:
+    return lent(name) in FLOAT8 or (
+        isinstance(given := document.get(name), dict) and "scale" in given
+    )
+
+
 def _bare_dtype(_: Operation, lent: Lender, name: str, document: Mapping[str, Any]) -> str:
-    a, b = lent("a"), lent("b")
+    if name in GEMM.scales:  # A zero point is one of its operand's values.
+        return lent(name[0]) if "zero_point" in name and lent(name[0]) in BYTES else "float64"
+    a, b = counted_dtypes(*(None if _is_scaled(x, lent, document) else lent(x) for x in "ab"))
     match document.get("b"):
         case {"tensor": _} if name == "a" and b in HALVES:  # They are widened as they are read.
             return "float32"
@@ -207,6 +266,7 @@ GEMM = Operation(
     usual_result="float32",
     optional=("c", "bias"),
     quantizable=("b",),
+    scalable=("a", "b"),
     layer=Layer("a", "b", {x: (DTYPES[x].accumulator,) * 2 for x in FLOATS}, can_stack),
     bare_dtype=_bare_dtype,
     widens_bare=True,

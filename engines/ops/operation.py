@@ -11,6 +11,8 @@ from engines.ops.problem import Problem
 from engines.ops.request import Arrays, Request, TensorSpec
 from engines.ops.rules import Violation
 
+SCALE_PARTS = "scale", "zero_point"
+
 Lender = Callable[[str], str]  # From an operand's name to its dtype, which is empty if unknown.
 
 
@@ -24,6 +26,16 @@ class LastingView:
         for step in self.steps:
             array = step(array)
         return array
+
+
+class Recipe(NamedTuple):
+    """How an input is made: `make(its bytes, the operand of its name, *others)` returns it.
+
+    `make` can be a key, so what it makes of a stored tensor is kept.
+    """
+
+    make: Callable[..., Array]
+    others: tuple[str, ...]
 
 
 class Resolution(NamedTuple):
@@ -43,6 +55,7 @@ class Resolution(NamedTuple):
     # Stored operands of which the input is only some rows: these, or those that an operand lists.
     picked: Mapping[str, range | tuple[str, Callable[[Array], Array]]] = {}
     limits: Mapping[str, int] = {}  # For operands that number rows, how many there are.
+    recipes: Mapping[str, Recipe] = {}  # In place of views.
 
 
 def dtype_of_others(operation: "Operation", lent: Lender, *_: object) -> str:
@@ -99,6 +112,7 @@ class Operation:
     usual_result: str
     optional: tuple[str, ...] = ()
     quantizable: tuple[str, ...] = ()
+    scalable: tuple[str, ...] = ()  # Each may come with a scale and a zero point.
     tensor_fields: tuple[str, ...] = ()  # Lists of the config that may also arrive as tensors.
     layer: Layer | None = None
     # For the operand of that name in that document. It may raise InvalidRequestError.
@@ -115,6 +129,11 @@ class Operation:
     @lazy
     def operands(self) -> tuple[str, ...]:
         return *self.required, *self.optional
+
+    @lazy
+    def scales(self) -> tuple[str, ...]:
+        """The operands that a document gives within others."""
+        return tuple([f"{x}_{part}" for x in self.scalable for part in SCALE_PARTS])
 
     def results(self, document: Mapping[str, Any]) -> tuple[str, ...]:
         """Their names. Even a faulty document has them."""

@@ -8,7 +8,9 @@ arrive C-ordered, aligned and in native byte order, in any shape. Those of a pro
     b             [count, sections · k, n], or [count, n, k] if transposed; or the bytes of
                   quantized.py. It may be of a narrower float than `a`
     c             [count, m or 1, n or 1], in the accumulator's dtype
-    bias          [n], in the accumulator's dtype
+    bias          [n], in the accumulator's dtype; float32 for the stage `scaled`
+    a_scale       [m] float32
+    b_scale       [n] float32
     a_zero_point  [m] int32
     b_zero_point  [n] int32
     multiplier    [n] int32, or float32 for a float stage
@@ -24,7 +26,7 @@ from typing import Literal, NamedTuple, Self
 from engines.memo import lazy
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import COMPLEX, DTYPES, Array
-from engines.ops.quantized import FORMATS, PANEL_COLUMNS, FormatName
+from engines.ops.quantized import PANEL_COLUMNS, Format
 from engines.ops.request import Request, Shape
 from engines.ops.rules import MAX_RANK
 from engines.ops.scalars import Factor
@@ -70,7 +72,7 @@ class Stack(NamedTuple):
     columns: int
     runs: tuple[BatchRun, ...] = ()
     transposed: bool = False
-    quantize: FormatName | None = None  # Then it is one float32 matrix, not transposed.
+    quantize: Format | None = None  # Then it is one float32 matrix, not transposed.
 
     def matrix_of(self, batch: int) -> int:
         return sum(batch // run.inner % run.length * run.stride for run in self.runs)
@@ -82,7 +84,7 @@ class Stack(NamedTuple):
     @property
     def nbytes(self) -> int:
         if self.quantize:
-            return FORMATS[self.quantize].nbytes(self.rows, self.columns)
+            return self.quantize.nbytes(self.rows, self.columns)
         return self.matrices * self.rows * self.columns * DTYPES[self.dtype].size
 
 
@@ -254,13 +256,14 @@ class FloatEpilogue(NamedTuple):
     activation: str = "identity"
 
 
-StageKind = Literal["integer", "double", "single", "half_even", "half_away", "dequantize"]
+StageKind = Literal["integer", "double", "single", "half_even", "half_away", "dequantize", "scaled"]
 
 
 class IntegerEpilogue(NamedTuple):
     """Zero points are subtracted, bias is added with saturation, and the stage scales to `dtype`.
 
-    `double` and `single` are the fixed-point stage's roundings, the last three the float stage's.
+    `double` and `single` are the fixed-point stage's roundings, the next three the float stage's.
+    `scaled` is gemm's, in float32: `activation(alpha · a_scale · b_scale · sum + bias)`.
     Sums may wrap on the way: validation has shown that the corrected sum fits int32.
     """
 
@@ -269,6 +272,18 @@ class IntegerEpilogue(NamedTuple):
     b_zero_point: bool = False
     bias: bool = False
     stage: StageKind | None = None
+    activation: str = "identity"
+
+    @property
+    def vectors(self) -> dict[str, str]:
+        """The dtypes of its inputs. Those of `a` run along M, and the others along N."""
+        wanted = "a_zero_point", "b_zero_point", "bias"
+        vectors = {name: "int32" for name in wanted if getattr(self, name)}
+        if self.stage == "scaled":
+            return vectors | dict.fromkeys(["a_scale", "b_scale"] + ["bias"] * self.bias, "float32")
+        if self.stage in ("half_even", "half_away", "dequantize"):
+            return vectors | {"multiplier": "float32"}
+        return vectors | ({"multiplier": "int32", "shift": "int32"} if self.stage else {})
 
 
 class Phrasing(NamedTuple):
@@ -305,17 +320,15 @@ class GemmProblem(Problem):
             "a": Input(a, "-m" if a.transposed else "m-"),
             "b": Input(b, "n-" if b.transposed else "-n"),
         }
-        vectors = {"bias": epilogue.bias and self.accumulator, LIVE: self.is_masked and "bool"}
         if isinstance(epilogue, FloatEpilogue):
             inputs |= {"c": Input(epilogue.c, "mn")} if epilogue.c else {}
+            vectors = {"bias": self.accumulator} if epilogue.bias else {}
         else:
-            is_real = epilogue.stage in ("half_even", "half_away", "dequantize")
-            vectors["b_zero_point"] = epilogue.b_zero_point and "int32"
-            vectors["multiplier"] = bool(epilogue.stage) and ("float32" if is_real else "int32")
-            vectors["shift"] = bool(epilogue.stage) and not is_real and "int32"
-            if epilogue.a_zero_point:
-                inputs["a_zero_point"] = Input(Stack("int32", 1, 1, self.m), "-m")
-        return inputs | {x: Input(Stack(y, 1, 1, self.n), "-n") for x, y in vectors.items() if y}
+            vectors = epilogue.vectors
+        for name, dtype in (vectors | ({LIVE: "bool"} if self.is_masked else {})).items():
+            length, axes = (self.m, "-m") if name.startswith("a_") else (self.n, "-n")
+            inputs[name] = Input(Stack(dtype, 1, 1, length), axes)
+        return inputs
 
     def resized(self, shape: Box, stacks: Mapping[str, Stack]) -> Self:
         (batch, m, n), a, b, epilogue = shape, stacks["a"], stacks["b"], self.epilogue
@@ -360,7 +373,7 @@ class GemmProblem(Problem):
             cut = Cut(a._replace(runs=(BatchRun(1, a.matrices, 1),)), images, None, None)
             return cut, cut.part._replace(runs=())
         if name == "b" and b.quantize and columns:
-            ends = (FORMATS[b.quantize].nbytes(b.rows, n) for n in (columns.start, columns.stop))
+            ends = (b.quantize.nbytes(b.rows, n) for n in (columns.start, columns.stop))
             cut = Cut(Stack("uint8", 1, 1, b.nbytes), None, None, range(*ends))
             return cut, b._replace(columns=len(columns))
         return super()._cut(name, batches, rows, columns)

@@ -11,9 +11,10 @@ from engines.ops.configs import Convolution, Gemm, GemmLowp, ProductConfig, Prod
 from engines.ops.dtypes import DTYPES, Array
 from engines.ops.operation import LastingView
 from engines.ops.problem import Patches, Stack
+from engines.ops.quantized import FORMATS
 from engines.ops.request import Request, Shape, TensorSpec
 from engines.ops.rules import Violation
-from engines.ops.shapes import batch_runs, broadcast, check_out_shape
+from engines.ops.shapes import batch_runs, broadcast, check_out_shape, significant
 
 FROM_OIHW = 2, 3, 1, 0
 
@@ -223,7 +224,7 @@ def lay_out(
     b_transposed = info.transpose_b != b.column_major if min(n, k) > 1 else n < k
     right = _stack(b.dtype, product.b_batch, product.batch, (k, n), b_transposed)
     if b.quantize:
-        right = Stack("float32", 1, k, n, quantize=b.quantize)
+        right = Stack("float32", 1, k, n, quantize=FORMATS[b.quantize])
     axis = (0 if info.transpose_b else -1) if b.stored and len(b.shape) == 2 else None
     if fold and batch > 1 and right.matrices == 1 and not a_transposed:
         left = Stack(a.dtype, 1, batch * m, k)
@@ -249,6 +250,9 @@ def can_stack(request: Request) -> bool:
     is_3d = info.reinterpret_input_as_3d or info.depth_output_gemm3d
     is_declared = config.out.shape is not None or (kernel and kernel.m is not None)
     is_by_row = "c" in specs or np.size(getattr(config, "a_zero_point", 0)) > 1
+    is_by_row |= bool(getattr(config, "a_block", None)) or any(
+        significant(specs[x].shape) for x in ("a_scale", "a_zero_point") if x in specs
+    )
     is_matrix = len(specs["b"].shape) == 2 and 0 not in specs["b"].shape
     is_own = info.transpose_a or info.convolution or is_3d or is_declared or is_by_row
     return is_matrix and not is_own

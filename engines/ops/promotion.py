@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engines.ops.dtypes import DTYPES
+from engines.ops.dtypes import DTYPES, FLOAT8
 from engines.ops.rules import Violation, one_of
 from engines.ops.scalars import is_whole
 
@@ -56,5 +56,6 @@ def typing_of(
 
 def check_known(name: str, dtype: str, code: str) -> Iterator[Violation]:
     if dtype not in DTYPES:
-        message = f"{name} is {dtype}, which no operation takes; convert it to float32 or float64"
+        takers = "only a and b of gemm may be" if dtype in FLOAT8 else "no operation takes"
+        message = f"{name} is {dtype}, which {takers}; convert it to float32 or float64"
         yield Violation(code, name, message)

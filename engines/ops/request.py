@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from engines.ops.configs import Config
-from engines.ops.dtypes import DTYPES, Array, name_of
+from engines.ops.dtypes import ALL_DTYPES, Array, name_of
 from engines.ops.quantized import FormatName
 
 Shape = tuple[int, ...]
@@ -38,7 +38,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].size
+        return math.prod(self.shape) * ALL_DTYPES[self.dtype].size
 
 
 Specs = tuple[tuple[str, TensorSpec], ...]

@@ -30,7 +30,15 @@ RULES = {
     "b.quantize": Rule(
         "both",
         "`quantize` is on a stored `b` of `gemm` that is one real matrix. "
-        "On OpenCL, only `tiled`, `gemv` and `weight_only` take it, and the last needs it.",
+        "On OpenCL, only `tiled`, `gemv` and `weight_only` take it or a scaled `b` that stays "
+        "narrow, and the last needs one.",
+    ),
+    "scale.dtype": Rule(
+        "request", "Scaled values are int8, uint8 or fp8. A scale is a float, a zero point real."
+    ),
+    "scale.shape": Rule(
+        "request",
+        "A scale or zero point broadcasts to its values, or has one entry for each block.",
     ),
     "lowp.a.dtype": Rule("request", "`a` is uint8 or int8."),
     "lowp.b.dtype": Rule("request", "`b` is uint8 or int8."),

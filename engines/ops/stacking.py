@@ -35,9 +35,19 @@ def _product(config: Any, specs: Specs, stacked: Collection[str], rank: int) -> 
     is_apart = (
         (a == b > 2 and not info.convolution) if "b" in stacked else b <= 2 or info.convolution
     )
-    return bool(is_apart) and _broadcasts(
-        {x: specs[x] for x in specs.keys() & {"c"}}, stacked, rank
-    )
+    addends = {x: specs[x] for x in specs.keys() & {"c"}}
+    are_scales_apart = all(_scales_apart(config, specs, stacked, name) for name in "ab")
+    return bool(is_apart) and are_scales_apart and _broadcasts(addends, stacked, rank)
+
+
+def _scales_apart(config: Any, specs: Specs, stacked: Collection[str], name: str) -> bool:
+    parts = {x: spec for x, spec in specs.items() if x.startswith(f"{name}_")}
+    if name not in stacked:
+        return not parts.keys() & stacked
+    rank, block = len(specs[name].shape), getattr(config, f"{name}_block", None)
+    if block and rank == 2 and (block[0] > 1 or not parts.keys() <= {*stacked}):
+        return False
+    return _broadcasts(parts, stacked, rank)
 
 
 def _search(config: Any, specs: Specs, stacked: Collection[str], rank: int) -> bool:

@@ -32,7 +32,7 @@ def _check_operands(operation: Operation, request: Request) -> Iterator[Violatio
         if name not in specs:
             yield Violation("field.missing", name, f"{op} needs the operand {name}")
     for name, spec in request.specs:
-        if name not in operation.operands:
+        if name not in operation.operands + operation.scales:
             message = f"{op} has no operand {name}; it takes {one_of(operation.operands)}"
             yield Violation("field.unknown", name, message)
         elif spec.quantize and name not in operation.quantizable:

@@ -12,10 +12,11 @@ from typing_extensions import TypeAliasType
 
 from engines.ops.configs import Config, Frozen, KernelInfo
 from engines.ops.dtypes import DTypeName
+from engines.ops.operation import SCALE_PARTS
 from engines.ops.table import OPERATIONS
 from service.wire.call import BenchmarkOptions
 from service.wire.chain import MAX_STEPS, ChainConfig, StepId
-from service.wire.operands import ComplexValues, TypedOperand
+from service.wire.operands import ComplexValues, Scaled, TypedOperand
 from service.wire.sources import AttachedOperand, StepOperand, StoredOperand
 
 Values = TypeAliasType(
@@ -71,11 +72,32 @@ def _step_model(operation: type[Config]) -> type[Frozen]:
 def _operand_fields(operation: type[Config], operand: Any) -> dict[str, Any]:
     absent = Field(default=None, description="Or attach a tensor.")
     fields: dict[str, Any] = dict.fromkeys(OPERATIONS[operation.op].operands, (operand, absent))
+    for name in OPERATIONS[operation.op].scalable:
+        fields[name] = (operand | _scaled(operand), absent)
     for name in OPERATIONS[operation.op].tensor_fields:
         field = operation.model_fields[name]
         either = field.rebuild_annotation() | TypedOperand | AttachedOperand | StoredOperand
         fields[name] = (either, Field(field.default, description=field.description))
     return fields
+
+
+@cache
+def _scaled(operand: Any) -> Any:
+    """The kinds of `operand` that are objects, with a scale and a zero point of any kind."""
+    is_in_chain = operand is not Operand
+    kinds: Any = TypedOperand, AttachedOperand, StoredOperand, *[StepOperand] * is_in_chain
+    parts: dict[str, Any] = {
+        name: (operand, Field(None, description=Scaled.model_fields[name].description))
+        for name in SCALE_PARTS
+    }
+    models = [
+        create_model(
+            f"Scaled{kind.__name__}{'InChain' * is_in_chain}", __base__=(Scaled, kind),
+            __doc__=Scaled.__doc__, **parts,
+        )
+        for kind in kinds
+    ]  # fmt: skip
+    return Union[tuple(models)]  # noqa: UP007
 
 
 class Violation(Frozen):

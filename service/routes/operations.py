@@ -13,7 +13,7 @@ from engines.calibration.timing import random_array
 from engines.errors import InvalidRequestError
 from engines.execution.job import Job
 from engines.kernel import AnyPlan, Packer
-from engines.ops.dtypes import DTYPES, Array
+from engines.ops.dtypes import ALL_DTYPES, Array
 from engines.ops.request import TensorSpec
 from engines.ops.rules import Violation
 from engines.planner.choice import Planner, survey
@@ -136,7 +136,7 @@ def endpoints(executor: Executor, jobs: Jobs, repeats: Repeats) -> dict[str, End
 
 def _made_up(call: Call) -> dict[Any, TensorSpec]:
     # In a valid request, an input of any other dtype is one that is never read.
-    return {name: x for name, x in call.specs if x.dtype in DTYPES and not x.stored}
+    return {name: x for name, x in call.specs if x.dtype in ALL_DTYPES and not x.stored}
 
 
 def _random_inputs(specs: Mapping[Any, TensorSpec], steps: Sequence[Step]) -> dict[Any, Array]:

@@ -12,7 +12,7 @@ from engines.execution.executable import Executable
 from engines.operands.shelf import Shelf
 from engines.operands.tensors import Stored, Tensor, Tensors
 from engines.ops.configs import Config
-from engines.ops.dtypes import DTYPES, name_of
+from engines.ops.dtypes import ALL_DTYPES, name_of
 from engines.ops.graph import Graph
 from engines.ops.operation import Layer
 from engines.ops.request import Arrays, Request, Specs, TensorSpec
@@ -67,7 +67,7 @@ class Group:
 
     def stacked(self, shares: Sequence[Share], shelf: Shelf) -> tuple[Graph, Tensors]:
         graph, specs = self.joined(shares)
-        stacks = {name: memory.empty(x.shape, DTYPES[x.dtype].numpy) for name, x in specs}
+        stacks = {name: memory.empty(x.shape, ALL_DTYPES[x.dtype].numpy) for name, x in specs}
         for share, rows in with_rows(shares):
             self.fill(share, {name: stack[rows] for name, stack in stacks.items()}, shelf)
         return graph, {**stacks, **self.others()}

@@ -8,17 +8,18 @@ from pydantic import Field
 
 from engines.errors import InvalidRequestError
 from engines.memo import MODEL_BYTES, Memo
-from engines.operands.tensors import Stored
-from engines.ops.configs import Frozen
+from engines.operands.tensors import Stored, array_of
+from engines.ops.configs import BlockScaledGemm, Frozen
 from engines.ops.graph import Graph, Node, within
 from engines.ops.operation import Operation
 from engines.ops.request import Arrays, Specs, TensorSpec
 from engines.ops.rules import Violation, ranked
+from engines.ops.table import OPERATIONS
 from service.errors import invalid, show, unreadable
 from service.wire import fields
 from service.wire.body import Message
 from service.wire.json import parse
-from service.wire.operands import Operands
+from service.wire.operands import Operands, field_of
 from service.wire.sources import Finder, Input, Lookup, Sources
 
 ModelT = TypeVar("ModelT", bound=Frozen)
@@ -64,8 +65,9 @@ class Call(NamedTuple):
         if TensorSpec not in map(type, self.inputs.values()):
             return
         advice = "add its data, or post to validate, estimate or benchmark"
-        for _, sources, field in self.graph.nodes:
-            if names := [x for x, y in sources if type(self.inputs.get(y)) is TensorSpec]:
+        for config, sources, field in self.graph.nodes:
+            described = [x for x, y in sources if type(self.inputs.get(y)) is TensorSpec]
+            if names := [field_of(OPERATIONS[config.op], x) for x in described]:
                 missing = (
                     Violation("field.missing", f"{x}.data", f"{x} is only described; {advice}")
                     for x in names
@@ -148,6 +150,8 @@ def read_node(
                 violations += error.violations
     try:
         config = read_config(operation.config, document, operation.operands)
+        if operands.blocks:
+            config = read_config(BlockScaledGemm, document | operands.blocks, ())
     except InvalidRequestError as error:
         violations += error.violations
     if violations:
@@ -168,7 +172,7 @@ def _as_list(name: str, operand: Input) -> Any:
             f"it must be one row or column of at most {MAX_TENSOR_FIELD_LENGTH} integers"
         )
         raise invalid("field.value", name, message)
-    return (operand.joined() if isinstance(operand, Stored) else operand).ravel().tolist()
+    return array_of(operand).ravel().tolist()
 
 
 def read_config(model: type[ModelT], document: Object, taken_out: Iterable[str]) -> ModelT:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import ml_dtypes
 import numpy as np
 
-from engines.ops.dtypes import DTYPES, Array, DType
+from engines.ops.dtypes import ALL_DTYPES, DTYPES, FLOAT8, Array, DType
 from engines.ops.promotion import promoted
 from engines.ops.request import Shape
 from engines.ops.rules import MAX_RANK
@@ -19,7 +19,7 @@ SLICE = 32 << 10  # Values converted in one call. Other threads get the GIL betw
 
 def to_array(data: Any, dtype_name: str, field: str, shape: Shape | None = None) -> Array:
     """`shape`, if given, must be that of `data`, unless `data` is flat or empty."""
-    dtype = DTYPES[dtype_name]
+    dtype = ALL_DTYPES[dtype_name]
     values, nesting = _flatten(data, field)
     found = nesting
     if dtype.kind == "complex" and values:
@@ -28,7 +28,7 @@ def to_array(data: Any, dtype_name: str, field: str, shape: Shape | None = None)
             raise invalid("field.value", field, message)
         found = nesting[:-1]
 
-    real = DTYPES[dtype.real]
+    real = ALL_DTYPES[dtype.real]
     flat = np.empty(len(values), real.numpy)
     for start in range(0, len(values), SLICE):
         part = values[start : start + SLICE]
@@ -102,9 +102,12 @@ def narrowed(wide: Array, dtype: DType) -> Array | None:
         least, most = (0, 1) if dtype.kind == "bool" else dtype.limits
         return wide.astype(dtype.numpy) if least <= wide.min() <= wide.max() <= most else None
     with np.errstate(over="ignore", invalid="ignore"):
-        source = _round_to_odd(wide) if dtype.name == "bfloat16" else wide
+        source = _round_to_odd(wide) if dtype.name in ("bfloat16", *FLOAT8) else wide
         narrow = source.astype(dtype.numpy)
-        overflowed = np.count_nonzero(np.isinf(narrow)) > np.count_nonzero(np.isinf(wide))
+        # float8_e4m3fn has no infinity, and overflows to NaN.
+        overflowed = np.any(np.isinf(narrow) != np.isinf(wide)) or np.any(
+            np.isnan(narrow) > np.isnan(wide)
+        )
     return None if overflowed else narrow
 
 
@@ -130,6 +133,8 @@ def _refuse(values: list[Any], start: int, shape: Shape, dtype: DType, field: st
     else:
         greatest = float(ml_dtypes.finfo(dtype.numpy).max)
         wanted = f'numbers up to ±{greatest:.5g}, "NaN", "Infinity" and "-Infinity"'
+        if dtype.name == "float8_e4m3fn":
+            wanted = f'numbers up to ±{greatest:.5g} and "NaN"'
     message = f"{_place(field, start, shape)} is {show(values[0])}; {dtype.name} takes {wanted}"
     raise invalid("field.value", field, message)
 

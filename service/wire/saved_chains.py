@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engines.errors import InvalidRequestError
-from engines.ops.dtypes import DTYPES, Array, name_of
+from engines.ops.dtypes import ALL_DTYPES, Array, name_of
 from engines.ops.gather import VIEW
 from engines.ops.graph import Source
-from engines.ops.operation import Operation
+from engines.ops.operation import SCALE_PARTS, Operation
 from engines.ops.outline import outline
 from engines.ops.request import TensorSpec
 from engines.ops.table import OPERATIONS
@@ -69,12 +69,18 @@ def _uses(document: Any) -> Iterator[tuple[str, Use]]:
     for step in steps if isinstance(steps, list) else ():
         if not (isinstance(step, dict) and (operation := OPERATIONS.get(str(step.get("op"))))):
             continue
-        for operand in operation.operands + operation.tensor_fields:
+        step = step | _scales_in(operation, step)
+        for operand in operation.operands + operation.tensor_fields + operation.scales:
             given = step.get(operand)
             match views.get(str(given.get("step")), given) if isinstance(given, dict) else None:
                 case {"attached": str(name)} as source:
                     yield name, Use(operation, operand, step | {operand: source})
                     views |= {str(step.get("id")): source} if operation is VIEW else {}
+
+
+def _scales_in(operation: Operation, step: Object) -> Object:
+    scaled = {x: step[x] for x in operation.scalable if isinstance(step.get(x), dict)}
+    return {f"{x}_{part}": y[part] for x, y in scaled.items() for part in SCALE_PARTS if part in y}
 
 
 def text_of(saved: Tensor) -> bytes:
@@ -102,7 +108,7 @@ def outlined(text: bytes, lookup: Lookup) -> tuple[Call, dict[Source, TensorSpec
 
 
 def _asked(use: Use) -> str | None:
-    return dtype if (dtype := str(use.step[use.operand].get("dtype"))) in DTYPES else None
+    return dtype if (dtype := str(use.step[use.operand].get("dtype"))) in ALL_DTYPES else None
 
 
 def may_unfold(message: Message) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from engines.operands.tensors import Stored
 from engines.ops.configs import Frozen
-from engines.ops.dtypes import Array, DTypeName
+from engines.ops.dtypes import AnyDTypeName, Array
 from engines.ops.graph import Link, Source
 from engines.ops.quantized import FormatName
 from engines.ops.request import Arrays, TensorSpec
@@ -23,7 +23,7 @@ Lookup = Callable[[str, str], Tensor]  # From a name and its field. A name keeps
 class AttachedOperand(Frozen):
     attached: str
     """The name of a tensor in the same body."""
-    dtype: DTypeName | None = None
+    dtype: AnyDTypeName | None = None
     """What a text table is read as. Any other attachment must have this dtype."""
 
 

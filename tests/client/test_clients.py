@@ -138,7 +138,7 @@ def test_a_refusal_carries_what_validate_lists(client):
     assert caught.value.violations == client.validate("gemm", a, b, bias=[1, 2, 3])["violations"]
 
 
-@pytest.mark.parametrize("dtype", ["float8_e5m2", "object", "U3"])
+@pytest.mark.parametrize("dtype", ["float8_e5m2fnuz", "object", "U3"])
 def test_a_dtype_that_the_service_lacks_is_named(client, dtype):
     with pytest.raises(InvalidRequestError, match=np.dtype(dtype).name):
         client.gemm(np.ones((2, 2), dtype), np.ones((2, 2)))

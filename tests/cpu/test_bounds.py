@@ -23,6 +23,8 @@ from tests.engines.test_rowwise_conformance import check as check_rows
 from tests.support import oracle
 from tests.support.harness import Subject, bytes_pair, stored, tensors
 from tests.support.neighbours import assert_neighbours
+from tests.support.scaled import E4M3, scaled
+from tests.support.scaled import check as check_scaled
 
 SIZES = [(1, 1, 1), (7, 1, 9), (1, 9, 7), *((1 + n % 13, n, 1 + n * 5 % 67) for n in range(2, 132))]
 
@@ -75,6 +77,15 @@ def test_prepared_and_weight_only_b(subject, kernel, quantize):
         )
         for result in subject(kernel).results(Gemm, {}, x | {"b": stored(x["b"], (), quantize)}):
             oracle.assert_close(result, *expected, "float32")
+
+
+@pytest.mark.parametrize("kernel", ["hybrid", "gemv", AMX, BYTEWISE])
+def test_scaled_operands(subject, kernel):
+    for m, n, k in SIZES[::3]:
+        a, bias = scaled("uint8", (m, k), (m, 1), "uint8"), np.ones(n, np.float32)
+        check_scaled(subject(kernel), kept="", a=a, b=scaled("int8", (k, n), (n,)), bias=bias)
+        check_scaled(subject(kernel), a=a, b=scaled("int8", (k, n), [32, 1], "int8"))
+        check_scaled(subject(kernel), kept="", a=a, b=scaled(E4M3, (k, n), (n,)))
 
 
 @pytest.mark.parametrize("kernel", ["hybrid", AMX, BYTEWISE])

@@ -19,6 +19,7 @@ def floats(dtype="float32", b=None, **stored):
     return {"a": TensorSpec(dtype, (8, 64)), "b": TensorSpec(b or dtype, (64, 64), **stored)}
 
 
+ONE = TensorSpec("float32", ())
 REQUESTS = [
     (Gemm(top_k=3, gemm_info={"activation": "gelu"}), floats()),
     (Gemm(gemm_info={"transpose_b": True}), floats(b="bfloat16", stored=True)),
@@ -30,6 +31,8 @@ REQUESTS = [
     (Gemm(out={"dtype": "float64"}), floats(stored=True)),
     (Gemm(), {"a": TensorSpec("float32", (8, 1 << 16)), "b": TensorSpec("float32", (1 << 16, 64))}),
     (GemmLowp(a_zero_point=1, b_zero_point=2), floats("uint8")),
+    (Gemm(), floats(b="float8_e4m3fn") | {"b_scale": ONE, "b_zero_point": ONE}),
+    (Gemm(gemm_info={"activation": "gelu"}), floats("int8") | {"a_scale": ONE, "b_scale": ONE}),
     (Search(), floats("float16") | {"only": TensorSpec("bool", (64,))}),
     *(
         (x, {"a": TensorSpec("float16", (8, 9))})

@@ -6,6 +6,8 @@
 import re
 import subprocess
 import sysconfig
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ from engines.opencl.kernels.tensor_core.shapes import TILES, format_of
 from engines.opencl.kernels.tiles import shipped_tiles
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.problem import MOST_PLAIN_TERMS
+from engines.ops.quantized import FORMATS, Format
 from engines.ops.request import Request, TensorSpec
 from engines.ops.table import resolve
 from tests.opencl.support import UNBUILT
@@ -76,17 +79,28 @@ def test_it_assembles_without_spills_or_serialised_products(problem, tile, tmp_p
     assert "(C75" not in result.stderr  # ptxas's notes on wgmma and setmaxnreg.
 
 
-def check_fit(module, problem, strip, folder):
+def check_fit(module, problem, strip, crowd, folder):
     source = module.source_for(module.defines_for(problem, strip))
-    result = assemble(source, "mma", folder, f"-maxrregcount={registers_for(strip.crowd)}")
+    result = assemble(source, "mma", folder, f"-maxrregcount={registers_for(crowd)}")
     assert result.returncode == 0, result.stderr
     assert int(re.search(r"(\d+) bytes spill stores", result.stderr)[1]) <= 64  # A few addresses.
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
-@pytest.mark.parametrize("strip", weight_only.STRIPS)
-def test_weight_only_fits_its_share_of_the_registers(quantize, strip, tmp_path):
-    check_fit(weight_only, problem_of("float32", Gemm(), quantize=quantize), strip, tmp_path)
+@pytest.mark.parametrize("octets", weight_only.OCTETS)
+@pytest.mark.parametrize(
+    ("dtype", "form"),
+    [
+        *product(["float32", "bfloat16"], FORMATS.values()),
+        ("float32", Format("int8", 32, "bytes")),
+        ("bfloat16", Format("float8_e4m3fn", 128)),
+        ("float16", Format("float8_e5m2")),
+    ],
+    ids=str,
+)
+def test_weight_only_fits_its_share_of_the_registers(dtype, form, octets, tmp_path):
+    problem = problem_of(dtype, Gemm())
+    problem = replace(problem, b=problem.b._replace(dtype="float32", quantize=form))
+    check_fit(weight_only, problem, weight_only.Strip(octets), weight_only.CROWD, tmp_path)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -95,7 +109,7 @@ def test_weight_only_fits_its_share_of_the_registers(quantize, strip, tmp_path):
 )
 def test_tensor_gemv_fits_its_share_of_the_registers(strip, b_dtype, transposed, tmp_path):
     problem = problem_of("float32", Gemm(gemm_info={"transpose_b": transposed}), b_dtype)
-    check_fit(gemv, problem, strip, tmp_path)
+    check_fit(gemv, problem, strip, strip.crowd, tmp_path)
 
 
 def test_an_illegal_instruction_is_caught(tmp_path):

@@ -22,6 +22,8 @@ from tests.opencl.test_tiles import ALL_TILES, check_layout
 from tests.opencl.warp_emulation import add_kernel
 from tests.support.harness import bytes_pair, stored, tensors
 from tests.support.neighbours import assert_neighbours
+from tests.support.scaled import E4M3, scaled
+from tests.support.scaled import check as check_scaled
 
 LAYOUTS = list(product([False, True], repeat=2))
 PADDED = {"convolution": {"padding": (1, 2, 2, 1), "stride": (1, 2), "dilation": (2, 1)}}
@@ -99,6 +101,18 @@ def weights(engine):
             np.testing.assert_array_equal(run(engine, config, a=a, b=halves).result, a @ b)
 
 
+def scales(engine):
+    for kernel, (k, n) in product(["tiled", "gemv"], [(291, 67), (1, 1)]):
+        a = scaled("uint8", (3, k), (3, 1), "uint8")
+        for dtype, by, points in [
+            ("int8", [32, 5], "int8"),
+            (E4M3, [128, 128], None),
+            ("int8", (n,), None),
+        ]:
+            b = scaled(dtype, (k, n), by, points)
+            check_scaled(forced(engine, kernel), a=a, b=b, bias=np.ones(n, np.float32))
+
+
 def weight_only(engine):
     add_kernel("weight_only", engine, pytest.MonkeyPatch())
     kernel = engine.kernels[-1]
@@ -157,7 +171,8 @@ def between_products(engine):
 GROUPS = {
     each.__name__: each
     for each in (
-        every_tile, floats, integers, acl, elementwise, gemv, weights, weight_only, tensor_gemv,
+        every_tile, floats, integers, acl, elementwise, gemv, weights, scales, weight_only,
+        tensor_gemv,
         top_k, search, wide_dtypes, between_products,
     )
 }  # fmt: skip

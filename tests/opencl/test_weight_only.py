@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from engines.opencl.kernels.tensor_core import weight_only
+from engines.opencl.kernels.tensor_core.weight_only import Strip
 from engines.ops.configs import Gemm
-from engines.ops.request import Request, TensorSpec
+from engines.ops.request import Request
 from engines.runtime import Runtime
 from tests.engines.test_precision_conformance import LONGEST_PLAIN, check_long, equal_terms
 from tests.opencl.support import forced, plan_on
@@ -15,11 +16,13 @@ from tests.opencl.warp_emulation import add_kernel
 from tests.support import oracle
 from tests.support.harness import Subject, stored, tensors
 from tests.support.plans import Planned
+from tests.support.scaled import E4M3, E5M2, scaled
+from tests.support.scaled import check as check_scaled
 
-# Around an octet and a strip; a quad, a panel and a group; a step, a ring of them and a split.
+# Around an octet and a strip; a quad and a panel; a quarter, a step and a batch of them.
 SIZES = [
     (1, 1, 1), (7, 63, 31), (8, 65, 33), (9, 255, 129), (16, 257, 257), (17, 3, 64), (33, 130, 530),
-    (64, 70, 32), (121, 20, 40),
+    (64, 70, 32), (2, 5, 1064),
 ]  # fmt: skip
 
 
@@ -45,6 +48,27 @@ def check(subject, quantize, document=None, **arrays):
         document or {}, **arrays | {"b": oracle.dequantized(arrays["b"], quantize)}
     )
     oracle.assert_close(multiply(subject, quantize, document, **arrays), *expected, "float32")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [("uint8", (70,), "uint8"), ("int8", [64, 3], "int8"), (E4M3, [128, 128]), (E5M2, (70,))],
+    ids=str,
+)
+def test_scaled_weights(subject, case):
+    dtype, *scaling = case
+    for k in (296, 37):
+        assert check_scaled(subject, **tensors(a=(3, k)), b=scaled(dtype, (k, 70), *scaling))
+
+
+@pytest.mark.parametrize("dtype", ["int8", E4M3, E5M2])
+def test_every_code(subject, dtype):
+    codes = np.arange(256, dtype=np.uint8).view(dtype)
+    # A quad with a sum that is not finite is taken again, without the instruction.
+    b = np.repeat(codes, 4)[None]
+    given = {"a": np.ones((1, 1), np.float32), "b": b, "b_scale": np.ones(1)}
+    (result,) = subject.results(Gemm, {}, given)
+    np.testing.assert_array_equal(result, b.astype(np.float32))
 
 
 def test_a_long_sum_is_carried(subject, quantize):
@@ -91,14 +115,11 @@ def test_infinity_and_nan_stay_in_their_rows(subject, quantize):
         check(subject, quantize, **x)
 
 
-def test_the_sizes_meet_every_strip(subject, engine, quantize):
-    def strip_for(m, n, k):
-        b = TensorSpec("float32", (k, n), stored=True, quantize=quantize)
-        return (
-            plan_on(engine, {"kernel": "weight_only"}, a=(m, k), b=b).plans[0].detail.config.strip
-        )
-
-    assert {strip_for(*size) for size in SIZES} == set(weight_only.STRIPS)
+@pytest.mark.parametrize("strip", [Strip(1, 8), Strip(2, 4), Strip(4, 2)], ids=str)
+def test_every_strip(subject, quantize, strip, monkeypatch):
+    kind = weight_only.WeightOnly
+    monkeypatch.setattr(kind, "plans", lambda self, problem: [self.plan_strip(problem, strip)])
+    check(subject, quantize, **tensors(a=(35, 328), b=(328, 67)))
 
 
 def test_a_plain_b_is_refused(subject):

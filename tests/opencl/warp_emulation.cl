@@ -4,7 +4,10 @@ typedef uint pair;
 
 INLINE uint pick_bytes(const uint low, const uint high, const uint which) {
   uint x = 0;
-  for (int i = 0; i < 4; i++) x |= (upsample(high, low) >> 8 * (which >> 4 * i & 7) & 255) << 8 * i;
+  for (int i = 0; i < 4; i++) {
+    const char byte = upsample(high, low) >> 8 * (which >> 4 * i & 7);
+    x |= (uint)(uchar)(which >> 4 * i & 8 ? byte >> 7 : byte) << 8 * i;
+  }
   return x;
 }
 
@@ -12,20 +15,14 @@ INLINE float2 both_of(const pair x) { return (float2)(from_bfloat16(x), from_bfl
 
 INLINE pair round_to_pair(const float2 x) { return upsample(to_bfloat16(x.s1), to_bfloat16(x.s0)); }
 
-INLINE pair add_pairs(const pair x, const pair y) { return round_to_pair(both_of(x) + both_of(y)); }
-
-INLINE void start_copy(local uint4 *to, global const uint4 *from, const bool is_there) {
-  *to = is_there ? *from : 0;
+INLINE pair fused_pairs(const pair x, const pair y, const pair z) {
+  return round_to_pair(fma(both_of(x), both_of(y), both_of(z)));
 }
 
 INLINE uint4 load_from_run(global const uint4 *from) { return *from; }
 
-INLINE void commit_copies(void) {}
-
-#define AWAIT_COPIES(but_last)
-
 // Lanes pass their registers through `board`, which has six words for each.
-#define multiply_add(...) multiply_through(board, __VA_ARGS__)
+#define multiply_tile(...) multiply_through(board, __VA_ARGS__)
 INLINE float4 multiply_through(local uint *board, float4 sums, const uint4 left,
                                const uint2 right) {
   const uint item = get_local_id(0), g = item % 32 / 4, t = item % 4;

@@ -131,7 +131,7 @@ def test_refusals(http, b, changes, code, field):
 
 
 def test_a_dtype_that_no_operation_takes_breaks_a_rule(http):
-    odd = put(http, np.ones((1, 1), ml_dtypes.float8_e4m3fn))
+    odd = put(http, np.ones((1, 1), ml_dtypes.float8_e8m0fnu))
     byte = {"dtype": "uint8", "data": [[1]]}
     assert refused_alike(http, "gemm", {"a": [[1]], "b": odd})[0] == "b.dtype.mismatch"
     assert refused_alike(http, "gemm", {"a": odd, "b": odd})[0] == "a.dtype.unsupported"

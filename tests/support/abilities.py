@@ -46,6 +46,7 @@ def without_patches(takes):
 # By engine and kernel. Any other takes every request of its operations.
 ABILITIES = {
     ("cpu", "amx"): amx,
+    ("cpu", "bytewise"): lambda x: x.accumulator == "int32",
     ("cpu", "direct"): without_patches(direct),
     ("cpu", "gemv"): without_patches(lambda x: x.accumulator in ("float32", "float64", "int32")),
     ("opencl", "gemv"): without_patches(has_float32_sums),
@@ -53,7 +54,7 @@ ABILITIES = {
         lambda x: (has_float32_sums(x) or x.a.dtype in BYTES) and not x.b.quantize
     ),
     ("opencl", "tensor_gemv"): without_patches(lambda x: has_float32_sums(x) and not x.b.quantize),
-    ("opencl", "weight_only"): without_patches(lambda x: x.b.quantize),
+    ("opencl", "weight_only"): lambda x: x.b.quantize and x.b.quantize.zero_points != "reals",
     **{("opencl", name): acl for name in ("native", "reshaped", "reshaped_only_rhs")},
 }
 

@@ -31,7 +31,7 @@ ACTIVATIONS = {
 
 
 def numpy_dtype(name):
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name) if name == "bfloat16" or "float8" in name else name)
 
 
 def random(rng, shape, dtype):
@@ -139,6 +139,19 @@ def dequantized(b, name):
         integers = np.nan_to_num(np.rint(group / scale.astype(np.float32)))
         out[first : first + depth] = integers.clip(-greatest, greatest) * widen(scale)
     return out
+
+
+@np.errstate(all="ignore")
+def scaled(values, scale=1.0, zero_point=0, block=None):
+    """What a scaled operand stands for."""
+
+    def of_each(part):
+        if not block or np.size(part) == 1:
+            return widen(np.asarray(part))
+        rows, columns = np.indices(values.shape[-2:])
+        return widen(part)[..., rows // block[0], columns // block[1]]
+
+    return (widen(values) - of_each(zero_point)) * of_each(scale)
 
 
 def round_away(x):

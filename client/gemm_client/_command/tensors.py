@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from gemm_client._command import files, views
+from gemm_client._command import files, scales, views
 from gemm_client._command.flags import AsJson, Etag, Output, Overwrite, Url, row_numbers
 from gemm_client._command.progress import connect
-from gemm_client._command.terminal import noting_warnings, print_array, print_json
+from gemm_client._command.terminal import notes, noting_warnings, print_array, print_json
 from gemm_client._replies import TensorInfo
 
 Name = Annotated[str, Argument(help="The stored tensor.")]
@@ -56,6 +56,8 @@ def import_checkpoint(
     with connect(url) as client, files.blaming(file), noting_warnings():
         stored = client.import_checkpoint(file, prefix, overwrite=overwrite)
     _show(stored, as_json)
+    for line in scales.advice(stored):
+        notes.print(line)
 
 
 def ls(

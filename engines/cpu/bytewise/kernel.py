@@ -36,6 +36,7 @@ from engines.memo import lazy
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import Array
 from engines.ops.problem import Box, GemmProblem
+from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import balance, ceil_div, round_up
 
@@ -96,7 +97,12 @@ BytewisePlan = Plan[GemmProblem, BytewisePartition]
 
 class Bytewise(CpuKernel[GemmProblem, BytewisePartition], Packer):
     name = "bytewise"
-    operations = ("gemmlowp",)
+    operations = ("gemm", "gemmlowp")
+
+    def validate(self, problem: GemmProblem) -> Iterator[Violation]:
+        if problem.accumulator != "int32":
+            message = f"a is multiplied as {problem.a.dtype}; bytewise takes 8-bit integers"
+            yield Violation("a.dtype.unsupported", "a", message)
 
     def tiles(self, partition: BytewisePartition) -> KernelInfo:
         return KernelInfo(

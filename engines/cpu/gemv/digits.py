@@ -115,7 +115,7 @@ class StreamDigits(StreamWeights):
             for b_row in range(B_ROWS):
                 for line, run in lines[b_row::B_ROWS]:
                     code.prefetch(run + within // width * share, line)
-                start = group + INT4.scales_bytes + b_row * INT4.row_bytes + within * 4
+                start = group + INT4.head_bytes + b_row * INT4.row_bytes + within * 4
                 words = [code.load(zero.type, start, j * ISA.vector_bytes) for j in range(vectors)]
                 for nibble, i, digit in product(range(2), range(len(rows)), range(DIGITS)):
                     x = code.load(I32, records[i], digit * GROUP + b_row * 8 + nibble * 4)

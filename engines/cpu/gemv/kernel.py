@@ -42,7 +42,7 @@ from engines.kernel import Plan
 from engines.ops.configs import KernelInfo, LhsInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import Box, GemmProblem, IntegerEpilogue
-from engines.ops.quantized import FORMATS, PANEL_COLUMNS
+from engines.ops.quantized import PANEL_COLUMNS
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import balance, ceil_div, round_up
@@ -214,7 +214,7 @@ class Gemv(CpuKernel[GemmProblem, Partition]):
             work.strips_at = _sums_bytes(problem, work.task_columns)
             work.strip_bytes = digits.records_bytes(problem.k)
         elif problem.b.quantize:
-            stream = StreamWeights(*fields, FORMATS[problem.b.quantize], is_straight)
+            stream = StreamWeights(*fields, problem.b.quantize, is_straight)
         work.tile = compiler.routine(replace(stream, has_long_sums=problem.has_long_sums))
         work.totals_at = work.worker_bytes - _totals_bytes(problem, work.task_columns)
         work.is_flipped = is_flipped
@@ -261,7 +261,7 @@ def _arithmetic_counts(
 
 
 def _takes_digits(problem: GemmProblem) -> bool:
-    return problem.b.quantize == "int4" and min(problem.m, STREAM_ROWS) <= digits.MOST_ROWS
+    return problem.b.quantize == digits.INT4 and min(problem.m, STREAM_ROWS) <= digits.MOST_ROWS
 
 
 def _totals_bytes(problem: GemmProblem, columns: int) -> int:

@@ -6,13 +6,14 @@ from itertools import chain
 
 from engines.cpu.gemv.streaming import Row, Stream
 from engines.cpu.jit.code import CACHE_LINE, F32, Value, Variable, Vector
-from engines.cpu.jit.elements import broadcast_as, load_as
+from engines.cpu.jit.elements import broadcast_as
 from engines.cpu.microkernels.fetching import IS_WIDE, RUN_AHEAD_BYTES
 from engines.cpu.packing.weights import (
     AHEAD_BYTES,
     LANES,
     fetch_ahead,
-    load_integers,
+    load_scales,
+    load_values,
     neighbouring_steps,
 )
 from engines.cpu.work import field
@@ -28,12 +29,12 @@ def _streamed(form: Format, group: Value, depth: Value, runs: int) -> Iterator[l
             yield steps
         return
     run, run_bytes = depth // runs, depth // runs * form.row_bytes
-    to_next_panel = form.scales_bytes + depth * form.row_bytes - run_bytes
+    to_next_panel = form.head_bytes + depth * form.row_bytes - run_bytes
     with code.loop(0, run) as step:
         ahead = step * form.row_bytes + RUN_AHEAD_BYTES * max(4 // runs, 1)
         ahead = code.where(ahead < run_bytes, ahead, ahead + to_next_panel)
         for d in range(runs):
-            code.prefetch(group + form.scales_bytes + run_bytes * d, ahead)
+            code.prefetch(group + form.head_bytes + run_bytes * d, ahead)
         yield [step + run * d for d in range(runs)]
     with code.loop(run * runs, depth) as step:
         yield [step]
@@ -41,7 +42,7 @@ def _streamed(form: Format, group: Value, depth: Value, runs: int) -> Iterator[l
 
 @dataclass(frozen=True)
 class StreamWeights(Stream):
-    """Sums of a group's integers stay in registers, and are scaled once."""
+    """Sums of a group's values stay in registers, and are scaled once."""
 
     form: Format
     reads_straight: bool
@@ -81,14 +82,14 @@ class StreamWeights(Stream):
         # Where a group takes several passes, only the first overlaps with memory.
         width = min((8 if len(rows) == 1 else 4) * LANES, PANEL_COLUMNS)
         lanes = range(0, width, LANES)
-        for line in range(0, form.scales_bytes, CACHE_LINE):
+        for line in range(0, form.head_bytes, CACHE_LINE):
             code.prefetch(group, line + AHEAD_BYTES * (runs == 1))
         with code.loop(0, PANEL_COLUMNS, width) as within:
             totals = [[Variable(code.constant(self.vector, 0)) for _ in lanes] for _ in rows]
             for step in chain.from_iterable(_streamed(form, part, depth, runs)):
                 xs = [broadcast_as(F32, "float32", LANES, row.a, (done + step) * 4) for row in rows]
                 for lane, *column in zip(lanes, *totals, strict=True):
-                    y = load_integers(form, part, within + lane, step)
+                    y = load_values(form, group, within + lane, step, skipped)
                     for x, total in zip(xs, column, strict=True):
                         total.value = code.lanewise("fmuladd", x, y, total.value)
             for row, row_totals in zip(rows, totals, strict=True):
@@ -96,6 +97,6 @@ class StreamWeights(Stream):
                     self._add_scaled(total.value, group, within + lane, row.sums)
 
     def _add_scaled(self, total: Value, group: Value, column: Value, sums: Value) -> None:
-        code, scale = group.code, load_as(F32, self.form.scale_dtype, LANES, group, column)
+        code, scale = group.code, load_scales(self.form, group, column)
         before = code.load(self.vector, sums, column * 4)
         code.store(code.lanewise("fmuladd", total, scale, before), sums, column * 4)

@@ -20,14 +20,14 @@ from engines.ops.problem import FloatEpilogue, GemmProblem, IntegerEpilogue, Sta
 from engines.ops.scalars import Factor, Scalars
 
 TRANSCENDENTAL = {"soft_relu", "elu", "logistic", "tanh", "swish", "gelu", "gelu_tanh"}
-OF_COLUMNS = "bias", "multiplier", "shift"
+OF_COLUMNS = "bias", "multiplier", "shift", "b_scale"
 
 Loader = Callable[[str, str], Value]  # (operand, dtype) to the lanes that match the sums.
 
 
 @dataclass(frozen=True)
 class _Epilogue(Routine):
-    """out[:rows, :columns] = epilogue(sums), where `column` is the first column's place in N.
+    """out[:rows, :columns] = epilogue(sums), of the box that begins at `first_row` and `column`.
 
     `sums` may be `out` itself. If `ranked`, a row of `out` is a heap to offer results to.
     If it `is_flipped`, rows of sums are columns of `out`, and `column` is the first row's place.
@@ -47,17 +47,18 @@ class _Epilogue(Routine):
 
     def emit(
         self, code: Code, work: Value, sums: Value, sums_stride: Value, out: Value, c: Value,
-        column: Value, rows: Value, columns: Value,
+        first_row: Value, column: Value, rows: Value, columns: Value,
     ) -> None:  # fmt: skip
         lanes, width = self.lanes, DTYPES[self.accumulator].lanes
         out_stride = field(work, "out_size" if self.is_flipped else "out_row_stride")
-        c_stride = field(work, "c_row_stride")
+        c_stride, a_scales = field(work, "c_row_stride"), field(work, "a_scale")
         vectors = {name: field(work, name) for name in OF_COLUMNS}
         apply = self._prepare(code, work)
         with code.loop(0, rows) as row:
             offset = (column + row if self.is_flipped else column) * DTYPES[self.accumulator].size
             starts = {name: start + offset for name, start in vectors.items()}
             starts["sums"], starts["c"] = sums + row * sums_stride, c + row * c_stride
+            starts["a_scale"] = a_scales + (first_row + row) * 4
             target = out + row * out_stride
             selector = Selector(code, work, self.dtype, target) if self.ranked else None
             for first, rest in code.chunks(columns * width, lanes):
@@ -74,7 +75,7 @@ class _Epilogue(Routine):
     ) -> Value:
         if name == "c of the row":
             return broadcast_as(STORAGE[dtype], dtype, self.lanes, starts["c"], 0)
-        if self.is_flipped and name in OF_COLUMNS:
+        if name == "a_scale" or (self.is_flipped and name in OF_COLUMNS):
             return broadcast_as(STORAGE[dtype], dtype, self.lanes, starts[name], 0)
         return load_as(STORAGE[dtype], dtype, self.lanes, starts[name], first, rest)
 
@@ -124,6 +125,23 @@ class FloatRoutine(_Epilogue):
                 c = load("c of the row" if self.c_is_column else "c", dtype)
                 x += linear.scaled(c, "beta", self.beta)
             return linear.activated(x + load("bias", dtype) if self.bias else x, self.activation)
+
+        return apply
+
+
+@dataclass(frozen=True)
+class ScaledRoutine(_Epilogue):
+    activation: str
+
+    def _prepare(self, code: Code, work: Value) -> Callable[[Loader], Value]:
+        linear = Linear(work, "float32", self.lanes)
+
+        def apply(load: Loader) -> Value:
+            x = load("sums", "int32").to(F32) * load("a_scale", "float32")
+            x = linear.scaled(x * load("b_scale", "float32"), "alpha", "real")
+            return linear.activated(
+                x + load("bias", "float32") if self.bias else x, self.activation
+            )
 
         return apply
 
@@ -248,6 +266,8 @@ def epilogue_routine(problem: GemmProblem, is_flipped: bool = False) -> _Epilogu
     epilogue = problem.epilogue
     common = problem.accumulator, epilogue.dtype, epilogue.bias, problem.top_k > 0
     if not isinstance(epilogue, FloatEpilogue):
+        if epilogue.stage == "scaled":
+            return ScaledRoutine(*common, epilogue.activation)
         return IntegerRoutine(*common, epilogue.stage, is_flipped=is_flipped)
     c_is_column = epilogue.c is not None and epilogue.c.columns == 1
     factors = epilogue.alpha, epilogue.beta
@@ -278,4 +298,4 @@ def run_epilogue(
     out = out_address(work, batch, row, column)
     if work.is_flipped:
         out, column = work.out + ((batch * work.n + column) * work.m + row) * work.out_size, row
-    call(work.epilogue, address, sums, stride, out, c, column, rows, columns)
+    call(work.epilogue, address, sums, stride, out, c, row, column, rows, columns)

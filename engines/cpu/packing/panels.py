@@ -20,7 +20,6 @@ from engines.cpu.packing.weights import PackWeights
 from engines.cpu.work import Work
 from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem
-from engines.ops.quantized import FORMATS
 
 PREFETCH_ROWS = 8  # Hardware prefetchers do not follow short runs a long stride apart.
 
@@ -150,7 +149,7 @@ def choose_b_packer(
     packer, lines = (PackAlong, work.b_group) if work.b_along else (PackAcross, columns)
     if problem.b.quantize:
         work.b_quantized = True
-        work.pack_b = compiler.routine(PackWeights(FORMATS[problem.b.quantize], columns))
+        work.pack_b = compiler.routine(PackWeights(problem.b.quantize, columns))
     else:
         work.pack_b = compiler.routine(packer(problem.b.dtype, arithmetic.b, depth, lines, columns))
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from engines.cpu.jit.code import CACHE_LINE, F32, I8, I32, Code, Value, Vector
+from engines.cpu.jit.code import CACHE_LINE, F32, I8, I16, I32, Code, Value, Vector
 from engines.cpu.jit.compiler import Routine
-from engines.cpu.jit.elements import lanes_of, load_as
+from engines.cpu.jit.elements import lanes_of, load_as, widen
 from engines.cpu.machine import ISA
 from engines.ops.quantized import NIBBLE_ZERO, PANEL_COLUMNS, Format
 
@@ -14,11 +14,33 @@ AHEAD_BYTES = 3072  # In a lone run. Hardware prefetchers stop at each page.
 STEPS = 4  # That are read together. Every block of K begins at a multiple of this.
 
 
-def load_integers(form: Format, group: Value, column: Value, step: Value) -> Value:
-    """A vector of adjacent columns, as float32."""
-    code, row = group.code, group + form.scales_bytes + step // form.row_depth * form.row_bytes
-    if form.bits == 8:
-        return code.load(Vector(I8, LANES), row, column).to(F32)
+def load_values(
+    form: Format, group: Value, column: Value, step: Value, skipped: Value | int = 0
+) -> Value:
+    """A vector of adjacent columns, as float32, less their zero points. See `load_scales`."""
+    row = group + skipped + form.head_bytes + step // form.row_depth * form.row_bytes
+    if form.values == "int4":
+        return _load_nibbles(row, column, step)
+    raw = group.code.load(Vector(I8, LANES), row, column)
+    if form.values == "int8":
+        values = raw.to(F32)
+    else:  # The bits move to their places in a float16, subnormals and all.
+        halves = raw.to(I16) << 8 if form.values == "float8_e5m2" else raw.to(I16) << 7 & ~0x4000
+        values = widen(halves, "float16", F32)
+    if not form.zero_points:
+        return values
+    points = load_as(F32, "float32", LANES, group + form.scales_bytes, column)
+    return values - (points * (1 / form.deficit) if form.deficit > 1 else points)
+
+
+def load_scales(form: Format, group: Value, column: Value) -> Value:
+    """Those for `load_values`."""
+    scales = load_as(F32, form.scale_dtype, LANES, group, column)
+    return scales * form.deficit if form.deficit > 1 else scales
+
+
+def _load_nibbles(row: Value, column: Value, step: Value) -> Value:
+    code = row.code
     words = code.load(Vector(I32, LANES), row, column * 4) >> (step & 7).to(I32) * 4
     if ISA.name != "avx512":
         return ((words & 15) - NIBBLE_ZERO).to(F32)
@@ -39,7 +61,7 @@ def neighbouring_steps(code: Code, steps: Value) -> Iterator[list[Value]]:
 def fetch_ahead(form: Format, group: Value, step: Value, count: int) -> None:
     step_bytes = form.row_bytes // form.row_depth
     for line in range(0, count * step_bytes, CACHE_LINE):
-        group.code.prefetch(group + step * step_bytes, form.scales_bytes + AHEAD_BYTES + line)
+        group.code.prefetch(group + step * step_bytes, form.head_bytes + AHEAD_BYTES + line)
 
 
 @dataclass(frozen=True)
@@ -65,7 +87,7 @@ class PackWeights(Routine):
                     step &= form.group - 1
                 fetch_ahead(form, group, step, len(steps))
                 for lane in range(0, self.panel_columns, LANES):
-                    scale = load_as(F32, form.scale_dtype, LANES, group, within + lane)
+                    scale = load_scales(form, group, within + lane)
                     for d, done in enumerate(steps):
-                        y = load_integers(form, group, within + lane, step + d)
+                        y = load_values(form, group, within + lane, step + d)
                         code.store(y * scale, panel, done * row_bytes + lane * 4)

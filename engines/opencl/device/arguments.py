@@ -7,7 +7,7 @@ import numpy as np
 
 from engines.operands.operand import Operands
 from engines.ops.activations import ACTIVATIONS
-from engines.ops.dtypes import DTYPES
+from engines.ops.dtypes import ALL_DTYPES, DTYPES
 from engines.ops.mul import MulKind, MulProblem
 from engines.ops.problem import (
     BLOCK_STEPS,
@@ -24,16 +24,14 @@ from engines.ops.problem import (
 )
 from engines.ops.scalars import Scalars
 
-DTYPE_CODES = {name: code for code, name in enumerate(DTYPES, 1)}
+DTYPE_CODES = {name: code for code, name in enumerate([*ALL_DTYPES, "int4"], 1)}
 STAGE_CODES = {name: code for code, name in enumerate(get_args(StageKind), 1)}
 KIND_CODES = {name: code for code, name in enumerate(get_args(MulKind), 1)}
-INT4_CODE = len(DTYPES) + 1
 
 # Every program is compiled with these.
 PRELUDE = {
     "MAX_BATCH_RUNS": MAX_BATCH_RUNS,
     "BLOCK_STEPS": BLOCK_STEPS,
-    "INT4": INT4_CODE,
     **{name.upper(): code for name, code in DTYPE_CODES.items()},
     **{f"STAGE_{name.upper()}": code for name, code in STAGE_CODES.items()},
     **{f"KIND_{name.upper()}": code for name, code in KIND_CODES.items()},
@@ -54,9 +52,16 @@ def stack_record(stack: Stack) -> bytes:
     return longs(*head, *(value for run in runs for value in run))
 
 
-def weights_code(b: Stack) -> int:
-    """WEIGHTS of weights.cl."""
-    return INT4_CODE if b.quantize == "int4" else DTYPE_CODES[b.quantize or b.dtype]
+def weights_defines(b: Stack) -> dict[str, int]:
+    """Those of weights.cl."""
+    if not (form := b.quantize):
+        return {"WEIGHTS": DTYPE_CODES[b.dtype]}
+    return {
+        "WEIGHTS": DTYPE_CODES[form.values],
+        "QUANTIZED": True,
+        "GROUP_DEPTH": form.group or 0,
+        "ZERO_POINTS": bool(form.zero_points),
+    }
 
 
 def geometry(problem: Problem, box: Window) -> list[bytes]:
@@ -85,7 +90,11 @@ def epilogue_defines(problem: GemmProblem) -> dict[str, int]:
     """The defines of sums.cl and epilogue.cl, and LONG_SUMS."""
     epilogue = problem.epilogue
     if isinstance(epilogue, IntegerEpilogue):
-        return {"STORED": DTYPE_CODES["uint8"], "ACTIVATED": 0}
+        return {
+            "STORED": DTYPE_CODES["uint8"],
+            "ACTIVATED": epilogue.activation != "identity",
+            "SCALED": epilogue.stage == "scaled",
+        }
     return {
         "STORED": DTYPE_CODES[problem.a.dtype],
         "ACTIVATED": epilogue.activation != "identity",
@@ -114,6 +123,10 @@ def float_record(epilogue: FloatEpilogue, accumulator: str, x: Scalars) -> bytes
 
 
 def _integer_record(epilogue: IntegerEpilogue, x: Scalars) -> bytes:
+    if epilogue.stage == "scaled":
+        return float_record(
+            FloatEpilogue(epilogue.dtype, activation=epilogue.activation), "float32", x
+        )
     bounds = map(_float_bits if epilogue.stage == "dequantize" else int, (x.low, x.high))
     stage = STAGE_CODES.get(epilogue.stage, 0)
     return longs(DTYPE_CODES[epilogue.dtype], stage, int(x.offset), *bounds)

@@ -15,7 +15,6 @@ from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import Shelf
 from engines.ops.dtypes import Array
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Patches, Stack, Window
-from engines.ops.quantized import FORMATS
 
 NARROWEST_RECTANGLE_BYTES = 256  # Narrower rows cross the bus slower than the whole matrix.
 
@@ -122,7 +121,7 @@ def a_rows(pipeline: Pipeline, problem: GemmProblem, a: Operand, window: Window)
 
 def b_columns(pipeline: Pipeline, problem: GemmProblem, b: Operand, window: Window) -> Buffer:
     if problem.b.quantize:
-        size = FORMATS[problem.b.quantize].nbytes(problem.k, window.columns.stop)
+        size = problem.b.quantize.nbytes(problem.k, window.columns.stop)
         return DeviceCopy.of(pipeline, b).fill(pipeline, size)
     matrix = last_matrix(problem.b, window.batches)
     return lines(pipeline, b, problem.b, matrix, window.columns.stop, problem.b.transposed)
@@ -145,7 +144,8 @@ def epilogue_buffers(
 
     epilogue = problem.epilogue
     if isinstance(epilogue, IntegerEpilogue):
-        return [*map(vector, ("a_zero_point", "b_zero_point", "bias", "multiplier", "shift"))]
+        stage = ("a_scale", "b_scale") if epilogue.stage == "scaled" else ("multiplier", "shift")
+        return [*map(vector, ("a_zero_point", "b_zero_point", "bias", *stage))]
     c = elements(pipeline, operands["c"], epilogue.c, window) if epilogue.c else None
     return [c, vector("bias")]
 

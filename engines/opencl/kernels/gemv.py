@@ -23,7 +23,7 @@ COLUMNS, SLICES = 64, 8  # Of a work-group, as source/gemv.cl has them.
 # too many registers for that, or too few to keep its loads in flight.
 CROWDS = {1: 7, 2: 4, 4: 4, 8: 4}
 LOP3_CAPABILITY = 5, 0
-BLOCKS = {"float32": 2, "float16": 4, "bfloat16": 4, "int8": 4, "int4": 8}  # Fetched at once.
+BLOCKS, USUAL_BLOCKS = {"float32": 2, "int4": 8}, 4  # Fetched at once.
 WEIGHT_ROWS = 0.75  # Reading and widening a weight takes as long as this many rows' arithmetic.
 
 
@@ -85,4 +85,5 @@ def pace_name(b_transposed: bool) -> str:
 
 
 def _blocks_of(problem: GemmProblem) -> int:
-    return BLOCKS[problem.b.quantize or problem.b.dtype]
+    b = problem.b
+    return BLOCKS.get(b.quantize.values if b.quantize else b.dtype, USUAL_BLOCKS)

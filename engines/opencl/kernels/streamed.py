@@ -85,7 +85,7 @@ def reader_defines(problem: GemmProblem, rows: int, specialize: bool = True) -> 
     defines = {
         "ROWS": rows,
         "A_DTYPE": arguments.DTYPE_CODES[a.dtype],
-        "WEIGHTS": arguments.weights_code(b),
+        **arguments.weights_defines(b),
         "B_TRANSPOSED": b.transposed,
         "LONG_SUMS": problem.has_long_sums,
     }

@@ -107,7 +107,7 @@ class Tiled(DeviceKernel[GemmProblem, Tile]):
             defines["IS_CAPPED"] = True
         files = ["panels", "tiled"]
         if problem.b.quantize or DTYPES[problem.b.dtype].size < DTYPES[problem.a.dtype].size:
-            defines["WEIGHTS"] = arguments.weights_code(problem.b)
+            defines |= arguments.weights_defines(problem.b)
             files[1:1] = "weights", "weight_panels"
         source = gemm_source(files, defines)
         return self.device.programs.get("tiled", source, options)

@@ -5,6 +5,7 @@
 // Pointers to what a problem does not have are null.
 //
 //   ACTIVATED   0 leaves the activations out, which halves the time to compile
+//   SCALED      optional, for UINT8: sums are scaled to floats, and finished as those are
 
 // Stores the first `count` lanes of a vector, at once if they are a whole, aligned quad.
 #define STORE_LANES(type, type4, value, out, at, count)                       \
@@ -20,37 +21,31 @@ INLINE long result_index(const Box box, const long batch, const long row, const 
   return ((batch - box.batch) * box.rows + row - box.row) * box.columns + column - box.column;
 }
 
-#if STORED != UINT8
+#if STORED != UINT8 || SCALED
+
+#if SCALED
+typedef float outcome;
+typedef float4 outcome4;
+#else
+typedef sum outcome;
+typedef sum4 outcome4;
+#endif
 
 typedef struct {
   long dtype, activation;
   Stack c;
   long padding;  // So that a double2 needs none.
-  sum alpha, beta;
+  outcome alpha, beta;
   real activation_a, activation_b;
 } Epilogue;
 
-#define EPILOGUE_PARAMETERS \
-  const Epilogue epilogue, global const sum *c, global const sum *bias, global void *out
-#define EPILOGUE epilogue, c, bias, out
-
-INLINE sum4 load_lanes(global const sum *from, const int step, const int count) {
-  Quad quad;
+INLINE outcome4 load_lanes(global const outcome *from, const int step, const int count) {
+  union { outcome4 all; outcome lane[4]; } quad;
   UNROLL for (int i = 0; i < 4; i++) quad.lane[i] = from[i < count ? i * step : 0];
   return quad.all;
 }
 
-INLINE sum4 scale(const sum factor, const sum4 x) {
-#if IS_COMPLEX
-  // A real factor must not mix the parts, where 0 · ∞ would make a NaN.
-  if (factor.y == 0) return factor.x * x;
-  return factor.x * x + factor.y * (sum4)(-x.s1, x.s0, -x.s3, x.s2, -x.s5, x.s4, -x.s7, x.s6);
-#else
-  return factor * x;
-#endif
-}
-
-INLINE void store_activated(const Epilogue epilogue, sum4 x, global void *out, const long at,
+INLINE void store_activated(const Epilogue epilogue, outcome4 x, global void *out, const long at,
                             const int count) {
 #if ACTIVATED
   x = activate(epilogue.activation, x, epilogue.activation_a, epilogue.activation_b);
@@ -85,6 +80,24 @@ INLINE void store_activated(const Epilogue epilogue, sum4 x, global void *out, c
 #endif
 }
 
+#endif
+
+#if STORED != UINT8
+
+#define EPILOGUE_PARAMETERS \
+  const Epilogue epilogue, global const sum *c, global const sum *bias, global void *out
+#define EPILOGUE epilogue, c, bias, out
+
+INLINE sum4 scale(const sum factor, const sum4 x) {
+#if IS_COMPLEX
+  // A real factor must not mix the parts, where 0 · ∞ would make a NaN.
+  if (factor.y == 0) return factor.x * x;
+  return factor.x * x + factor.y * (sum4)(-x.s1, x.s0, -x.s3, x.s2, -x.s5, x.s4, -x.s7, x.s6);
+#else
+  return factor * x;
+#endif
+}
+
 // Finishes the `count` sums from (batch, row, column) on; a count above 4 means 4.
 INLINE void store_quad(EPILOGUE_PARAMETERS, const Box box, const long batch, const long row,
                        const long column, const int count, const sum4 total) {
@@ -99,6 +112,13 @@ INLINE void store_quad(EPILOGUE_PARAMETERS, const Box box, const long batch, con
 
 #else
 
+#if SCALED
+#define EPILOGUE_PARAMETERS                                                                \
+  const Epilogue epilogue, global const int *a_zero_point, global const int *b_zero_point, \
+      global const float *bias, global const float *a_scale, global const float *b_scale,  \
+      global void *out
+#define EPILOGUE epilogue, a_zero_point, b_zero_point, bias, a_scale, b_scale, out
+#else
 typedef struct {
   long dtype, stage, offset;  // The prelude defines a STAGE_ code for each kind of stage.
   long low, high;             // The bits of floats for STAGE_DEQUANTIZE.
@@ -109,6 +129,7 @@ typedef struct {
       global const int *bias, global const int *multiplier, global const int *shift,     \
       global void *out
 #define EPILOGUE epilogue, a_zero_point, b_zero_point, bias, multiplier, shift, out
+#endif
 
 // Σ(a − za)(b − zb) = Σab − zb·Σa − za·(Σb − K·zb), modulo 2³².
 INLINE uint4 subtract_zero_points(EPILOGUE_PARAMETERS, const long row, const long column,
@@ -120,6 +141,18 @@ INLINE uint4 subtract_zero_points(EPILOGUE_PARAMETERS, const long row, const lon
   const uint za = a_zero_point ? a_zero_point[row] : 0;
   return total - zb.all * row_sum - za * (column_sums - depth * zb.all);
 }
+
+#if SCALED
+
+INLINE void store_quad(EPILOGUE_PARAMETERS, const Box box, const long batch, const long row,
+                       const long column, const int count, const sum4 total) {
+  float4 x = convert_float4(as_int4(total)) * a_scale[row];
+  x = x * load_lanes(b_scale + column, 1, count) * epilogue.alpha;
+  if (bias) x += load_lanes(bias + column, 1, count);
+  store_activated(epilogue, x, out, result_index(box, batch, row, column), count);
+}
+
+#else
 
 INLINE long fixed_point_once(const int x, const int multiplier, const int shift) {
   return ((long)x * multiplier + (1L << (30 + shift))) >> (31 + shift);
@@ -185,4 +218,5 @@ INLINE void store_quad(EPILOGUE_PARAMETERS, const Box box, const long batch, con
     STORE_LANES(uint, uint4, x.all, out, at, count);
 }
 
+#endif
 #endif

@@ -10,19 +10,24 @@
 // The slices meet in local memory. The splits meet in reduce_splits.cl, always in the same order.
 //
 //   ROWS       at most 8
-//   BLOCKS     of a step; for INT4 they are one group
+//   BLOCKS     of a step; a work-item's lie in one group
 
 #define QUADS 16
 #define SLICES 8
 #define STEP (4 * BLOCKS * SLICES)
-#define SLICE_GAP (WEIGHTS == INT4 ? 4 * BLOCKS : 4)  // In k, between the blocks of two slices.
-#define BLOCK_GAP (WEIGHTS == INT4 ? 4 : 4 * SLICES)  // And between two blocks of one slice.
+#if GROUP_DEPTH && GROUP_DEPTH < STEP
+#define SLICE_GAP (4 * BLOCKS)  // In k, between the blocks of two slices.
+#define BLOCK_GAP 4             // And between two blocks of one slice.
+#else
+#define SLICE_GAP 4
+#define BLOCK_GAP (4 * SLICES)
+#endif
 
 // A work-item's blocks from `k` on: all of a step if it is `whole`, or else those before `end`.
 INLINE void take_step(float4 sums[ROWS], const Reader *r, const uint k, const uint end,
                       const bool whole) {
 #if QUANTIZED
-  const float4 scales = fetch_scales(group_of(r->b, r->depth, r->column, k), r->column);
+  const float4 scales = fetch_scales(group_of(r->b, r->depth, r->column, k), r->column) * DEFICIT;
   float4 into[ROWS];
   UNROLL for (int row = 0; row < ROWS; row++) into[row] = 0;
 #else

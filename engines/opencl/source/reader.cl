@@ -29,7 +29,12 @@ typedef struct {
   bool a_aligned, b_aligned;
 } Reader;
 
-typedef struct { weight4 quads[4]; } Block;
+typedef struct {
+  weight4 quads[4];
+#if ZERO_POINTS
+  float4 zero_points;
+#endif
+} Block;
 
 #define PRODUCT box, a_stack, b_stack, a, b
 #define PRODUCT_PARAMETERS                                                                  \
@@ -67,9 +72,12 @@ INLINE float4 read_factors(const Reader *r, const int row, const uint k, const i
 // The block that lies `ahead` of a step's first, which is at `k`.
 INLINE Block fetch_block(const Reader *r, const uint k, const int ahead, const int left) {
   Block block;
+#if ZERO_POINTS
+  block.zero_points = fetch_zero_points(group_of(r->b, r->depth, r->column, k), r->column);
+#endif
   UNROLL for (int i = 0; i < 4; i++) {
 #if QUANTIZED
-    global const weight4 *first = integers_at(group_of(r->b, r->depth, r->column, k), r->column, k);
+    global const weight4 *first = values_at(group_of(r->b, r->depth, r->column, k), r->column, k);
     const int row = (ahead + i) / ROW_DEPTH;
     block.quads[i] = i - i % ROW_DEPTH < left ? first[row * (PANEL / 4)] : 0;
 #elif B_TRANSPOSED
@@ -88,6 +96,9 @@ INLINE void multiply(float4 sums[ROWS], const Reader *r, const Block block, cons
                      const int ahead, const int left) {
   float4 w[4];
   UNROLL for (int i = 0; i < 4; i++) w[i] = widen_weights(block.quads[i], ahead + i);
+#if ZERO_POINTS
+  UNROLL for (int i = 0; i < 4; i++) w[i] -= block.zero_points * (1 / DEFICIT);
+#endif
   UNROLL for (int row = 0; row < ROWS; row++) {
     const float4 x = read_factors(r, row, k + ahead, left);
 #if B_TRANSPOSED

@@ -4,7 +4,7 @@
 //
 //   stored, stored4   elements as they lie in memory
 //   sum, sum4         what they are widened to, and summed in
-//   real, real4       a component of a sum
+//   real, real4       a component of a sum; for UINT8, what scales make of one
 
 #define IS_COMPLEX (STORED == COMPLEX64 || STORED == COMPLEX128)
 #define WRAPS (STORED == UINT32 || STORED == UINT64)
@@ -32,6 +32,9 @@ typedef uchar stored;
 typedef uchar4 stored4;
 typedef uint sum;  // Unsigned, since a sum may wrap before its zero points are subtracted.
 typedef uint4 sum4;
+typedef float real;
+typedef float4 real4;
+#define REAL(literal) literal##f
 #else
 #if STORED == FLOAT32
 typedef float stored;

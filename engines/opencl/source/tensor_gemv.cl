@@ -15,22 +15,6 @@
 #define STEP 32
 #define GAP (PAIRED ? 4 : 16)  // In k, between a lane's two blocks.
 
-// Scaled up, even a subnormal float32 is the sum of three bfloat16s.
-#define SCALE(terms) ((terms) == 3 ? 0x1p16f : 1.0f)
-
-typedef struct { pair terms[3]; } Cut;
-
-// Loops are unrolled before calls are inlined, so this one cannot end at `terms`.
-INLINE Cut cut(float2 x, const int terms) {
-  Cut result;
-  x *= SCALE(terms);
-  UNROLL for (int i = 0; i < 3; i++) {
-    const pair term = result.terms[i] = round_to_pair(x);
-    x -= as_float2((uint2)(term << 16, term & 0xffff0000));
-  }
-  return result;
-}
-
 // Its values at two k, from `k` on.
 INLINE float2 column_of(const Block block, const int column, const int k) {
   const float4 x = widen_weights(block.quads[B_TRANSPOSED ? column : k], 0);
@@ -87,7 +71,7 @@ INLINE void multiply_step(float4 sums[ROWS][4], __private const Step *step) {
             const uint4 weights =
                 (uint4)(left[0].terms[j], left[1].terms[j], left[2].terms[j], left[3].terms[j]);
             const uint2 factors = (uint2)(right[0].terms[order - j], right[1].terms[order - j]);
-            own = multiply_add(own, weights, factors);
+            own = multiply_tile(own, weights, factors);
           }
       sums[octet][tile] += own;
     }

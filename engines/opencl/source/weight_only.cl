@@ -1,151 +1,214 @@
-// `weight_only`: A against a quantized B, on the tensor cores of Ampere and later.
+// `weight_only`: A against a narrow B in one launch, on the tensor cores of Ampere and later.
 //
-// B's integers are exact as bfloat16s, and so are the terms that terms.cl makes of A. A work-group
-// takes one strip of A over a split of K, which reduce_splits.cl completes, and each of its warps
-// one panel of B. Steps of 32 k pass through a ring in local memory, in units of 16 bytes.
+// B's values are exact as bfloat16s, and so are the terms of A. A work-group takes a strip of A and
+// one panel of B. Its warps take the steps of 32 k in turn, and their sums meet in local memory.
+// Steps go straight into registers: a warp multiplies one batch of them while the next is on its
+// way. A deeper ring would gain nothing, since NVIDIA's compiler waits for all such loads at once.
 //
 // The weights are the instruction's left operand, so a strip can be as few as eight rows. Any order
 // of k and of columns will do, so each lane takes what it can load at once: lane 4g + t has quarter
-// t of a step, for two quads of columns. Tile i has the i-th column of every quad.
+// t of a step, for two quads of columns and for row g of each octet. Tile i has the i-th column of
+// every quad.
 //
-//   OCTETS   of rows in a strip
-//   STAGES, TERMS, WARPS, WEIGHTS
+//   OCTETS    of rows in a strip
+//   ALIGNED   A lies in rows, of whole quarters
+//   WARPS     the most that a work-group has
+//   A_DTYPE, TERMS, BATCH
 
 #define STEP 32
-#define THREADS (32 * WARPS)
-#define TERM_UNITS (OCTETS * TERMS * 32)
+#define QUADS (PANEL / 4)
+#define OCTET_QUADS (8 * QUADS)
+#define QUAD_OF(g, side) (WEIGHTS == INT4 ? (g) + 8 * (side) : 2 * (g) + (side))
 
-// A unit of a step lies at unit ^ SWIZZLE(unit), so lanes that load together meet no bank twice.
-#if WEIGHTS == INT8
-#define PANEL_UNITS (STEP * PANEL / 16)
-#define QUAD_OF(g, side) (2 * (g) + (side))
-#define SWIZZLE(unit) ((unit) / 8 % 2 * 2)
+#if A_DTYPE == FLOAT32
+typedef float factor;
+typedef float8 Quarter;
+#define WIDEN(x) (x)
 #else
-#define PANEL_UNITS (GROUP_BYTES / 16)
-#define QUAD_OF(g, side) ((g) + 8 * (side))
-#define SWIZZLE(unit) ((unit) / 16 % 4 * 2)
+typedef ushort factor;
+typedef uint4 Quarter;
+#define WIDEN(x) (A_DTYPE == FLOAT16 ? from_float16(x) : from_bfloat16(x))
 #endif
 
+// A lane's part, as it was loaded. Arrays of two have one for each side, which is one of its quads.
 typedef struct {
-  uint4 panels[WARPS][PANEL_UNITS], terms[TERM_UNITS];
-} Stage;
-
-typedef struct {
-  pair weights[4][4][2];  // By tile, place in the quarter, and side: which of the two quads.
-  float scales[4][2];
-} Widened;
-
-// Both pointers are this item's own. INT8 is not padded, so it may have fewer `rows` than a step.
-INLINE void fetch_step(local Stage *stage, global const uint4 *panel, global const uint4 *terms,
-                       const int rows) {
-  const uint item = get_local_id(0), lane = item % 32;
-  UNROLL for (uint first = 0; first < PANEL_UNITS; first += 32) {
-    const bool is_there = WEIGHTS == INT4 || (int)(lane / 4) < rows - (int)(first / 4);
-    local uint4 *to = stage->panels[item / 32] + first + (lane ^ SWIZZLE(first % 64 + lane));
-    if (first + 32 <= PANEL_UNITS || lane < PANEL_UNITS % 32)
-      start_copy(to, panel + first, is_there);
-  }
-  UNROLL for (uint first = 0; first < TERM_UNITS; first += THREADS)
-    if (first + THREADS <= TERM_UNITS || item < TERM_UNITS % THREADS)
-      start_copy(stage->terms + item + first, terms + first, true);
-}
-
-#if WEIGHTS == INT8
-// A quarter is every fourth k. A weight is 128 plus its low seven bits, less 128 or 256 by sign.
-INLINE void widen_step(__private Widened *step, local const uint4 *panel) {
-  const uint g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
-  const uint unit = 4 * t + g / 2;
-  local const uint2 *first = (local const uint2 *)(panel + (unit ^ SWIZZLE(unit))) + g % 2;
-  UNROLL for (int place = 0; place < 4; place++) {
-    const uint2 x = first[64 * place], y = first[64 * place + 32];
-    UNROLL for (int i = 0; i < 8; i++) {
-      const int tile = i % 4, side = i / 4;
-      const uint bytes = pick_bytes(side ? x.s1 : x.s0, side ? y.s1 : y.s0, 0x400 + tile * 0x101);
-      step->weights[tile][place][side] = add_pairs(mask_and_flip(bytes, 0x007f007f, 0x43004300),
-                                                   mask_and_flip(bytes, 0x00800080, 0xc300c300));
-      step->scales[tile][side] = 1;  // The column's comes at the end.
-    }
-  }
-}
+#if WEIGHTS == INT4
+  uint4 words[2];
+  uint2 scales[2];
 #else
-// A quarter is a word. A weight is 128 plus its nibble, less 136.
-INLINE void widen_step(__private Widened *step, local const uint4 *panel) {
-  const uint g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
+  uint2 rows[8];
+  float4 scales[2], zero_points[2];
+#endif
+  Quarter factors[OCTETS];
+} Step;
+
+typedef struct {
+  global const factor *rows[OCTETS];
+  global const uchar *panel;
+  long stride;  // Of A, along K.
+  uint depth;
+} Strip;
+
+INLINE Quarter fetch_factors(const Strip *strip, const int octet, const uint k) {
+  global const factor *row = strip->rows[octet];
+#if ALIGNED
+  return k < strip->depth ? *(global const Quarter *)(row + k) : 0;
+#else
+  union { Quarter all; factor lane[8]; } x;
+  UNROLL for (int i = 0; i < 8; i++)
+    x.lane[i] = k + i < strip->depth ? row[(k + i) * strip->stride] : 0;
+  return x.all;
+#endif
+}
+
+// The quarter at `k`. Past the end of K, A is zeros and B repeats what came last.
+INLINE void fetch_step(__private Step *step, const Strip *strip, const uint k) {
+  const uint g = get_local_id(0) % 32 / 4, last = strip->depth - 1, first = min(k, last & ~7);
+  global const uchar *group = group_of(strip->panel, strip->depth, 0, first);
+#if WEIGHTS == INT4
   UNROLL for (int side = 0; side < 2; side++) {
-    const uint quad = QUAD_OF(g, side), unit = SCALES_BYTES / 16 + 16 * t + quad;
-    const uint4 x = panel[unit ^ SWIZZLE(unit)];
-    const uint2 both = ((local const uint2 *)panel)[quad];
-    const uint words[4] = {x.s0, x.s1, x.s2, x.s3};
-    UNROLL for (int tile = 0; tile < 4; tile++) {
-      step->scales[tile][side] = from_bfloat16((tile < 2 ? both.s0 : both.s1) >> tile % 2 * 16);
-      UNROLL for (int place = 0; place < 4; place++)
-        step->weights[tile][place][side] =
-            add_pairs(mask_and_flip(words[tile] >> 4 * place, 0x000f000f, 0x43004300), 0xc308c308);
-    }
+    step->words[side] = *values_at(group, 4 * QUAD_OF(g, side), first);
+    step->scales[side] = ((global const uint2 *)group)[QUAD_OF(g, side)];
   }
-}
+#else
+  global const uint2 *rows = (global const uint2 *)values_at(group, 8 * g, first);
+  UNROLL for (uint i = 0; i < 8; i++)
+    step->rows[i] = rows[(ALIGNED ? i : min(i, last - first)) * (PANEL / 8)];
+  UNROLL for (int side = 0; side < 2; side++) {
+    step->scales[side] = fetch_scales(group, 4 * QUAD_OF(g, side));
+    step->zero_points[side] = fetch_zero_points(group, 4 * QUAD_OF(g, side));
+  }
 #endif
+  UNROLL for (int i = 0; i < OCTETS; i++) step->factors[i] = fetch_factors(strip, i, k);
+}
+
+#define LANE(x, i) ((i) == 0 ? (x).s0 : (i) == 1 ? (x).s1 : (i) == 2 ? (x).s2 : (x).s3)
+
+// A quarter is four pairs, of the weights that widen most cheaply together.
+#define FIRST_OF(place) (WEIGHTS == INT4 ? (place) : 2 * (place))
+#define SECOND_OF(place) (WEIGHTS == INT4 ? (place) + 4 : 2 * (place) + 1)
+
+INLINE pair add_pairs(const pair x, const pair y) { return fused_pairs(x, 0x3f803f80, y); }
+
+INLINE pair weights_of(__private const Step *step, const int side, const int tile,
+                       const int place) {
+#if WEIGHTS == INT4  // 128 plus the nibble, less 136.
+  const uint nibbles = LANE(step->words[side], tile) >> 4 * place;
+  return add_pairs(mask_and_flip(nibbles, 0x000f000f, 0x43004300), 0xc308c308);
+#else
+  const uint2 upper = step->rows[FIRST_OF(place)], lower = step->rows[SECOND_OF(place)];
+  const uint x = side ? upper.s1 : upper.s0, y = side ? lower.s1 : lower.s0;
+  const uint shorts = pick_bytes(x, y, 0xc480 + tile * 0x1111);  // Each with its sign extended.
+#if WEIGHTS == INT8  // 128 plus the low seven bits, less 128 or 256 by the sign.
+  const pair values = add_pairs(mask_and_flip(shorts, 0x007f007f, 0x43004300),
+                                mask_and_flip(shorts, 0x00800080, 0xc300c300));
+#elif WEIGHTS == FLOAT8_E4M3FN  // Its bits in their places, times 2^120.
+  const pair values = fused_pairs(shorts << 4 & 0x87f087f0, 0x7b807b80, 0);
+#else
+  const float4 first = widen_weights(x, 0), second = widen_weights(y, 0);
+  const pair values = round_to_pair((float2)(LANE(first, tile), LANE(second, tile)));
+#endif
+  if (!ZERO_POINTS) return values;
+  return add_pairs(values, round_to_pair((float2)(-LANE(step->zero_points[side], tile))));
+#endif
+}
+
+INLINE float scale_of(__private const Step *step, const int side, const int tile) {
+#if WEIGHTS == INT4
+  const uint both = tile < 2 ? step->scales[side].s0 : step->scales[side].s1;
+  return as_float(tile % 2 ? both & 0xffff0000 : both << 16);
+#else
+  return LANE(step->scales[side], tile);
+#endif
+}
+
+INLINE Cut factors_of(const Quarter x, const int place) {
+  const int first = FIRST_OF(place), second = SECOND_OF(place);
+#if A_DTYPE == FLOAT32
+  const float4 low = first < 4 ? x.lo : x.hi, high = second < 4 ? x.lo : x.hi;
+  return cut((float2)(LANE(low, first % 4), LANE(high, second % 4)), TERMS);
+#else
+  const uint low = LANE(x, first / 2), high = LANE(x, second / 2);
+  const pair both = WEIGHTS == INT4 ? pick_bytes(low, high, place % 2 ? 0x7632 : 0x5410) : low;
+  const Cut whole = {{both}};
+  return TERMS == 1 ? whole : cut(vload_half2(0, (const half *)&both), TERMS);
+#endif
+}
 
 // Tensor cores truncate, so a step is summed apart, with the least terms first. The tiles take
 // turns, since each instruction waits for the last that had its sums.
-INLINE void multiply_octet(float4 sums[4], __private const Widened *step,
-                           local const uint4 *terms) {
-  float4 own[4] = {0, 0, 0, 0};
-  UNROLL for (int term = TERMS - 1; term >= 0; term--) {
-    const uint4 factors = terms[term * 32];
-    UNROLL for (int i = 0; i < 8; i++) {
-      const int tile = i % 4, place = i / 4 * 2;
-      const uint4 weights =
-          (uint4)(step->weights[tile][place][0], step->weights[tile][place][1],
-                  step->weights[tile][place + 1][0], step->weights[tile][place + 1][1]);
-      own[tile] = multiply_add(own[tile], weights, place ? factors.hi : factors.lo);
-    }
+INLINE void multiply_step(float4 sums[OCTETS][4], __private const Step *step) {
+  uint4 weights[2][4];  // By half of the quarter, and tile.
+  UNROLL for (int i = 0; i < 8; i++) {
+    const int tile = i % 4, place = i / 4 * 2;
+    weights[i / 4][tile] =
+        (uint4)(weights_of(step, 0, tile, place), weights_of(step, 1, tile, place),
+                weights_of(step, 0, tile, place + 1), weights_of(step, 1, tile, place + 1));
   }
-  UNROLL for (int tile = 0; tile < 4; tile++)
-    sums[tile] += (float2)(step->scales[tile][0], step->scales[tile][1]).s0011 * own[tile];
+  UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+    Cut x[4];
+    UNROLL for (int place = 0; place < 4; place++)
+      x[place] = factors_of(step->factors[octet], place);
+    float4 own[4] = {0, 0, 0, 0};
+    UNROLL for (int term = TERMS - 1; term >= 0; term--)
+      UNROLL for (int i = 0; i < 8; i++) {
+        const uint2 factors = (uint2)(x[i / 4 * 2].terms[term], x[i / 4 * 2 + 1].terms[term]);
+        own[i % 4] = multiply_tile(own[i % 4], weights[i / 4][i % 4], factors);
+      }
+    UNROLL for (int tile = 0; tile < 4; tile++)
+      sums[octet][tile] +=
+          (float2)(scale_of(step, 0, tile), scale_of(step, 1, tile)).s0011 * own[tile];
+  }
 }
 
-// `partial` is [splits, batches, rows, quads of columns].
-kernel void weight_only(const Box box, const long depth, const long split,
-                        global const uint4 *restrict terms, global const float *restrict factors,
-                        global const uchar *restrict b, global float4 *restrict partial) {
-  local Stage ring[STAGES];
+// One row against one quad, in ordinary float32.
+INLINE float4 sum_plainly(const Strip *strip, global const factor *row, const uint quad) {
+  float4 sums = 0, total = 0;
+  ROLLED for (uint k = 0; k < strip->depth; k++) {
+    sums += WIDEN(row[k * strip->stride]) *
+            scaled_weights(fetch_scaled(strip->panel, strip->depth, 4 * quad, k));
+    if (k % BLOCK_STEPS == 0) CARRY(float4, total, sums);
+  }
+  return total + sums;
+}
+
+kernel void weight_only(const Box box, const Stack a_stack, global const factor *restrict a,
+                        global const uchar *restrict b, EPILOGUE_PARAMETERS) {
+  local float4 shares[WARPS][OCTET_QUADS], finished[OCTETS * OCTET_QUADS];
 
   // Groups that read the same part of B are neighbours, so that it comes from memory once.
-  const uint strips = (box.rows + 8 * OCTETS - 1) / (8 * OCTETS), quads = (box.columns + 3) / 4;
-  const uint panels = (box.columns + PANEL - 1) / PANEL, across = (panels + WARPS - 1) / WARPS;
-  const uint group = get_group_id(0), strip = group % strips, layer = group / strips / across;
-  const uint warp = get_local_id(0) / 32, lane = get_local_id(0) % 32;
-  const uint panel = group / strips % across * WARPS + warp;
-  const long first = layer / (uint)box.batches * split;
-  const int length = min(split, depth - first), steps = (length + STEP - 1) / STEP;
-  b = group_of(b, depth, box.column + PANEL * (long)min(panel, panels - 1), first);
-  global const uint4 *weights =
-      (global const uint4 *)(b + (WEIGHTS == INT8 ? SCALES_BYTES + first * PANEL : 0)) + lane;
-  terms += (layer * strips + strip) * (split / STEP) * TERM_UNITS + get_local_id(0);
+  const uint strips = (box.rows + 8 * OCTETS - 1) / (8 * OCTETS), group = get_group_id(0);
+  const uint panels = (box.columns + PANEL - 1) / PANEL, first_row = group % strips * 8 * OCTETS;
+  const uint first_column = group / strips % panels * PANEL, batch = group / strips / panels;
+  const uint threads = get_local_size(0), item = get_local_id(0);
+  const uint warp = item / 32, g = item % 32 / 4, t = item % 4;
+  const long pitch = a_stack.transposed ? 1 : a_stack.columns;
+  a += matrix_of(a_stack, box.batch + batch) * a_stack.rows * a_stack.columns + box.row * pitch;
+  Strip strip;
+  strip.depth = a_stack.transposed ? a_stack.rows : a_stack.columns;
+  strip.stride = a_stack.transposed ? a_stack.columns : 1;
+  strip.panel = group_of(b, strip.depth, box.column + first_column, 0);
+  UNROLL for (int i = 0; i < OCTETS; i++)  // Rows past the edge repeat the last.
+    strip.rows[i] = a + min(first_row + 8 * i + g, (uint)box.rows - 1) * pitch;
 
   float4 sums[OCTETS][4];
   UNROLL for (int i = 0; i < 4 * OCTETS; i++) sums[i / 4][i % 4] = 0;
 #if LONG_SUMS
   volatile float4 totals[4 * OCTETS] = {(float4)0};  // In memory, since registers are scarce.
 #endif
-  ROLLED for (int step = 1 - STAGES; step < steps; step++) {
-    AWAIT_COPIES(STAGES - 2);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    const int ahead = step + STAGES - 1;
-    if (ahead < steps)
-      fetch_step(ring + (uint)ahead % STAGES, weights, terms, length - ahead * STEP);
-    commit_copies();
-    weights += PANEL_UNITS;
-    terms += TERM_UNITS;
-    if (step < 0) continue;
-    local const Stage *stage = ring + (uint)step % STAGES;
-    Widened widened;
-    widen_step(&widened, stage->panels[warp]);
-    UNROLL for (int octet = 0; octet < OCTETS; octet++)
-      multiply_octet(sums[octet], &widened, stage->terms + octet * TERMS * 32 + lane);
+  const uint round = threads / 32 * STEP, own = warp * STEP + 8 * t;
+  Step next[BATCH];
+  UNROLL for (int i = 0; i < BATCH; i++) fetch_step(next + i, &strip, own + i * round);
+  ROLLED for (uint k = 0; k < strip.depth; k += BATCH * round) {
+    Step steps[BATCH];
+    UNROLL for (int i = 0; i < BATCH; i++) steps[i] = next[i];
+    if (k + BATCH * round < strip.depth)  // The branch also keeps these loads ahead of the products.
+      UNROLL for (int i = 0; i < BATCH; i++)
+        fetch_step(next + i, &strip, k + own + (BATCH + i) * round);
+    UNROLL for (int i = 0; i < BATCH; i++)
+      if (k + i * round < strip.depth) multiply_step(sums, steps + i);
 #if LONG_SUMS
-    if (step % BLOCK_STEPS == BLOCK_STEPS - 1)
+    if (k / round % BLOCK_STEPS < BATCH)
       UNROLL for (int i = 0; i < 4 * OCTETS; i++) CARRY(float4, totals[i], sums[i / 4][i % 4]);
 #endif
   }
@@ -153,14 +216,25 @@ kernel void weight_only(const Box box, const long depth, const long split,
   UNROLL for (int i = 0; i < 4 * OCTETS; i++) sums[i / 4][i % 4] += totals[i];
 #endif
 
-  UNROLL for (int place = 0; place < 4; place++) {
-    const uint within = QUAD_OF(lane / 4, place / 2), quad = panel * (PANEL / 4) + within;
-    const float4 scales = WEIGHTS == INT8 ? fetch_scales(b, 4 * within) : 1;
-    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-      const uint row = (strip * OCTETS + octet) * 8 + lane % 4 * 2 + place % 2;
-      if (row < box.rows && quad < quads)
-        partial[(layer * box.rows + row) * quads + quad] =
-            quad_of_sums(sums[octet], place) * scales * factors[layer * strips * 8 * OCTETS + row];
+  UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+    UNROLL for (int place = 0; place < 4; place++)
+      shares[warp][(2 * t + place % 2) * QUADS + QUAD_OF(g, place / 2)] =
+          quad_of_sums(sums[octet], place);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (uint quad = item; quad < OCTET_QUADS; quad += threads) {
+      float4 total = 0;
+      UNROLL for (uint i = 0; i < WARPS; i++) if (32 * i < threads) total += shares[i][quad];
+      finished[octet * OCTET_QUADS + quad] = total * (1 / SCALE(TERMS));
     }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+  ROLLED for (uint i = item; i < OCTETS * OCTET_QUADS; i += threads) {
+    const uint row = first_row + i / QUADS, column = first_column + i % QUADS * 4;
+    if (row >= box.rows || column >= box.columns) continue;
+    // Infinity, NaN and values too large to be scaled up all end as sums that are not finite.
+    float4 total = finished[i];
+    if (!all(isfinite(total))) total = sum_plainly(&strip, a + row * pitch, i % QUADS);
+    store_quad(EPILOGUE, box, box.batch + batch, box.row + row, box.column + column,
+               min(box.columns - column, 4L), total);
   }
 }

@@ -1,12 +1,10 @@
 // B's panels in `tiled`, where B is narrower than A: the formats of weights.cl.
 
-typedef struct {
-  weight4 values;
 #if QUANTIZED
-  float4 scales;
-  uint k;
+typedef Scaled Weights;
+#else
+typedef struct { weight4 values; } Weights;
 #endif
-} Weights;
 
 // A work-item's quad of the panel at `first_k`, with zeros from `depth` on.
 INLINE Weights fetch_weights(global const weight *b, const Panel panel, const int q,
@@ -16,10 +14,7 @@ INLINE Weights fetch_weights(global const weight *b, const Panel panel, const in
   Weights quad = {(weight4)0};
   if (k >= depth) return quad;
 #if QUANTIZED
-  global const uchar *group = group_of(b, depth, column, k);
-  quad.values = *integers_at(group, column, k);
-  quad.scales = fetch_scales(group, column);
-  quad.k = k;
+  quad = fetch_scaled(b, depth, column, k);
 #else
   global const weight *from = b + (panel.along_k ? line * panel.pitch + k : k * panel.pitch + column);
   const int count = panel.pitch - (panel.along_k ? k : column);
@@ -30,7 +25,7 @@ INLINE Weights fetch_weights(global const weight *b, const Panel panel, const in
 
 INLINE sum4 weights_of(const Weights quad) {
 #if QUANTIZED
-  return widen_weights(quad.values, quad.k) * quad.scales;
+  return scaled_weights(quad);
 #elif STORED == FLOAT64
   return convert_double4(widen_weights(quad.values, 0));
 #else

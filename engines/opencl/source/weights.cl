@@ -1,10 +1,10 @@
 // Quads of a real matrix whose sums are float32: fetched as they are stored, and widened later,
 // so that nothing waits for a load until it needs the values.
 //
-//   WEIGHTS   B's dtype; or INT8 or INT4, for the layout of ops/quantized.py
-//   HAS_LOP3  optional: whether NVIDIA's instruction of that name may be used
-
-#define QUANTIZED (WEIGHTS == INT8 || WEIGHTS == INT4)
+//   WEIGHTS    the dtype of B's values
+//   QUANTIZED  optional: B has the layout of ops/quantized.py, with these two
+//   GROUP_DEPTH (0 for all of K), ZERO_POINTS
+//   HAS_LOP3   optional: whether NVIDIA's instruction of that name may be used
 
 // The `count` elements of a row from `from` on, and then zeros; a count above 4 means 4.
 #define FETCH_QUAD(type4, from, count, aligned)                              \
@@ -36,42 +36,48 @@ INLINE float4 widen_weights(const weight4 x, const uint k) {
 typedef uchar weight;
 
 #define PANEL 64
-#if WEIGHTS == INT8
-typedef uint weight4;  // Four columns of one row.
-#define ROW_DEPTH 1
-#define SCALES_BYTES (4 * PANEL)
-#else
+#if WEIGHTS == INT4
 typedef uint4 weight4;
 #define ROW_DEPTH 8
-#define SCALES_BYTES (2 * PANEL)
-#define GROUP_DEPTH 32
-#define GROUP_BYTES (SCALES_BYTES + GROUP_DEPTH / 2 * PANEL)
+#define HEAD_BYTES (2 * PANEL)
+#define GROUP_BYTES (HEAD_BYTES + GROUP_DEPTH / 2 * PANEL)
+#else
+typedef uint weight4;  // Four columns of one row.
+#define ROW_DEPTH 1
+#define HEAD_BYTES ((ZERO_POINTS ? 8 : 4) * PANEL)
+#define GROUP_BYTES (HEAD_BYTES + GROUP_DEPTH * PANEL)
 #endif
 
 // Where the group begins that holds that k of that column.
 INLINE global const uchar *group_of(global const uchar *b, const uint depth, const long column,
                                     const uint k) {
-#if WEIGHTS == INT8
-  return b + (column >> 6) * (SCALES_BYTES + (long)depth * PANEL);
-#else
+#if GROUP_DEPTH
   return b + ((column >> 6) * ((depth + GROUP_DEPTH - 1) / GROUP_DEPTH) + k / GROUP_DEPTH) *
                  GROUP_BYTES;
+#else
+  return b + (column >> 6) * (HEAD_BYTES + (long)depth * PANEL);
 #endif
 }
 
+// widen_weights reads these as the float16s that have their bits, which are 256 times too small.
+#define DEFICIT (WEIGHTS == FLOAT8_E4M3FN ? 256.0f : 1.0f)
+
 INLINE float4 fetch_scales(global const uchar *group, const long column) {
-#if WEIGHTS == INT8
-  return ((global const float4 *)group)[(column & PANEL - 1) >> 2];
-#else
+#if WEIGHTS == INT4
   return widen_halves(((global const ushort4 *)group)[(column & PANEL - 1) >> 2], BFLOAT16);
+#else
+  return ((global const float4 *)group)[(column & PANEL - 1) >> 2];
 #endif
+}
+
+INLINE float4 fetch_zero_points(global const uchar *group, const long column) {
+  return ZERO_POINTS ? fetch_scales(group + 4 * PANEL, column) : 0;
 }
 
 // Rows that follow in the group are PANEL / 4 further each.
-INLINE global const weight4 *integers_at(global const uchar *group, const long column,
-                                         const uint k) {
-  const long row = WEIGHTS == INT8 ? k : k % 32 / ROW_DEPTH;
-  return (global const weight4 *)(group + SCALES_BYTES) + row * (PANEL / 4) +
+INLINE global const weight4 *values_at(global const uchar *group, const long column, const uint k) {
+  const long row = (k & (uint)GROUP_DEPTH - 1) / ROW_DEPTH;
+  return (global const weight4 *)(group + HEAD_BYTES) + row * (PANEL / 4) +
          ((column & PANEL - 1) >> 2);
 }
 
@@ -97,16 +103,39 @@ INLINE float integer_at(const uint bits, const uint at) {
 #endif
 }
 
-// Without their scales.
+// Without their scales and zero points.
 INLINE float4 widen_weights(const weight4 x, const uint k) {
 #if WEIGHTS == INT8
   return (float4)(integer_at(x, 0), integer_at(x, 8), integer_at(x >> 16, 0),
                   integer_at(x >> 16, 8));
+#elif WEIGHTS != INT4
+  uint2 pairs = (uint2)(x << 8, x) & 0xff00ff00;
+  if (WEIGHTS == FLOAT8_E4M3FN) pairs = (pairs & 0x80008000) | (pairs >> 1 & 0x3f803f80);
+  return widen_halves(as_ushort4(pairs), FLOAT16).s0213;
 #else
   const uint4 y = x >> (k & 4) * 4;
   const uint at = k % 4 * 4;
   return (float4)(integer_at(y.s0, at), integer_at(y.s1, at), integer_at(y.s2, at),
                   integer_at(y.s3, at));
 #endif
+}
+
+// A quad with all that it needs, for kernels that take one at a time.
+typedef struct {
+  weight4 values;
+  float4 scales, zero_points;
+  uint k;
+} Scaled;
+
+INLINE Scaled fetch_scaled(global const uchar *b, const uint depth, const long column,
+                           const uint k) {
+  global const uchar *group = group_of(b, depth, column, k);
+  const Scaled quad = {*values_at(group, column, k), fetch_scales(group, column),
+                       fetch_zero_points(group, column), k};
+  return quad;
+}
+
+INLINE float4 scaled_weights(const Scaled quad) {
+  return (widen_weights(quad.values, quad.k) * DEFICIT - quad.zero_points) * quad.scales;
 }
 #endif

@@ -94,7 +94,7 @@ def defines_for(problem: GemmProblem, strip: Strip) -> dict[str, int]:
 
 
 def source_for(defines: dict[str, int]) -> str:
-    return source_of(["weights", "reader", "warp", "tile_sums", "tensor_gemv"], defines)
+    return source_of(["weights", "reader", "warp", "terms", "tile_sums", "tensor_gemv"], defines)
 
 
 def _step_cycles(problem: GemmProblem, strip: Strip) -> int:

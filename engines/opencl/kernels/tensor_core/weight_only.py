@@ -1,195 +1,151 @@
-"""`weight_only`: a quantized B on the tensor cores, widened in registers as it streams by."""
+"""`weight_only`: a narrow B on the tensor cores, widened in registers as it streams by."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from engines.calibration.self_test import SelfTest
 from engines.kernel import Plan
 from engines.opencl.device import arguments, device_copies
 from engines.opencl.device.pipeline import Buffer, Pipeline
-from engines.opencl.device.programs import Program, source_of
+from engines.opencl.device.programs import Program, gemm_source
 from engines.opencl.kernels.base import Detail
-from engines.opencl.kernels.split_k import (
-    adding_program,
-    adding_seconds,
-    partial_sums,
-    reduce_splits,
-)
-from engines.opencl.kernels.streamed import THREADS, options_for
+from engines.opencl.kernels.streamed import options_for, registers_for
 from engines.opencl.kernels.tensor_core.self_tested import SelfTested, Variant
 from engines.opencl.kernels.tensor_core.shapes import TERMS
-from engines.opencl.kernels.tensor_core.warps import STEP, WARPS, split_depth
+from engines.opencl.kernels.tensor_core.warps import STEP, WARPS
 from engines.opencl.model.cost import LaunchCost, Load, Shape, groups_of
 from engines.operands.operand import Operands
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
+from engines.ops.dtypes import DTYPES
 from engines.ops.problem import GemmProblem, Window
-from engines.ops.quantized import PANEL_COLUMNS
+from engines.ops.quantized import PANEL_COLUMNS, Format
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
-from engines.planner.tiling import ceil_div, round_up
+from engines.planner.tiling import ceil_div
 
-COLUMNS = WARPS * PANEL_COLUMNS  # Of a work-group.
-CUTTING_THREADS = 512
+OCTETS = 1, 2, 4
+CROWD = 2  # A unit holds eight warps. With more, fewer of its registers would be left for loads.
+UNIT_WARPS = CROWD * WARPS
+MOST_STEPS = 4  # Of a batch.
+SPARE_REGISTERS = 64  # For widened weights, terms and addresses.
+# A scheduler's cycles for a step, by its instructions: to widen it, and for each term of an octet.
+WIDENING_CYCLES = {"int4": 130, "int8": 200, "float8_e4m3fn": 150, "float8_e5m2": 200}
+TERM_CYCLES, SCHEDULERS = 60, 4
+WAVE_CYCLES = 3000  # For the first loads, and for the epilogue.
 
 
 class Strip(NamedTuple):
     octets: int  # Of rows.
-    stages: int  # Of the ring, which must fit in 48 KiB.
-    crowd: int  # The groups that share a compute unit, and its registers.
+    warps: int = UNIT_WARPS  # Of a work-group.
 
     @property
     def rows(self) -> int:
         return 8 * self.octets
 
 
-STRIPS = Strip(1, 4, 4), Strip(2, 4, 4), Strip(4, 3, 3), Strip(8, 2, 2)
-# Hopper's cycles for one step of a group: to widen it, and for each term of each octet.
-WIDENING_CYCLES, OCTET_CYCLES = {"int8": 290, "int4": 210}, 73
+WeightPlan = Plan[GemmProblem, Detail[Strip]]
 
 
-class Config(NamedTuple):
-    strip: Strip
-    terms_bytes: int
-
-
-class Programs(NamedTuple):
-    cut: Program
-    multiply: Program
-    reduce_splits: Program
-
-
-WeightPlan = Plan[GemmProblem, Detail[Config]]
-
-
-class WeightOnly(SelfTested[Config]):
+class WeightOnly(SelfTested[Strip]):
     name = "weight_only"
     operations = ("gemm",)
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
-        if not problem.b.quantize:
-            message = "b has no quantize, and weight_only reads nothing else; use tensor_core"
+        if not (form := problem.b.quantize):
+            message = "b is not narrow, and weight_only reads nothing else; use tensor_core"
             yield Violation("b.quantize", "b.quantize", message)
             return
-        if problem.patches:
-            message = "weight_only reads no K-sections; use tiled"
-            yield Violation("convolution.unsupported", "gemm_info.convolution", message)
-        if problem.a.dtype not in TERMS or self.name in self.engine.dropped:
+        if form.zero_points == "reals":
+            message = "weight_only takes a zero_point only in the integer dtype of b; use gemv"
+            yield Violation("b.quantize", "b.zero_point", message)
+        if self.name in self.engine.dropped:
             message = f"a is {problem.a.dtype}, which weight_only cannot multiply here; use tiled"
             yield Violation("a.dtype.unsupported", "a", message)
-            return
-        yield from self.footprint(Config(_strip_for(problem), 0)).check(problem)
+        yield from self.check_float64(problem.out_dtype == "float64")
+        yield from self.footprint(Strip(1)).check(problem)
 
     def plans(self, problem: GemmProblem) -> list[WeightPlan]:
-        return [self.plan_strip(problem, _strip_for(problem))]
+        strips = (Strip(octets, UNIT_WARPS // x) for octets in OCTETS for x in (1, 2, 4))
+        best = min(strips, key=lambda strip: sum(self._work(problem, strip, problem.shape)))
+        return [self.plan_strip(problem, best)]
 
     def plan_strip(self, problem: GemmProblem, strip: Strip) -> WeightPlan:
-        rates, units, cycles = self.engine.rates, self.device.units, _step_cycles(problem, strip)
-
-        def work(shape: Shape) -> LaunchCost:
-            groups, split, splits = self._split(problem, strip, shape)
-            turns = max(ceil_div(groups * splits, units), 2)  # A lone group waits out latencies.
-            mac = turns * split / STEP * cycles / self.device.hertz
-            moved = problem.b.nbytes * shape[2] / problem.n
-            reading = exposed_reading(moved / rates.memory_bytes_per_second, mac)
-            cutting = 2 * _terms_bytes(problem, strip, shape, problem.k)
-            cutting_seconds = cutting / rates.memory_bytes_per_second
-            return LaunchCost(mac, reading + cutting_seconds, adding_seconds(rates, shape, splits))
-
         info = KernelInfo(
             name=self.name, lhs_info=LhsInfo(m0=strip.rows), rhs_info=RhsInfo(n0=PANEL_COLUMNS)
         )
-        load = Load(work, strip.rows, PANEL_COLUMNS, launches=3)
-        return self.plan(problem, self.refit(Config(strip, 0), problem), info, load)
+        load = Load(lambda shape: self._work(problem, strip, shape), strip.rows, PANEL_COLUMNS)
+        return self.plan(problem, strip, info, load)
 
-    def _split(self, problem: GemmProblem, strip: Strip, shape: Shape) -> tuple[int, int, int]:
-        """The groups that cover the outputs once, and the splits of K that fill the device."""
-        groups = groups_of(shape, (1, strip.rows, COLUMNS))
-        split = split_depth(problem.k, groups, strip.crowd * self.device.units)
-        return groups, split, ceil_div(problem.k, split)
-
-    def refit(self, config: Config, problem: GemmProblem) -> Config:
-        strip, whole = config.strip, (problem.batch, problem.m, problem.n)
-        return Config(strip, _terms_bytes(problem, strip, whole, problem.k))
-
-    def packed_sizes(self, config: Config) -> list[int]:
-        return [config.terms_bytes]
-
-    def variant(self, problem: GemmProblem, config: Config) -> Variant:
-        return Variant(self.name, (problem.b.quantize, config.strip))
-
-    def self_test(self, problem: GemmProblem, config: Config) -> tuple[SelfTest, WeightPlan]:
-        self_test = SelfTest(quantize=problem.b.quantize)
-        return self_test, self.plan_strip(self_test.problem, config.strip)
-
-    def build(self, problem: GemmProblem, config: Config) -> Programs:
-        get, defines = self.device.programs.get, defines_for(problem, config.strip)
-        return Programs(
-            get("terms", source_of(["terms"], defines)),
-            get("weight_only", source_for(defines), options_for(config.strip.crowd)),
-            adding_program(self.device, problem),
+    def _work(self, problem: GemmProblem, strip: Strip, shape: Shape) -> LaunchCost:
+        device, form = self.device, cast(Format, problem.b.quantize)
+        warps = groups_of(shape, (1, strip.rows, PANEL_COLUMNS)) * strip.warps
+        step = WIDENING_CYCLES[form.values] + strip.octets * TERMS[problem.a.dtype] * TERM_CYCLES
+        wave = (
+            WAVE_CYCLES + ceil_div(problem.k, STEP * strip.warps) * step * UNIT_WARPS / SCHEDULERS
         )
+        mac = ceil_div(warps, UNIT_WARPS * device.units) * wave / device.hertz
+        return LaunchCost(mac, exposed_reading(self.reading_seconds(problem, shape), mac))
+
+    def variant(self, problem: GemmProblem, config: Strip) -> Variant:
+        return Variant(
+            self.name, (problem.a.dtype, problem.b.quantize, _is_aligned(problem), config)
+        )
+
+    def self_test(self, problem: GemmProblem, config: Strip) -> tuple[SelfTest, WeightPlan]:
+        """Over a strip and a panel, and a batch of steps."""
+        k = _batch_for(problem, config) * config.warps * STEP + (40 if _is_aligned(problem) else 45)
+        size, dtypes = (config.rows + 3, 72, k), (problem.a.dtype, problem.a.dtype)
+        self_test = SelfTest(dtypes, size, problem.b.quantize)
+        return self_test, self.plan_strip(self_test.problem, config)
+
+    def build(self, problem: GemmProblem, config: Strip) -> Program:
+        source = source_for(defines_for(problem, config))
+        return self.device.programs.get(self.name, source, options_for(CROWD))
 
     def enqueue(
         self, pipeline: Pipeline, plan: WeightPlan, operands: Operands, part: Window, out: Buffer
     ) -> None:
-        problem, strip = plan.problem, plan.detail.config.strip
-        shape = batches, rows, _ = len(part.batches), len(part.rows), len(part.columns)
-        groups, split, splits = self._split(problem, strip, shape)
-        lines, box = splits * batches * round_up(rows, strip.rows), arguments.box_record(part)
-        terms = pipeline.scratch(_terms_bytes(problem, strip, shape, splits * split))
-        factors, partial = pipeline.scratch(4 * lines), partial_sums(pipeline, shape, splits)
+        problem = plan.problem
         pipeline.launch(
-            plan.program.cut,
-            lines,
-            min(round_up(split // 2, 32), CUTTING_THREADS),
-            box,
+            plan.program,
+            groups_of(map(len, part), plan.detail.corner),
+            32 * plan.detail.config.warps,
+            arguments.box_record(part),
             arguments.stack_record(problem.a),
-            arguments.longs(split),
             device_copies.a_rows(pipeline, problem, operands["a"], part),
-            terms,
-            factors,
-            phase="pack",
-        )
-        pipeline.launch(
-            plan.program.multiply,
-            groups * splits,
-            THREADS,
-            box,
-            arguments.longs(problem.k),
-            arguments.longs(split),
-            terms,
-            factors,
             device_copies.b_columns(pipeline, problem, operands["b"], part),
-            partial,
+            arguments.epilogue_record(problem, operands),
+            *device_copies.epilogue_buffers(pipeline, problem, operands, part),
+            out,
         )
-        reduce_splits(pipeline, plan, operands, part, partial, splits, out)
+
+
+def _batch_for(problem: GemmProblem, strip: Strip) -> int:
+    """As many steps as a lane's registers hold twice over."""
+    form, size = cast(Format, problem.b.quantize), DTYPES[problem.a.dtype].size
+    head, values = form.head_bytes // 32, form.row_bytes // form.row_depth // 4
+    step = values + 2 * strip.octets * size + (head if form.group else 0)
+    room = registers_for(CROWD) - SPARE_REGISTERS - 16 * strip.octets - (0 if form.group else head)
+    return max(min(room // (2 * step), MOST_STEPS), 1)
 
 
 def defines_for(problem: GemmProblem, strip: Strip) -> dict[str, int]:
     return {
+        **arguments.epilogue_defines(problem),
+        **arguments.weights_defines(problem.b),
         "OCTETS": strip.octets,
-        "STAGES": strip.stages,
-        "WARPS": WARPS,
+        "BATCH": _batch_for(problem, strip),
+        "WARPS": UNIT_WARPS,
+        "ALIGNED": _is_aligned(problem),
+        "A_DTYPE": arguments.DTYPE_CODES[problem.a.dtype],
         "TERMS": TERMS[problem.a.dtype],
         "HAS_LOP3": True,
-        "A_DTYPE": arguments.DTYPE_CODES[problem.a.dtype],
-        "WEIGHTS": arguments.weights_code(problem.b),
-        "LONG_SUMS": problem.has_long_sums,
     }
 
 
 def source_for(defines: dict[str, int]) -> str:
-    return source_of(["weights", "warp", "tile_sums", "weight_only"], defines)
+    return gemm_source(["weights", "warp", "terms", "tile_sums", "weight_only"], defines)
 
 
-def _step_cycles(problem: GemmProblem, strip: Strip) -> int:
-    multiplying = strip.octets * TERMS[problem.a.dtype] * OCTET_CYCLES
-    return WIDENING_CYCLES[str(problem.b.quantize)] + multiplying
-
-
-def _strip_for(problem: GemmProblem) -> Strip:
-    return min(STRIPS, key=lambda x: ceil_div(problem.m, x.rows) * _step_cycles(problem, x))
-
-
-def _terms_bytes(problem: GemmProblem, strip: Strip, shape: Shape, depth: int) -> int:
-    return shape[0] * round_up(shape[1], strip.rows) * depth * 2 * TERMS[problem.a.dtype]
+def _is_aligned(problem: GemmProblem) -> bool:
+    return not problem.a.transposed and problem.k % 8 == 0
