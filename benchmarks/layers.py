@@ -131,7 +131,8 @@ class Bench:
             _show(f"1×{side}×{side}, weights well past L3", seconds)
             for name, (_, target) in NARROW.items():
                 ratio = seconds["float32"] / seconds[name]
-                report(f"Weights as {name}, 1 × {side}², over float32", ratio, target)
+                label = name.removeprefix("quantize ")
+                report(f"Weight-only `{label}`, 1 × {side}², over float32", ratio, target)
 
     def fused(self) -> None:
         config, ratios = Gemm.model_validate({"gemm_info": {"activation": "gelu"}}), []

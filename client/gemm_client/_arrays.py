@@ -13,6 +13,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from gemm_client._errors import refusal
+from gemm_client._operands import Scaled
 from gemm_client._safetensors import CODES, DTYPES, Array
 
 LISTS = (list, tuple, deque, range)
@@ -138,7 +139,8 @@ def _from_torch(tensor: Any) -> Array:
 
 def like_operands(*operands: object) -> Callable[[Array], Any] | None:
     """If one is a tensor of PyTorch, what makes a result one too, on the same device."""
-    device = next((x.device for x in operands if is_instance(x, "torch", "Tensor")), None)
+    arrays = (x.values if isinstance(x, Scaled) else x for x in operands)
+    device = next((x.device for x in arrays if is_instance(x, "torch", "Tensor")), None)
 
     def to_torch(array: Array) -> Any:
         torch, array = sys.modules["torch"], np.require(array, requirements=["W", "A"])

@@ -29,6 +29,11 @@ WITH_DATA: dict[str, Examples] = {
             "b": {"dtype": "float32", "shape": [2, 2, 1, 1], "data": [1, 0, 0, 1]},
             "gemm_info": {"convolution": {"stride": [1, 1], "padding": [0, 0, 0, 0]}},
         },
+        "Weights with a scale for each row": {
+            "a": [[1, 2]],
+            "b": {"dtype": "int8", "data": [[100, -50], [20, 127]], "scale": [[0.5], [0.25]]},
+            "gemm_info": {"transpose_b": True},
+        },
     },
     "gemmlowp": {
         "An exact product": {

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import ml_dtypes
 import numpy as np
 
-from engines.ops.dtypes import ALL_DTYPES, DTYPES, FLOAT8, Array, DType
+from engines.ops.dtypes import ALL_DTYPES, FLOAT8, Array, DType
 from engines.ops.promotion import promoted
 from engines.ops.request import Shape
 from engines.ops.rules import MAX_RANK
@@ -46,10 +46,10 @@ def is_bare(value: Any) -> bool:
 def bare_array(data: Any, dtype_name: str, field: str) -> Array:
     """Values that name no dtype are real, or a matrix of two columns might be taken for pairs."""
     if isinstance(data, dict):
-        is_whole = DTYPES[dtype_name].is_whole
+        is_whole = ALL_DTYPES[dtype_name].is_whole
         wanted = "complex128" if is_whole else promoted(dtype_name, "complex64")
         return to_array(data["data"], wanted, f"{field}.data")
-    dtype = DTYPES[dtype_name]
+    dtype = ALL_DTYPES[dtype_name]
     return to_array(data, dtype.real, field).astype(dtype.numpy, copy=False)
 
 

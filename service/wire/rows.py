@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from engines.ops.dtypes import DTYPES, Array
+from engines.ops.dtypes import ALL_DTYPES, Array
 from engines.ops.request import TensorSpec
 from service.errors import invalid, show
 from service.store.editing import Edit, check_has_rows, no_such_row
@@ -83,7 +83,7 @@ def _attached(sources: Sources, source: str) -> Array:
 
 def _operand(name: str, value: Any, sources: Sources, dtype: str) -> Array:
     if lists.is_bare(value):
-        bare = "int64" if name != "values" else dtype if dtype in DTYPES else "float64"
+        bare = "int64" if name != "values" else dtype if dtype in ALL_DTYPES else "float64"
         return lists.bare_array(value, bare, name)
     if "attached" in value:
         return _attached(sources, sources.read_attached(name, value))

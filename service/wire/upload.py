@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive
 
-from engines.ops.dtypes import DTYPES, Array, name_of
+from engines.ops.dtypes import ALL_DTYPES, Array, name_of
 from engines.ops.rules import one_of
 from service.errors import HttpError, invalid, show, unreadable
 from service.scheduling.budget import Reservation
@@ -54,7 +54,7 @@ class Upload:
     ) -> AsyncIterator[Staging]:
         """The body's one tensor, drafted as `name`. The dtype of a text table may be `asked`."""
         form, head = await self._form(FORMS), None
-        bare_dtype = bare_dtype if bare_dtype in DTYPES else "float64"
+        bare_dtype = bare_dtype if bare_dtype in ALL_DTYPES else "float64"
         if asked is not None and form not in tables.MEDIA_TYPES:
             message = "dtype is for a text table; send one as text/csv, or leave dtype out"
             raise invalid("field.value", "dtype", message)

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.jobs.support import until
 from tests.service.stored import put
 from tests.service.test_stored_operands import refused_alike
 from tests.support import oracle
-from tests.support.bodies import JSON, MULTIPART, SAFETENSORS, described, post, result, typed
+from tests.support.bodies import JSON, MULTIPART, SAFETENSORS, described, post, raw, result, typed
 from tests.support.harness import tensors
 from tests.support.scaled import E4M3, E5M2, scaled
 
@@ -61,6 +62,31 @@ def test_fp8_is_stored_and_read_back(http, form):
         assert data in reply.json().values()
     else:
         assert reply.content[-256:-1] == codes.tobytes()[:-1]  # A NaN in JSON has no sign.
+
+
+def test_bare_and_text_rows_take_the_dtype_of_an_fp8_tensor(http):
+    put(http, np.zeros((1, 2), E5M2), "grown")
+    assert http.post("/v1/tensors/grown/rows", json=[[1.1, -3]]).is_success
+    assert http.post("/v1/tensors/grown/rows", **raw("0.5,7\n2,4\n", "text/csv")).is_success
+    assert http.patch("/v1/tensors/grown", json={"rows": [0], "values": [[6, 5]]}).is_success
+    out = result(http.post("/v1/gemm", json={"a": {"tensor": "grown"}, "b": [[1, 0], [0, 1]]}))
+    assert out.tolist() == [[6, 5], [1, -3], [0.5, 7], [2, 4]]
+    assert (
+        http.post(
+            "/v1/tensors/grown/rows", json={"dtype": "complex", "data": [[[1, 2]]]}
+        ).status_code
+        == 422
+    )
+
+
+def test_a_job_keeps_the_scale_that_it_was_given(http):
+    w = scaled("int8", (70, 9), [32, 4], "int8")
+    document = {"a": typed(A), "b": given(w, lambda x: put(http, x))}
+    job = http.post("/v1/gemm", json=document, headers={"Prefer": "respond-async"})
+    assert job.status_code == 202
+    put(http, 0 * w.parts["scale"], document["b"]["scale"]["tensor"])
+    until(lambda: http.get(job.headers["Location"]).json()["state"] == "done")
+    assert_product(http.get(job.headers["Location"] + "/result"), A, w.reals)
 
 
 def test_a_new_scale_is_never_served_an_old_form(http):

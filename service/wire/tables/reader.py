@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from engines.ops.dtypes import DTYPES, Array, DType
+from engines.ops.dtypes import ALL_DTYPES, Array, DType
 from engines.ops.rules import one_of
 from service.errors import HttpError, invalid, show
 from service.wire import lists
@@ -27,13 +27,13 @@ _NOT_WHOLE = re.compile(r"[.,]|\d[eE]")  # Older versions of NumPy would truncat
 
 
 def read(body: bytes, hints: Hints, dtype_name: object, field: str = "") -> tuple[Array, Layout]:
-    if not isinstance(dtype_name, str) or dtype_name not in DTYPES:
-        message = f"dtype is {show(dtype_name)}; use {one_of(DTYPES)}"
+    if not isinstance(dtype_name, str) or dtype_name not in ALL_DTYPES:
+        message = f"dtype is {show(dtype_name)}; use {one_of(ALL_DTYPES)}"
         raise invalid("field.value", f"{field}.dtype".lstrip("."), message)
-    dtype, values = DTYPES[dtype_name], bytearray()
+    dtype, values = ALL_DTYPES[dtype_name], bytearray()
     try:
         layout = layout_of(body, hints)
-        for part in _parts(body, layout, DTYPES[dtype.real]):
+        for part in _parts(body, layout, ALL_DTYPES[dtype.real]):
             values += part.astype(dtype.numpy, copy=False).tobytes()
     except HttpError as error:
         message = f"in {field}, {error.message}" if field else error.message
