@@ -122,6 +122,10 @@ def weight_only(engine):
         b[::32] = FORMATS[quantize].greatest
         job = run(engine, Gemm(kernel=kernel.name), a=a, b=stored(b, (), quantize))
         np.testing.assert_array_equal(job.result, a @ b)
+    for k, case in ((40, ("uint8", [32, 5], "uint8")), (35, (E4M3, (67,)))):
+        a, b = tensors("bfloat16", a=(3, k))["a"], scaled(case[0], (k, 67), *case[1:])
+        a[0, 0] = np.inf  # Its row is taken again.
+        check_scaled(forced(engine, kernel.name), out="bfloat16", a=a, b=b)
 
 
 def tensor_gemv(engine):

@@ -139,12 +139,11 @@ INLINE Cut factors_of(const Quarter x, const int place) {
 // turns, since each instruction waits for the last that had its sums.
 INLINE void multiply_step(float4 sums[OCTETS][4], __private const Step *step) {
   uint4 weights[2][4];  // By half of the quarter, and tile.
-  UNROLL for (int i = 0; i < 8; i++) {
-    const int tile = i % 4, place = i / 4 * 2;
-    weights[i / 4][tile] =
-        (uint4)(weights_of(step, 0, tile, place), weights_of(step, 1, tile, place),
-                weights_of(step, 0, tile, place + 1), weights_of(step, 1, tile, place + 1));
-  }
+  UNROLL for (int place = 0; place < 4; place += 2)
+    UNROLL for (int tile = 0; tile < 4; tile++)
+      weights[place / 2][tile] =
+          (uint4)(weights_of(step, 0, tile, place), weights_of(step, 1, tile, place),
+                  weights_of(step, 0, tile, place + 1), weights_of(step, 1, tile, place + 1));
   UNROLL for (int octet = 0; octet < OCTETS; octet++) {
     Cut x[4];
     UNROLL for (int place = 0; place < 4; place++)
