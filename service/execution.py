@@ -9,9 +9,10 @@ from engines.errors import DeviceError
 from engines.execution.executable import Executable
 from engines.execution.job import Job
 from service.scheduling.budget import Reservation
+from service.scheduling.groups import Joining
 from service.scheduling.merging import Merger
 from service.scheduling.outcome import Outcome
-from service.scheduling.scheduler import Scheduler, Watcher, here_or_aside
+from service.scheduling.scheduler import Scheduler, Start, Watcher, here_or_aside
 from service.store.conditions import Conditions
 from service.store.manifest import Manifest
 from service.store.snapshot import Snapshot
@@ -45,7 +46,7 @@ class Executor:
         self.scheduler = scheduler
         self.store = store
         self.count_work = metrics.count_work
-        self._merger = Merger(scheduler)
+        self.merger = Merger(scheduler)
 
     async def plan(
         self, call: Call, caller: Caller, awaited: asyncio.Event | None = None
@@ -78,6 +79,15 @@ class Executor:
             outcome = await self._compute_anywhere(call, executable, caller)
         self.count_work(outcome)
         return outcome
+
+    def merge(
+        self, joining: Joining, start: Start, reservation: Reservation
+    ) -> asyncio.Future[Outcome | None]:
+        """Admit a call to its group. See `Merger.join`."""
+        group, share = joining
+        self.scheduler.admit(share.executable, other_wait=self.merger.wait(group))
+        reservation.add(group.nbytes(share), "a merged copy of the operands")
+        return self.merger.join(group, share, start)
 
     async def store_result(
         self, name: str, outcome: Outcome, conditions: Conditions, witness: Witness | None = None
@@ -119,13 +129,8 @@ class Executor:
         async with caller.while_wanted():
             if caller.watcher:  # A job waits as long as it takes, and has its own progress.
                 scheduler.faults.check(executable.engines)
-            elif joining := self._merger.joining(
-                executable, call.graph, call.inputs, call.attached
-            ):
-                group, share = joining
-                scheduler.admit(executable, other_wait=self._merger.wait(group))
-                caller.reservation.add(group.nbytes(share), "a merged copy of the operands")
-                if outcome := await self._merger.join(group, share, begin):
+            elif joining := self.merger.joining(executable, call.graph, call.inputs, call.attached):
+                if outcome := await self.merge(joining, begin, caller.reservation):
                     return outcome
             else:
                 scheduler.admit(executable)

@@ -27,6 +27,7 @@ from engines.planner.tiling import ceil_div, window_shape
 PARALLEL_EFFICIENCY = 0.85
 ALL_THREADS_SECONDS = 0.0005  # Beside a job so long, waking a thread is nothing.
 WAKING_SECONDS = 20e-6  # The least that work on several threads takes: workers sleep between calls.
+RECORDED_SHARE = 0.05  # Of the cost of a launch, what is left of it in a script.
 
 Body = Callable[[int, int], int]  # From the address of a `Work`, and a worker's number.
 WorkT = TypeVar("WorkT", bound=Work)
@@ -214,6 +215,17 @@ class CpuKernel(Kernel[ProblemT, PartitionT]):
         for window in plan.windows():
             for index in range(plan.slices):
                 yield self.engine.launcher.bind(plan.program, window, index, fields, finders)
+
+    def can_record(self, plan: Plan[ProblemT, PartitionT]) -> bool:
+        """Not if Python copies or packs an operand for each job."""
+        return not plan.detail.job_bytes and (not plan.prepares or bool(plan.problem.weights))
+
+    def staying(self, plan: Plan[ProblemT, PartitionT]) -> Plan[ProblemT, PartitionT]:
+        """It is recorded with its reader, and so is spared the Python of a launch."""
+        if plan.launch_count > 1 or plan.problem.is_copy or not self.can_record(plan):
+            return plan
+        spared = (1 - RECORDED_SHARE) * self.engine.rates.cycles["launch"]
+        return replace(plan, terms=plan.terms._replace(launch=max(plan.terms.launch - spared, 0)))
 
     def fields(self, plan: Plan[ProblemT, PartitionT]) -> dict[str, str]:
         """The operand that each address in its `Work` is of."""

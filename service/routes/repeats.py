@@ -2,45 +2,90 @@
 
 Its HTTP head and its safetensors header have been parsed, admitted and validated before, so they
 are the key to its call and to the form of its reply. What may have changed is looked at again: the
-stored tensors, the engines and the memory budget. If it can then be computed at once, it is, with
-no task of its own. If not, or if anything goes wrong, it is treated as if it were new.
+stored tensors, the engines and the memory budget. It then needs no task of its own. A tiny one is
+computed at once. Others wait until the event loop has read all that has arrived: one that is alone
+is then computed on the loop, and those with company are merged.
+If that cannot be done, or if anything goes wrong, the request is treated as if it were new.
 """
 
+import asyncio
 import math
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from starlette.types import Scope
 
+from engines.execution.executable import Executable
 from engines.execution.job import Job
+from engines.kernel import WINDOW_SECONDS
 from engines.memo import Memo
+from engines.operands.shelf import Segment
+from engines.operands.tensors import Stored
+from engines.ops.request import Arrays
+from engines.planner.choice import Planner
 from service.execution import Executor
+from service.scheduling.budget import Reservation
 from service.scheduling.outcome import Outcome
+from service.scheduling.scheduler import Start
 from service.store.snapshot import Snapshot
-from service.telemetry.observation import Observer
+from service.telemetry.observation import CALLER_LEFT, Observer
 from service.wire import safetensors
 from service.wire.call import Call
-from service.wire.connection import HEADERS, RECEIVED, Whole
+from service.wire.connection import HEADERS, RECEIVED, Promise, Whole
 from service.wire.decoders import CALL_BYTES, EXPANSION, REMEMBERED_BYTES
 from service.wire.reply import BINARY, binary_reply
+from service.wire.sources import Finder
 
 END_OF_HEAD = b"\r\n\r\n"
+TINY_SECONDS = 40e-6  # About what merging costs the event loop for each call.
+INPUT_BYTES = 128  # Of a note on a call.
+
+_changes_of = attrgetter("changes")
 
 
 class _Known(NamedTuple):
     layout: safetensors.Layout
     call: Call  # Without its inputs.
+    reads_store: bool
     media_type: str  # Of the reply.
     path: str
     given_id: bytes | None
 
 
+class _Found(NamedTuple):
+    """What holds for a call until the store's epoch ends, or the engines or any forms change."""
+
+    known: _Known
+    planner: Planner
+    changes: int  # Of the segments.
+    segments: Sequence[Segment]  # Those whose forms the executable was planned for.
+    executable: Executable
+    stored: Mapping[str, Stored]
+    finders: Mapping[str, Finder]  # Of its other inputs.
+
+
+class _Repeat(NamedTuple):
+    known: _Known
+    executable: Executable
+    inputs: Mapping[str, Any]
+    start: Start
+    size: int  # Of the memory that it needs.
+    arrival: float
+    decoded: float
+
+
 class Repeats:
     def __init__(self, executor: Executor, observer: Observer) -> None:
-        self._executor, self._observer = executor, observer
+        self._executor, self._scheduler, self._observer = executor, executor.scheduler, observer
         self._known = Memo[_Known](REMEMBERED_BYTES)
+        self._notes = Memo[Any](
+            REMEMBERED_BYTES
+        )  # Like an epoch's, on calls that read no stored tensor.
+        self._arrived: list[tuple[_Repeat, Promise]] = []  # In this turn of the event loop.
 
     def remember(self, scope: Scope, call: Call, media_type: str) -> None:
         """A call in safetensors, which has been computed."""
@@ -48,44 +93,130 @@ class Repeats:
         if not (is_binary and (request := scope[RECEIVED])) or call.finders is None:
             return
         body_start, data_start = _starts(request)
-        if scope[HEADERS].get(b"content-length") == b"%d" % (len(request) - body_start):
-            layout = safetensors.layout_of(
-                request[body_start + safetensors.PREFIX_BYTES : data_start]
-            )
-            given_id = self._observer.given_id(scope)
-            known = _Known(layout, call._replace(inputs={}), media_type, scope["path"], given_id)
-            self._known.keep(request[:data_start], known, CALL_BYTES + EXPANSION * data_start)
+        is_whole = scope[HEADERS].get(b"content-length") == b"%d" % (len(request) - body_start)
+        if not is_whole or (head := request[:data_start]) in self._known:
+            return
+        layout = safetensors.layout_of(head[body_start + safetensors.PREFIX_BYTES :])
+        reads_store, given_id = (
+            Stored in map(type, call.inputs.values()),
+            self._observer.given_id(scope),
+        )
+        known = _Known(
+            layout, call._replace(inputs={}), reads_store, media_type, scope["path"], given_id
+        )
+        saved_bytes = call.graph.nbytes if call.graph.nodes[1:] else 0  # Its text may be elsewhere.
+        self._known.keep(head, known, CALL_BYTES + EXPANSION * len(head) + saved_bytes)
 
-    def answer(self, request: bytes) -> Whole | None:
+    def answer(self, request: bytes) -> Whole | Promise | None:
         arrival, (_, data_start) = time.perf_counter(), _starts(request)
-        known = self._known.get(request[:data_start])
+        known = self._known.get(head := request[:data_start])
         if known and len(request) == data_start + known.layout.data_bytes:
-            with suppress(Exception):
+            try:
                 return self._answer(known, request[data_start:], arrival)
+            except Exception:  # Perhaps it reads a saved chain that has been replaced.
+                del self._known[head]
         return None
 
-    def _answer(self, known: _Known, data: bytes, arrival: float) -> Whole | None:
-        executor, (layout, call, media_type, path, given_id) = self._executor, known
-        scheduler, snapshot = executor.scheduler, Snapshot(executor.store)
-        inputs = call.find(layout.tensors_in(data), snapshot.get)
-        specs, decoded = (
-            call.on(inputs).specs if snapshot.tensors else call.specs,
-            time.perf_counter(),
-        )
-        executable = scheduler.runtime.planned(call.graph, specs)
+    def _answer(self, known: _Known, data: bytes, arrival: float) -> Whole | Promise | None:
+        call, attached = known.call, known.layout.tensors_in(data)
+        snapshot = Snapshot(self._executor.store)
+        if not (found := self._find(known, attached, snapshot)):
+            return None
+        executable, size = found.executable, len(data) + found.executable.memory_bytes
+        if executable.seconds > WINDOW_SECONDS or not self._scheduler.budget.has_ample_room(size):
+            return None
+        inputs = {name: find(attached, snapshot.get) for name, find in found.finders.items()}
+        inputs |= found.stored
+        deadline = arrival + (call.timeout_ms or math.inf) / 1000
+        start = partial(Job.start, executable, call.graph, inputs, deadline)  # type: ignore[arg-type]
+        repeat = _Repeat(known, executable, inputs, start, size, arrival, time.perf_counter())
+        if executable.seconds <= TINY_SECONDS or call.timeout_ms:  # A deadline takes a task.
+            return self._compute(repeat, is_alone=False)
+        loop = asyncio.get_running_loop()
+        if not self._arrived:
+            loop.call_soon(self._begin_all)
+        self._arrived.append((repeat, promise := loop.create_future()))
+        return promise
+
+    def _find(self, known: _Known, attached: Arrays, snapshot: Snapshot) -> _Found | None:
+        call, runtime = known.call, self._scheduler.runtime
+        epoch = snapshot.epoch if known.reads_store else None
+        notes = epoch.notes if epoch else self._notes
+        found: _Found | None = notes.get(id(known))  # It keeps `known` alive, and so its id.
+        if found and found[1:3] == (runtime.planner, sum(map(_changes_of, found.segments))):
+            return found
+        inputs = call.find(attached, snapshot.get)
+        stored = {name: x for name, x in inputs.items() if isinstance(x, Stored)}
+        segments = [
+            *{x for each in stored.values() for x in (each.segments[0], each.origin.segment)}
+        ]
+        changes = sum(map(_changes_of, segments))
+        executable = runtime.planned(call.graph, call.on(inputs).specs)
         if not (executable and executable.compiled and snapshot.is_settled):
             return None
-        if not scheduler.budget.has_ample_room(len(data) + executable.memory_bytes):
+        finders = {name: x for name, x in (call.finders or {}).items() if name not in stored}
+        found = _Found(known, runtime.planner, changes, segments, executable, stored, finders)
+        if not snapshot.tensors or (epoch and snapshot.tensors.items() <= epoch.tensors.items()):
+            notes.keep(id(known), found, executable.nbytes + INPUT_BYTES * len(inputs))
+        return found
+
+    def _begin_all(self) -> None:
+        arrived, self._arrived = self._arrived, []
+        for repeat, promise in arrived:
+            whole = None
+            with suppress(Exception):
+                whole = self._compute(repeat, is_alone=True) if len(arrived) == 1 else None
+                if not (whole or promise.cancelled()) and self._merge(repeat, promise):
+                    continue
+                whole = whole or self._compute(repeat, is_alone=False)
+            if not promise.cancelled():
+                promise.set_result(whole)
+
+    def _compute(self, repeat: _Repeat, is_alone: bool) -> Whole | None:
+        if not (job := self._scheduler.run_inline(repeat.executable, repeat.start, is_alone)):
             return None
-        deadline = arrival + (call.timeout_ms or math.inf) / 1000
-        start = partial(Job.start, executable, call.graph, inputs, deadline)
-        if not (job := scheduler.run_inline(executable, start)):
-            return None
-        executor.count_work(outcome := Outcome(job.results, executable, job.seconds))
+        return self._reply(repeat, Outcome(job.results, repeat.executable, job.seconds))
+
+    def _merge(self, repeat: _Repeat, promise: Promise) -> bool:
+        """False if it is no call that can be merged."""
+        executor, call = self._executor, repeat.known.call
+        joining = executor.merger.joining(
+            repeat.executable, call.graph, repeat.inputs, call.attached
+        )
+        if not joining:
+            return False
+        reservation = Reservation(self._scheduler.budget)
+        try:
+            reservation.add(repeat.size, "the result and scratch")
+            member = executor.merge(joining, repeat.start, reservation)
+        except Exception:
+            reservation.release()
+            raise
+        member.add_done_callback(partial(self._land, repeat, promise, reservation))
+        promise.add_done_callback(lambda _: member.cancel())
+        return True
+
+    def _land(
+        self, repeat: _Repeat, promise: Promise, reservation: Reservation,
+        member: asyncio.Future[Outcome | None],
+    ) -> None:  # fmt: skip
+        whole, path = None, repeat.known.path
+        with reservation, suppress(Exception):
+            if not member.cancelled() and (outcome := member.result()) and not promise.cancelled():
+                whole = self._reply(repeat, outcome)
+        if promise.cancelled():
+            seconds = time.perf_counter() - repeat.arrival
+            self._observer.record("POST", path, path, CALLER_LEFT, seconds, None)
+        else:
+            promise.set_result(whole)
+
+    def _reply(self, repeat: _Repeat, outcome: Outcome) -> Whole:
+        known, arrival, decoded = repeat.known, repeat.arrival, repeat.decoded
+        self._executor.count_work(outcome)
         phases = outcome.phases(decoded - arrival, (now := time.perf_counter()) - decoded)
-        headers, pieces = binary_reply(job.results, media_type, outcome.facts, phases)
-        headers.append(self._observer.identify(given_id))
-        self._observer.record("POST", path, path, 200, now - arrival, phases)
+        headers, pieces = binary_reply(outcome.results, known.media_type, outcome.facts, phases)
+        headers.append(self._observer.identify(known.given_id))
+        self._observer.record("POST", known.path, known.path, 200, now - arrival, phases)
         return headers, pieces
 
 

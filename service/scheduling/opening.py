@@ -43,6 +43,7 @@ def open_cpu(settings: Settings) -> Engine:
     cpu = CpuEngine(_cache_dir(settings), settings.threads, TYPICAL_RATES)
     cpu.use(cpu.kept_rates() or TYPICAL_RATES)
     cpu.shelf.limit, cpu.stored_room = settings.max_prepared_bytes, usable_memory()
+    cpu.recordings.limit = min(cpu.recordings.limit, cpu.shelf.limit)
     return cpu
 
 

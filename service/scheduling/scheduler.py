@@ -89,9 +89,15 @@ class Scheduler:
         """Half of the shortest backlog: by then a good part of its memory is free."""
         return min([lane.wait() / 2 for lane in self.lanes.values() if not lane.idle], default=0)
 
-    def run_inline(self, executable: Executable, start: Start) -> Job | None:
-        """Do the work on the event loop if that is quicker than handing it over; else None."""
+    def run_inline(
+        self, executable: Executable, start: Start, is_alone: bool = False
+    ) -> Job | None:
+        """Do the work on the event loop if that is quicker than handing it over; else None.
+
+        If its request `is_alone`, the loop has nothing better to do, and may take longer over it.
+        """
         most = min(HOP_SECONDS + executable.python_seconds, BRIEF_SECONDS)
+        most = BRIEF_SECONDS if is_alone else most
         if executable.seconds > most or not executable.is_warm:
             return None
         for engine in executable.engines:

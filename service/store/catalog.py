@@ -1,13 +1,15 @@
-"""The tensors that this process has open. The folder is the truth, and is asked every time."""
+"""The tensors that this process has open. The folder is the truth, and is asked after a change."""
 
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from engines.memo import Memo, lazy
 from engines.operands.edits import Edits, Patch
 from engines.operands.tensors import Stored
 from service.errors import HttpError
@@ -15,6 +17,9 @@ from service.store import segments
 from service.store.folder import Folder
 from service.store.manifest import Manifest, Run
 from service.store.segments import SegmentFile
+from service.store.watch import Watch
+
+NOTE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +63,53 @@ class Tensor:
         return self.manifest.describe()
 
 
+class Epoch:
+    """A time in which no open tensor has changed. All that it holds is dropped when it ends."""
+
+    def __init__(self, changes: object) -> None:
+        self.changes = changes
+        self.tensors: dict[str, Tensor] = {}  # Found to be current and verified, and watched.
+        self.notes = Memo[Any](NOTE_BYTES)  # Whatever callers have made of those.
+
+
 class Catalog:
     """Any thread may call this. Two that race both get a version that was current."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._open: dict[str, Tensor] = {}
+        self._watched = WeakKeyDictionary[Tensor, bool]()  # Whether all of its files could be.
+        self._epoch = Epoch(None)
 
-    def find(self, name: str) -> Tensor | None:
+    @lazy
+    def _watch(self) -> Watch:
+        return Watch(self._folder.root)
+
+    def epoch(self) -> Epoch | None:
+        """The present one, if changes can be known."""
+        changes = self._watch.changes(), SegmentFile.faults_found
+        if (epoch := self._epoch).changes != changes:
+            self._end_epoch()
+            epoch = self._epoch = Epoch(changes)
+        return None if changes[0] is None else epoch
+
+    def _end_epoch(self) -> None:
+        ended, self._epoch = self._epoch, Epoch(None)
+        ended.tensors.clear()
+        ended.notes.clear()
+
+    def find(self, name: str, epoch: Epoch | None = None) -> Tensor | None:
+        """A tensor enters the epoch only if it was watched before it was found to be current."""
+        if not (epoch and (known := self._open.get(name))):
+            return self._find(name)
+        if known not in self._watched:
+            self._watched[known] = all(self._watch.add_if_local(x.path) for x in known.files)
+        is_watched = self._watched[known] and self._watch.add(self._folder.locate(name, "")[0])
+        if (tensor := self._find(name)) is known and is_watched and known.is_verified:
+            epoch.tensors[name] = known
+        return tensor
+
+    def _find(self, name: str) -> Tensor | None:
         text, known = self._folder.text(name), self._open.get(name)
         if known and known.text == text and all(map(SegmentFile.is_usable, known.files)):
             return known
@@ -83,6 +127,7 @@ class Catalog:
 
     def refresh(self, tensors: list[str] | None = None) -> None:
         """Let go of the versions that are no longer current, and so of their disk and forms."""
+        self._end_epoch()
         for name in list(self._open) if tensors is None else tensors:
             with suppress(HttpError, OSError):
                 if (known := self._open.get(name)) and known.text != self._folder.text(name):

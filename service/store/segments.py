@@ -32,9 +32,11 @@ def check(path: str, nbytes: int) -> os.stat_result:
 class SegmentFile:
     """A mapped segment, and what is known of its bytes for as long as the file is left alone."""
 
+    faults_found = 0  # In all files. Damage may come with no change that a watch would see.
+
     def __init__(self, manifest: Manifest, run: Run, path: str, label: str) -> None:
         """`label` is the path as errors give it."""
-        self.run, self._path, self._name, self._label = run, path, manifest.name, label
+        self.run, self.path, self._name, self._label = run, path, manifest.name, label
         spec = manifest.spec_of(run)
         with self._named(), durable.read_errors():
             self._status = check(path, spec.nbytes)
@@ -55,7 +57,7 @@ class SegmentFile:
         """What serves `run`, which names the same file. Prepared forms stay where they can."""
         if run == self.run and self.is_usable():
             return self
-        fresh = SegmentFile(manifest, run, self._path, self._label)
+        fresh = SegmentFile(manifest, run, self.path, self._label)
         if self._fault:
             fresh.is_doubted, fresh._first_block = True, self._fault[0]
         elif self.is_verified and _contents(fresh._status) == _contents(self._status):
@@ -90,7 +92,7 @@ class SegmentFile:
     def _is_untouched(self) -> bool:
         """Asked at each use. A mapping shows changes at once, and is fatal past its file's end."""
         try:
-            now, then = os.stat(self._path), self._status  # noqa: PTH116
+            now, then = os.stat(self.path), self._status  # noqa: PTH116
         except OSError:
             return False
         if now.st_ctime_ns == then.st_ctime_ns and now.st_size == then.st_size:
@@ -121,6 +123,7 @@ class SegmentFile:
         except DamageError as error:
             if block is not None:
                 self._fault, self.is_verified = (block, str(error)), False
+                SegmentFile.faults_found += 1
             raise damaged(self._name, self._label, str(error)) from None
 
 

@@ -1,12 +1,14 @@
 """The stored tensors of one request, all as they were at one moment.
 
 A version that this process knew before that moment, and finds still current after it, was current
-at it, since versions never come back. So a request that meets no write reads each manifest once.
+at it, since versions never come back. So a request that meets no write reads no manifest twice.
 """
 
 import time
 
+from engines.memo import lazy
 from service.errors import HttpError
+from service.store.catalog import Epoch
 from service.store.store import Store, Tensor
 
 TRIES_WITHOUT_LOCK = 3
@@ -26,12 +28,16 @@ class Snapshot:
         self._refusals: dict[str, HttpError] = {}
         self._has_later = False
 
+    @lazy
+    def epoch(self) -> Epoch | None:
+        return self._store.epoch()
+
     def get(self, name: str, field: str = "") -> Tensor:
         if tensor := self.tensors.get(name):
             return tensor
         if refusal := self._refusals.get(name):
             raise HttpError(refusal.code, refusal.message, field)
-        tensor = self.tensors[name] = self._store.get(name, field)
+        tensor = self.tensors[name] = self._store.get(name, field, self.epoch)
         self._has_later |= tensor.since >= self._moment
         if (self._has_later and len(self.tensors) > 1) or not tensor.is_verified:
             self.is_settled = False

@@ -13,7 +13,7 @@ from engines.ops.dtypes import Array, name_of
 from service.errors import HttpError
 from service.settings import Settings
 from service.store import appending, compaction, durable, editing, names
-from service.store.catalog import Catalog, Tensor
+from service.store.catalog import Catalog, Epoch, Tensor
 from service.store.conditions import Conditions
 from service.store.elements import Spec
 from service.store.folder import Folder, Receipt
@@ -39,14 +39,20 @@ class Store:
         self._usage = Usage(self.folder)
         self._has_swept = False
 
-    def get(self, name: str, field: str = "") -> Tensor:
+    def get(self, name: str, field: str = "", epoch: Epoch | None = None) -> Tensor:
+        """It is at least as recent as the `epoch`, or else as this call."""
+        if epoch and (tensor := epoch.tensors.get(name)):
+            return tensor
         names.check(name, field)
         try:
-            if tensor := self._catalog.find(name):
+            if tensor := self._catalog.find(name, epoch):
                 return tensor
         except HttpError as error:
             raise HttpError(error.code, error.message, field) from None
         raise _unknown(name, field)
+
+    def epoch(self) -> Epoch | None:
+        return self._catalog.epoch()
 
     def unchanging(self) -> AbstractContextManager[None]:
         """Writers wait for the end of the block."""

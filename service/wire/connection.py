@@ -22,6 +22,7 @@ import math
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import httptools
@@ -43,7 +44,8 @@ RECEIVED = "gemm.received"  # The bytes that `Answer` was shown and left, which 
 
 Headers = list[tuple[bytes, bytes]]
 Whole = tuple[Headers, Pieces]  # A reply of status 200.
-Answer = Callable[[bytes], Whole | None]  # Is shown what begins a request, and may know it.
+Promise = asyncio.Future[Whole | None]  # With None, the request is parsed after all.
+Answer = Callable[[bytes], Whole | Promise | None]  # Is shown what begins a request.
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_ANSWERED_BYTES = 64 << 10  # Of a request that `Answer` is shown.
@@ -63,6 +65,8 @@ class Connection(HttpToolsProtocol):
     ) -> None:
         super().__init__(**arguments)
         self._answer, self._unanswered = answer, b""
+        self._promise: Promise | None = None
+        self._behind, self._is_stopping = b"", False  # What has happened while that is awaited.
         self._is_in_request = False
         self._stall_seconds, self._max_connections = stall_seconds, max_connections
         self._received = 0  # Bytes.
@@ -84,8 +88,15 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.cancel()
         super().connection_lost(exc)
+        if self._promise:
+            self._promise.cancel()
         if self._hang_up_callback:
             self._hang_up_callback()
+
+    def shutdown(self) -> None:
+        self._is_stopping = True
+        if not self._promise:
+            super().shutdown()
 
     def add_header(self, name: bytes, value: bytes) -> None:
         """To whatever reply it gets."""
@@ -156,7 +167,7 @@ class Connection(HttpToolsProtocol):
             flow.restart_clock()
 
     def _is_answering(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
+        return bool(self._promise or (self.cycle and not self.cycle.response_complete))
 
     def _is_owed_bytes(self) -> bool:
         """Whether the server waits for more of a request, and is ready to read it."""
@@ -240,11 +251,37 @@ class Connection(HttpToolsProtocol):
                 self.flow.pause_reading()  # The caller owes nothing until it is asked to continue.
 
     def data_received(self, data: bytes) -> None:
-        if self._may_answer_at_once(data):
-            if whole := self._answer(data):
-                self._write_at_once(*whole)
-                return
-            self._unanswered = data
+        if self._promise:
+            self._behind += data
+            self.flow.pause_reading()
+        elif not self._may_answer_at_once(data):
+            self._parse(data)
+        elif isinstance(answer := self._answer(data), asyncio.Future):
+            self._promise = answer
+            answer.add_done_callback(partial(self._redeem, data))
+        else:
+            self._conclude(data, answer)
+
+    def _redeem(self, request: bytes, promise: Promise) -> None:
+        self._promise = None
+        if self.transport.is_closing():
+            return
+        self._conclude(request, promise.result())
+        if self._is_stopping:
+            self.shutdown()
+        elif behind := self._behind:
+            self._behind = b""
+            self.flow.resume_reading()
+            self.data_received(behind)
+
+    def _conclude(self, request: bytes, whole: Whole | None) -> None:
+        if whole:
+            self._write_at_once(*whole)
+        else:
+            self._unanswered = request
+            self._parse(request)
+
+    def _parse(self, data: bytes) -> None:
         self.count_received(len(data))
         try:
             self.parser.feed_data(data)

@@ -7,12 +7,14 @@ import orjson
 
 from engines.memo import Memo
 from engines.ops.configs import Frozen
+from engines.ops.request import Arrays
 from engines.ops.table import OPERATIONS
+from service.store.store import Tensor
 from service.wire import saved_chains
 from service.wire.body import INLINE_TEXT_BYTES, Message
 from service.wire.call import Call, read_call
 from service.wire.chain import ChainConfig, read_chain
-from service.wire.sources import Lookup, Sources
+from service.wire.sources import Finder, Input, Lookup, Sources
 
 Reader = Callable[[Message, Lookup, type[Frozen] | None], tuple[Call, Sources]]
 
@@ -32,10 +34,31 @@ _known = Memo[Call](REMEMBERED_BYTES)
 def decode(op: str, message: Message, lookup: Lookup, options: type[Frozen] | None = None) -> Call:
     """`options` is a model of fields that the route takes besides the operation's."""
     if op == ChainConfig.op and saved_chains.may_unfold(message):
-        plain = saved_chains.unfolded(message, lookup)
-        # Its finders would not notice that the chain has been replaced.
-        return _decode(op, plain, lookup, options, LONGEST_SAVED)._replace(finders=None)
+        return _decode_unfolded(message, lookup, options)
     return _decode(op, message, lookup, options, INLINE_TEXT_BYTES)
+
+
+def _decode_unfolded(message: Message, lookup: Lookup, options: type[Frozen] | None) -> Call:
+    """The plain chain's finders serve later messages only if its inputs are just the attached."""
+    etags: dict[str, str] = {}
+
+    def noting(name: str, field: str) -> Tensor:
+        etags[name] = (tensor := lookup(name, field)).etag
+        return tensor
+
+    plain = saved_chains.unfolded(message, noting)
+    call = _decode(ChainConfig.op, plain, lookup, options, LONGEST_SAVED)
+    is_same = all(x is message.attachments.get(name) for name, x in plain.attachments.items())
+    if not (is_same and call.finders):
+        return call._replace(finders=None)
+    name, find = next(iter(call.finders.items()))
+    return call._replace(finders={**call.finders, name: partial(_if_unchanged, etags, find)})
+
+
+def _if_unchanged(etags: dict[str, str], find: Finder, attached: Arrays, lookup: Lookup) -> Input:
+    if any(lookup(name, "chain").etag != etag for name, etag in etags.items()):
+        raise LookupError("the saved chain has been replaced")
+    return find(attached, lookup)
 
 
 def _decode(

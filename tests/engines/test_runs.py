@@ -23,7 +23,7 @@ JOBS = 5  # The first makes forms, the next is planned with them, and the third 
 TABLE = {"transpose_b": True}
 
 
-@pytest.fixture(params=[x for x in engines_to_test() if x in ("opencl",)])
+@pytest.fixture(params=[x for x in engines_to_test() if x in ("cpu", "opencl")])
 def runtime(request, monkeypatch):
     engine = open_runtime(request.param).engines[0]
     monkeypatch.setattr(engine, "recordings", Shelf(engine.recordings.limit))

@@ -1,11 +1,14 @@
 """A call that repeats an earlier one's head must be answered as if it were new."""
 
 import socket
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
 
+from service.settings import Settings
+from service.store.store import Store
 from tests.store.support import put, storing
 from tests.support.bodies import (
     SAFETENSORS,
@@ -19,18 +22,23 @@ from tests.support.server import command_after, samples
 # This server marks the replies that it gives from memory.
 MARKING = """
     from service.routes import repeats
-    real = repeats.Repeats._answer
+    real = repeats.Repeats._reply
     def marked(*arguments):
-        whole = real(*arguments)
-        return whole and (whole[0] + [(b"was-repeat", b"1")], whole[1])
-    repeats.Repeats._answer = marked
+        headers, pieces = real(*arguments)
+        return headers + [(b"was-repeat", b"1")], pieces
+    repeats.Repeats._reply = marked
 """
 STORED = {"b": {"tensor": "w"}}
 
 
 @pytest.fixture(scope="module")
-def http(tmp_path_factory):
-    with storing(tmp_path_factory.mktemp("data"), command=command_after(MARKING)) as client:
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="module")
+def http(folder):
+    with storing(folder, command=command_after(MARKING)) as client:
         yield client
 
 
@@ -143,3 +151,73 @@ def test_other_kinds_of_answer_stay_what_they_are(http, document, headers, statu
         assert {call(request(pair(1), document, **headers)).status_code for _ in range(4)} == {
             status
         }
+
+
+def test_it_sees_what_another_process_has_stored(http, folder):
+    (a, b), other = pair(8).values(), Store(Settings(data_dir=folder))
+    put(http, "shared", b)
+    with line(http) as call:
+        for factor in range(2, 5):
+            for _ in range(3):
+                until_repeated(call, data := request({"a": a}, {"b": {"tensor": "shared"}}))
+            other.put_array("shared", factor * b)
+            np.testing.assert_array_equal(result(call(data)), factor * a @ b)
+
+
+@pytest.mark.parametrize("b", [{"attached": "x"}, {"tensor": "w"}])
+def test_it_runs_the_chain_that_is_saved_now(http, b):
+    x = pair(3)["a"]
+    put(http, "w", x)
+    with line(http) as call:
+        for alpha in range(2, 5):
+            step = {"id": "y", "op": "gemm", "alpha": alpha, "a": {"attached": "x"}, "b": b}
+            assert http.put("/v1/chains/square", json={"steps": [step]}).is_success
+            data = request({"x": x}, {"chain": "square"}, "chain", Accept="application/x-npy")
+            for reply in (call(data), *(until_repeated(call, data) for _ in range(3))):
+                np.testing.assert_array_equal(result(reply), alpha * x @ x)
+        http.delete("/v1/chains/square")
+        assert refusal(call(data), 404)["code"] == "chain.unknown"
+
+
+@pytest.fixture(scope="module")
+def layer(http):
+    """A call that is long enough to wait for company, by its seed, and its result."""
+    put(http, "wide", b := np.random.default_rng(0).integers(-9, 9, (1024, 1024)).astype("f4"))
+
+    def case(seed):
+        a = np.random.default_rng(seed).integers(-9, 9, (1, 1024)).astype(np.float32)
+        return request({"a": a}, {"b": {"tensor": "wide"}, "engine": "cpu"}), a @ b
+
+    with line(http) as call:
+        until_repeated(call, case(0)[0])
+    return case
+
+
+def test_repeats_that_come_together_are_merged_and_may_leave(http, layer):
+    cases, merged = [*map(layer, range(24))], 0
+    for _ in range(10):
+        with ExitStack() as stack:
+            sockets = [stack.enter_context(line(http)).socket for _ in cases]
+            for each, (data, _) in zip(sockets, cases, strict=True):
+                each.sendall(data)
+            for leaving in sockets[1::2]:
+                leaving.close()
+            for each, (_, expected) in zip(sockets[::2], cases[::2], strict=True):
+                np.testing.assert_array_equal(result(reply := reply_on(each)), expected)
+                merged += "was-repeat" in reply.headers and reply.headers["gemm-merged"] != "1"
+    assert merged
+    deadline = time.monotonic() + 30
+    while samples(http)["gemm_memory_held_bytes",]:
+        assert time.monotonic() < deadline
+
+
+def test_a_request_behind_one_that_waits_is_answered_in_its_turn(http, layer):
+    cases = [*map(layer, range(30))]
+    with line(http) as call:
+        call.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for data, _ in cases:
+            call.socket.sendall(data)
+            time.sleep(1e-4)
+        call.socket.sendall(b"GET /healthz HTTP/1.1\r\nConnection: close\r\n\r\n")
+        replies = call.socket.makefile("rb").read().split(b"HTTP/1.1 200 OK")[1:-1]
+    assert [each[-4096:] for each in replies] == [expected.tobytes() for _, expected in cases]

@@ -1,16 +1,21 @@
 """A request sees an import whole or not at all."""
 
 import json
+import os
+import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from service.errors import HttpError
 from service.settings import Settings
+from service.store import manifest
 from service.store.folder import Folder
 from service.store.snapshot import Snapshot
-from service.store.store import Store
+from service.store.store import UNCONDITIONAL, Store
 from tests.jobs.support import finished, submit
 from tests.store.support import put, storing
 from tests.support.bodies import refusal, safetensors_file
@@ -23,8 +28,8 @@ INTERRUPTED = """
     from service.store.elements import Spec
     from service.store.store import UNCONDITIONAL, Store
 
-    def get(store, name, field="", get=Store.get):
-        tensor, folder = get(store, name, field), store.settings.data_folder
+    def get(store, *arguments, get=Store.get):
+        tensor, folder = get(store, *arguments), store.settings.data_folder
         with contextlib.suppress(BlockingIOError, FileNotFoundError):
             with durable.locked(folder / "tensors" / ".lock", wait=False):
                 left = int((folder / "imports").read_text())
@@ -120,3 +125,46 @@ def test_a_request_that_meets_no_write_reads_each_manifest_once(tmp_path, monkey
     for name in "abcab":
         snapshot.get(name)
     assert (snapshot.is_settled, reads) == (True, list("abc"))
+
+
+def replace_by_linked_copy(folder):
+    """As a restored backup might: the same segments, in other folders."""
+    shutil.copytree(folder, copy := folder.with_name("copy"), copy_function=os.link)
+    folder.rename(folder.with_name("old"))
+    copy.rename(folder)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only inotify spares the lookups")
+@pytest.mark.parametrize("change", ["put", "delete", "truncate", "manifest", "restore"])
+def test_lookups_are_spared_until_anything_changes(tmp_path, monkeypatch, change):
+    store, other = (Store(Settings(data_dir=tmp_path / "data")) for _ in range(2))
+    other.put_array("w", np.ones(2))
+    reads, text = [], Folder.text
+    monkeypatch.setattr(Folder, "text", lambda *x: reads.append(x[1]) or text(*x))
+
+    def settle():
+        for _ in range(4):
+            reads.clear()
+            Snapshot(store).get("w").verify()
+        assert not reads
+
+    settle()
+    (segment,) = (home := store.folder.home("w")).glob("*.segment")
+    if change == "restore":
+        replace_by_linked_copy(tmp_path / "data")
+        settle()
+    if change in ("put", "restore"):
+        other.put_array("w", np.zeros(2))
+        assert not Snapshot(store).get("w").stored.joined().any()
+        return
+    if change == "delete":
+        other.delete("w", UNCONDITIONAL)
+    elif change == "truncate":  # By way of a link, of which its folder hears nothing.
+        os.link(segment, link := tmp_path / "link")
+        settle()
+        os.truncate(link, 3)
+    else:
+        (home / manifest.FILE).write_bytes(b"{")
+    with pytest.raises(HttpError) as caught:
+        Snapshot(store).get("w")
+    assert caught.value.code == ("tensor.unknown" if change == "delete" else "tensor.damaged")

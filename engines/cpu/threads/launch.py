@@ -1,7 +1,8 @@
 """From a `Work` to a running pool in one native call. It holds no GIL, and sees only addresses."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from operator import gt
 
 from engines import memory
 from engines.cpu.jit import native
@@ -48,12 +49,29 @@ def _run(address: int, state_address: int) -> int:
         or work.worker_bytes > state.worker_bytes
     ):
         return 0
-    work.scratch = open_claims(work, state.shared)
+    _launch(address, state_address)
+    return 1
+
+
+def _run_all(addresses: int, count: int, state_address: int) -> int:
+    for place in range(count):
+        _launch(native.read(addresses + 8 * place), state_address)
+    return 0
+
+
+@native.compiled
+def _launch(address: int, state_address: int) -> None:
+    work, state = work_at(address), _state_at(state_address)
+    work.scratch, work.packing_ticks = open_claims(work, state.shared), 0
     work.own_scratch, work.own_stride = state.own, state.worker_bytes
     native.clear(work.scratch, SHARED_AT)
     state.ticks += run_body(state.pool, work.body, address, work.threads)
     state.packing_ticks += work.packing_ticks
-    return 1
+
+
+def scratch_sizes(work: Work) -> tuple[int, int, int]:
+    """Those of the least `Scratch` that it takes."""
+    return work.threads * COUNTER_BYTES + work.shared_bytes, work.threads, work.worker_bytes
 
 
 class Launcher:
@@ -61,6 +79,7 @@ class Launcher:
 
     def __init__(self, compiler: Compiler, threads: int) -> None:
         self._state, self._run = _State(), compiler.entry(_run)
+        self._run_all = compiler.entry(_run_all)
         self.use(ThreadPool(compiler, threads), Scratch())
 
     def use(self, thread_pool: ThreadPool, scratch: Scratch) -> None:
@@ -90,9 +109,15 @@ class Launcher:
             if is_ranked:
                 work.first_index = out.first_index  # type: ignore[attr-defined]
             while not run(address, state):
-                self._make_room(work)
+                self._make_room(scratch_sizes(work))
 
         return launch
+
+    def run_all(self, works: Array, sizes: Sequence[int]) -> None:
+        """Launch each `Work` at those addresses. `sizes` are the greatest of their scratch."""
+        if any(map(gt, sizes, self.scratch.sizes)):
+            self._make_room(sizes)
+        self._run_all(memory.address(works), len(works), ctypes.addressof(self._state))
 
     def spent(self, timed: bool) -> Phases | None:
         """Since it was last asked."""
@@ -101,6 +126,5 @@ class Launcher:
         state.packing_ticks = state.ticks = 0
         return Phases(packing * tick, 0.0, (ticks - packing) * tick) if timed else None
 
-    def _make_room(self, work: Work) -> None:
-        sizes = work.threads * COUNTER_BYTES + work.shared_bytes, work.threads, work.worker_bytes
+    def _make_room(self, sizes: Sequence[int]) -> None:
         self.use(self.thread_pool, Scratch(*map(max, sizes, self.scratch.sizes)))
