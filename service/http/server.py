@@ -18,6 +18,7 @@ from service.telemetry import logs
 from service.wire.connection import Connection
 
 CONNECTIONS_SHARE = 3 / 4  # Of the file descriptors. The rest are for the store and the compilers.
+MACOS_OPEN_MAX = 10240  # File descriptors. Its soft limit begins at 256.
 SWITCH_INTERVAL_SECONDS = 0.0005  # By default a thread that decodes JSON keeps the GIL for 5 ms.
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,8 @@ def run(settings: Settings) -> None:
 
 def _raise_descriptor_limit() -> int:
     """The usual soft limit of 1,024 is there for programs that call select(). We do not."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS may refuse its own hard limit.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (max(soft, MACOS_OPEN_MAX), hard):  # macOS may refuse its own hard limit.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

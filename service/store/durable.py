@@ -5,7 +5,7 @@ import fcntl
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from service.errors import HttpError, shortage
@@ -45,11 +45,20 @@ def read_errors() -> Iterator[None]:
         raise DamageError(f"cannot be read ({error.strerror})") from None
 
 
+def _flush(descriptor: int) -> None:
+    """On macOS `fsync` stops at the drive's cache, and only some file systems can go further."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
 def sync(path: Path) -> None:
     """Of a file's bytes, or of the names in a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     finally:
         os.close(descriptor)
 
@@ -62,7 +71,7 @@ def write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     with path.open("wb") as file:
         file.writelines(pieces)
         file.flush()
-        os.fsync(file.fileno())
+        _flush(file.fileno())
 
 
 def rename(source: Path, target: Path) -> None:
