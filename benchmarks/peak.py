@@ -121,7 +121,7 @@ def peak_timer(host: Host, operations: float, dtype: str = "float32") -> Timer:
         routine = _native(host, MatrixMultiplyAdds(arithmetic))
         vectors, turns = 4 * amx.SIDE**2, TURNS // 4
 
-    count = host.thread_pool.size, (2 + CHAINS) * ISA.vector_bytes // arithmetic.word_bytes
+    count = host.thread_pool.size, (2 + CHAINS) * ISA.vector_bytes // arithmetic.sum_bytes
     starts = np.random.default_rng(0).uniform(-1, 1, count)
 
     def multiply(thread: int) -> float:

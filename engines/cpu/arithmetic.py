@@ -1,8 +1,8 @@
 """The table of multiply-add instructions that tiles are built from.
 
 A *word* is what one lane of an instruction consumes from each operand: `depth` neighbours along K,
-in the packed dtype. It is as large as a sum. A *step* is one word along K. B may be packed in a
-narrower dtype than A, and is then widened as it is loaded.
+in the packed dtype. It is as large as a sum, or for Arm's `mmla` as two sums. A *step* is
+one word along K. B may be packed in a narrower dtype than A, and is then widened as it is loaded.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from llvmlite import ir
-
-from engines.cpu.jit.code import I16, I32, I64, Type, Value, Vector
+from engines.cpu.jit import neon
+from engines.cpu.jit.code import I16, I32, I64, BFloat, Type, Value, Vector
 from engines.cpu.jit.elements import STORAGE, times_i, widen
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.memo import lazy
@@ -33,8 +32,12 @@ class Arithmetic:
     panel_vectors: int = ISA.tile_vectors
 
     @lazy
-    def word_bytes(self) -> int:
+    def sum_bytes(self) -> int:
         return DTYPES[self.accumulator].size
+
+    @lazy
+    def word_bytes(self) -> int:
+        return 2 * self.sum_bytes if self.is_mmla else self.sum_bytes
 
     @lazy
     def depth(self) -> int:
@@ -42,7 +45,7 @@ class Arithmetic:
 
     @lazy
     def words_per_vector(self) -> int:
-        return ISA.vector_bytes // self.word_bytes
+        return ISA.vector_bytes // self.sum_bytes
 
     @lazy
     def panel_columns(self) -> int:
@@ -51,6 +54,11 @@ class Arithmetic:
     @lazy
     def is_amx(self) -> bool:
         return self.name.startswith("amx")
+
+    @lazy
+    def is_mmla(self) -> bool:
+        """Whether an instruction multiplies two rows by two columns."""
+        return ISA.is_neon and (self.name == "bfloat16" or (self.name == "int8" and HAS_I8MM))
 
     @lazy
     def strip_rows(self) -> int:
@@ -89,8 +97,8 @@ class Arithmetic:
 
     def load_b(self, row: Value, index: int) -> Value:
         """That vector of a panel's row."""
-        lanes = self.words_per_vector * self.depth
-        offset = index * self.row_bytes // self.panel_vectors
+        lanes = ISA.vector_bytes // DTYPES[self.a].size
+        offset = index * lanes * DTYPES[self.b].size
         if not self.widens_b:
             return row.code.load(self.vector, row, offset)
         raw = row.code.load(Vector(STORAGE[self.b], lanes), row, offset)
@@ -115,13 +123,13 @@ class Arithmetic:
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         """All three are vectors of the accumulator's storage type."""
         code = total.code
+        if self.is_mmla:
+            return neon.mmla(total, a, b, self.a)
         if self.name == "bfloat16":
-            pairs = (x.view(I16).cast("bitcast", _BFloat()) for x in (a, b))
+            pairs = (x.view(I16).cast("bitcast", BFloat()) for x in (a, b))
             return code.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *pairs)
         if self.name == "int8":
-            unsigned, signed = (a, b) if self.a == "uint8" else (b, a)
-            name = f"llvm.x86.avx512.vpdpbusd.{8 * ISA.vector_bytes}"
-            return code.call(name, total.type, total, unsigned, signed)
+            return byte_dots(total, a, b, self.a)
         if self.name == "int16":
             return _in_order(total + paired_products(a.view(I16), b.view(I16)))
         return code.lanewise("fmuladd", a, b, total) if total.real else total + a * b
@@ -148,13 +156,26 @@ def _add_high_product(total: Value, a: Value, b: Value) -> Value:
 
 
 def _in_order(x: Value) -> Value:
-    return x if ISA.name == "generic" else x.pinned()
+    return x.pinned() if ISA.is_avx else x
 
 
 def x86_instruction(avx2: str, avx512: str, result: Vector, *arguments: Value) -> Value:
     """By LLVM's names for it at the two widths."""
     name = f"avx512.{avx512}.512" if ISA.name == "avx512" else f"avx2.{avx2}"
     return arguments[0].code.call(f"llvm.x86.{name}", result, *arguments)
+
+
+def byte_dots(total: Value, a: Value, b: Value, dtype: str) -> Value:
+    """Each int32 gains the products of four bytes. `dtype` is A's, and B's is `dot_partner`."""
+    if ISA.is_neon:
+        return neon.dot(total, a, b, dtype)
+    name = f"llvm.x86.avx512.vpdpbusd.{8 * ISA.vector_bytes}"
+    return total.code.call(name, total.type, total, *((a, b) if dtype == "uint8" else (b, a)))
+
+
+def dot_partner(dtype: str) -> str:
+    """Arm multiplies bytes of one sign, and x86 one of each."""
+    return dtype if ISA.is_neon else "int8" if dtype == "uint8" else "uint8"
 
 
 def byte_products(unsigned: Value, signed: Value) -> Value:
@@ -165,36 +186,25 @@ def byte_products(unsigned: Value, signed: Value) -> Value:
 
 def paired_products(a: Value, b: Value) -> Value:
     """Of two vectors' 16-bit lanes, added two by two."""
-    if ISA.name != "generic":  # Beside shuffles, LLVM would not recognize it.
+    if ISA.is_avx:  # Beside shuffles, LLVM would not recognize it.
         return x86_instruction("pmadd.wd", "pmaddw.d", Vector(I32, a.lanes // 2), a, b)
     terms = a.to(I32) * b.to(I32)
     return terms.pick(range(0, terms.lanes, 2)) + terms.pick(range(1, terms.lanes, 2))
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """llvmlite has no name for this type."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
-
-
 HAS_VNNI = "avx512vnni" in ISA if ISA.name == "avx512" else ISA.name == "avx2" and "avxvnni" in ISA
-HAS_BFLOAT16 = ISA.name == "avx512" and "avx512bf16" in ISA
+HAS_BYTE_DOTS = HAS_VNNI or (ISA.is_neon and "dotprod" in ISA)
+HAS_I8MM = ISA.is_neon and "i8mm" in ISA
+HAS_BFLOAT16 = "bf16" in ISA if ISA.is_neon else ISA.name == "avx512" and "avx512bf16" in ISA
 
 
 @cache
 def arithmetic_for(dtype: str) -> Arithmetic:
     """The fastest exact way to multiply an A of this dtype."""
     accumulator = DTYPES[dtype].accumulator
-    if accumulator == "int32" and HAS_VNNI:
-        # The instruction takes one operand of each sign. B is shifted to suit, as it is packed.
-        return Arithmetic("int8", dtype, "int8" if dtype == "uint8" else "uint8", accumulator)
+    if accumulator == "int32" and (HAS_I8MM or HAS_BYTE_DOTS):
+        # B is shifted to the sign that the instruction takes, as it is packed.
+        return Arithmetic("int8", dtype, "int8" if HAS_I8MM else dot_partner(dtype), accumulator)
     if accumulator == "int32":
         return Arithmetic("int16", "int16", "int16", accumulator)
     if dtype == "bfloat16" and HAS_BFLOAT16:

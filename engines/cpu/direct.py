@@ -86,7 +86,7 @@ class DirectProduct(Routine):
             code.prefetch(line, ahead)
             ys = [code.load(vector, line, j * ISA.vector_bytes, n) for j, n in enumerate(counts)]
             for row, start in zip(totals, starts, strict=True):
-                x = code.load(vector.element, start, step * a_step).splat(vector.count)
+                x = code.broadcast(vector.element, start, step * a_step)
                 for total, y in zip(row, ys, strict=True):
                     total.value = self.arithmetic.multiply_add(total.value, x, y)
         return totals
@@ -162,13 +162,13 @@ class Direct(CpuKernel[GemmProblem, Partition]):
         moved = footprint * rows * columns / (problem.batch * problem.m * problem.n)
         counts |= line_counts(self.engine.caches, footprint, moved)
         share = batches * busiest_share(tasks, threads)
-        scratch = round_up(task[1] * task[2] * arithmetic.word_bytes, 128)
+        scratch = round_up(task[1] * task[2] * arithmetic.sum_bytes, 128)
         yield Partition(task, {name: count * share for name, count in counts.items()}, scratch)
 
     def build(self, plan: Plan[GemmProblem, Partition]) -> Work:
         problem, compiler = plan.problem, self.engine.compiler
         work, arithmetic = self.new_work(Work, plan, _macro_kernel), arithmetic_for(problem.a.dtype)
-        work.k, work.sum_size = problem.k, arithmetic.word_bytes
+        work.k, work.sum_size = problem.k, arithmetic.sum_bytes
         work.tile = compiler.routine(DirectProduct(arithmetic))
         describe_epilogue(work, problem, compiler)
         return work

@@ -46,7 +46,7 @@ class CpuEngine(Host):
         self.kernels = [kernel(self) for kernel in KERNELS]
         if has_amx:
             self.kernels = [*self.kernels, Amx(self)]
-        if machine.ISA.name != "generic" and not HAS_VNNI:
+        if machine.ISA.is_avx and not HAS_VNNI:
             self.kernels = [*self.kernels, Bytewise(self)]
         # Tuning outlasts a version of the code.
         hardware = digest(machine.describe_cpu(), self.caches)

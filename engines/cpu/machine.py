@@ -2,16 +2,17 @@
 
 import ctypes
 import math
-import os
+import platform
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from numba.core import codegen, config
 from numba.core.registry import cpu_target
 
 from engines import cgroups
+from engines.cpu.system import ARM_FEATURES, System, this_system
 
-CPUS = Path("/sys/devices/system/cpu")
 TILE_ROWS = 6
 
 
@@ -20,7 +21,7 @@ class InstructionSet:
     name: str
     vector_bytes: int
     registers: int
-    masked_bytes: float  # The narrowest element that loads and stores can mask.
+    masked_bytes: float  # The narrowest element that is masked. On Arm LLVM goes lane by lane.
     features: frozenset[str]
 
     @property
@@ -28,9 +29,30 @@ class InstructionSet:
         """A tile keeps TILE_ROWS × this many sums in registers, beside a row of B and one of A."""
         return (self.registers - 1) // (TILE_ROWS + 1)
 
+    @property
+    def is_avx(self) -> bool:
+        return self.name in ("avx2", "avx512")
+
+    @property
+    def is_neon(self) -> bool:
+        return self.name == "neon"
+
     def __contains__(self, feature: str) -> bool:
         return feature in self.features
 
+
+def arm_flags(system: System) -> str:
+    """LLVM mostly goes by a core's name, which it may not know, and Numba does not see the outcome.
+
+    SVE is turned off, so that every core with the same features runs the same instructions.
+    """
+    flags = (("+" if system.has(each) else "-") + name for name, each in ARM_FEATURES.items())
+    return ",".join([*flags, "-sve"])
+
+
+if platform.machine() in ("aarch64", "arm64") and config.CPU_FEATURES is None:
+    _flags = codegen.get_host_cpu_features(), arm_flags(this_system())
+    config.CPU_FEATURES = ",".join(filter(None, _flags))
 
 # Numba's target rather than the host's, so that NUMBA_CPU_FEATURES narrows ours too.
 TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
@@ -38,13 +60,14 @@ IS_X86 = TARGET[0].startswith("x86")
 
 
 def _instruction_set(triple: str, flags: str) -> InstructionSet:
-    features = frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
+    signs = {flag[1:]: flag[:1] for flag in flags.split(",")}  # Of two, the later one holds.
+    features = frozenset(name for name, sign in signs.items() if sign == "+")
     if {"avx512f", "avx512bw", "avx512vl"} <= features:
         return InstructionSet("avx512", 64, 32, 1, features)
     if {"avx2", "fma"} <= features:
         return InstructionSet("avx2", 32, 16, 4, features)
     if triple.startswith(("aarch64", "arm64")):
-        return InstructionSet("generic", 16, 32, math.inf, features | {"neon"})
+        return InstructionSet("neon", 16, 32, 4, features | {"neon"})
     return InstructionSet("generic", 16, 16, math.inf, features)
 
 
@@ -79,30 +102,14 @@ class Caches:
         return int(self.l2 * self.block_share)
 
 
-def read_caches(cpu: Path = CPUS / "cpu0") -> Caches:
-    sizes: dict[str, int] = {}
-    for folder in cpu.glob("cache/index*"):
-        level, size = _read(folder / "level"), _read(folder / "size")
-        if level in ("1", "2", "3") and size and _read(folder / "type") != "Instruction":
-            sharers = int(_read(folder / "shared_cpu_map").replace(",", "") or "1", 16).bit_count()
-            sizes[f"l{level}"] = (int(size.rstrip("K")) << 10) // (sharers if level == "2" else 1)
-    return Caches(**sizes)
+def read_caches() -> Caches:
+    return Caches(**this_system().cache_bytes())
 
 
 def usable_threads(root: Path = cgroups.ROOT) -> int:
-    """The CPUs in the affinity mask, or as many as the cgroup's quota keeps busy."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.floor(min(cpus or 1, cgroups.cpu_limit(root))))
+    """The cores that the process may use, or as many as the cgroup's quota keeps busy."""
+    return max(1, math.floor(min(this_system().cores(), cgroups.cpu_limit(root))))
 
 
 def describe_cpu() -> str:
-    lines = _read(Path("/proc/cpuinfo")).splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, 'CPU')} ({TARGET[1]}, {ISA.name})"
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return f"{this_system().name() or 'CPU'} ({TARGET[1]}, {ISA.name})"

@@ -7,7 +7,7 @@ import pytest
 from engines.cpu.bytewise.kernel import Bytewise
 from engines.cpu.machine import ISA
 
-NEEDS_AVX2 = pytest.mark.skipif(ISA.name == "generic", reason="needs AVX2")
+NEEDS_AVX2 = pytest.mark.skipif(not ISA.is_avx, reason="needs AVX2")
 BYTEWISE = pytest.param("bytewise", marks=NEEDS_AVX2)
 
 

@@ -19,7 +19,6 @@ from engines.cpu.output.long_sums import TOTAL_WIDENING, carry_box
 from engines.cpu.output.split_k import split_sums
 from engines.cpu.work import batch_offset, ceil_div, out_address
 
-STRIP_PITCH = 8  # Words from one step of a packed strip to the next, if A is transposed.
 SUMS_ROW_BYTES = ISA.tile_vectors * ISA.vector_bytes
 
 
@@ -161,11 +160,10 @@ def multiply_block(
         (work.epilogue > 0) & (k_index == work.k_blocks - 1) & (work.reduce_splits == 0)
     )
 
-    tile.a_table, tile.a_step, tile.sections = own + TABLE_AT, work.sum_size, block.sections
+    tile.a_table, tile.a_step, tile.sections = own + TABLE_AT, work.a_step, block.sections
     tile.steps = block.k // work.depth if work.has_tails else ceil_div(block.k, work.depth)
     if work.pack_a:
         tile.sections, tile.steps = 1, block.sections * tile.steps
-        tile.a_step *= 1 if work.a_along else STRIP_PITCH
     first, stop = blocks_of(work, split)
     tile.accumulates = work.first_k_block + k_index - first
     if work.carry:

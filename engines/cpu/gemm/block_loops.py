@@ -147,9 +147,9 @@ def _pack_strip(work: Any, own: int, strip: int, row: int) -> None:
     block, tile = block_at(own), tile_at(own)
     place, k = strip % work.strips_per_pack, block.k
     packed = own + work.strips_at + place * work.strip_bytes
-    stride = work.strip_bytes // TILE_ROWS if work.a_along else work.sum_size
+    stride = work.strip_bytes // TILE_ROWS if work.a_step == work.word_bytes else work.word_bytes
     if work.a_along:
-        section_bytes = ceil_div(k, work.depth) * work.sum_size
+        section_bytes = ceil_div(k, work.depth) * work.a_step
         for each in range(block.sections):
             entry = tile.a_table + each * TILE_ROWS * 8
             call(work.pack_a, entry, tile.rows, k, packed + each * section_bytes, stride)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from engines.cpu.arithmetic import Arithmetic
-from engines.cpu.gemm.block import STRIP_PITCH, SUMS_ROW_BYTES, TABLE_AT
+from engines.cpu.gemm.block import SUMS_ROW_BYTES, TABLE_AT
 from engines.cpu.gemm.block_loops import TAIL_READ_BYTES
 from engines.cpu.jit.code import CACHE_LINE
 from engines.cpu.machine import TILE_ROWS, Caches
+from engines.cpu.microkernels.contract import STRIP_PITCH
 from engines.cpu.output.long_sums import MOST_SLICES, TOTAL_WIDENING
 from engines.cpu.output.split_k import SplitK
 from engines.cpu.threads.work_stealing import SHARED_AT
@@ -170,6 +171,12 @@ class Blocks:
         return self.in_place and self.problem.b.nbytes > 2 * self.caches.l2
 
     @lazy
+    def interleaves_rows(self) -> bool:
+        """Whether a packed strip's rows lie side by side, word by word."""
+        is_wanted = self.problem.a.transposed or self.arithmetic.is_mmla
+        return self.packs_a and is_wanted and not self.arithmetic.is_amx
+
+    @lazy
     def strip_step_bytes(self) -> int:
         return max(STRIP_PITCH, self.arithmetic.strip_rows) * self.arithmetic.word_bytes
 
@@ -205,7 +212,7 @@ class Blocks:
 
     @lazy
     def sums_in_out(self) -> bool:
-        fits = DTYPES[self.problem.out_dtype].size == self.arithmetic.word_bytes
+        fits = DTYPES[self.problem.out_dtype].size == self.arithmetic.sum_bytes
         return fits and not self.problem.top_k and self.splits == 1
 
     @lazy
@@ -219,7 +226,7 @@ class Blocks:
 
     @lazy
     def strip_bytes(self) -> int:
-        if self.problem.a.transposed or self.arithmetic.is_amx:
+        if self.interleaves_rows or self.arithmetic.is_amx:
             return round_up(self.padded_steps * self.strip_step_bytes, CACHE_LINE)
         row = self.depth.steps * self.arithmetic.word_bytes + CACHE_LINE  # Packers write vectors.
         return TILE_ROWS * round_up(row, CACHE_LINE)
@@ -330,7 +337,7 @@ class Blocks:
         slot_panels = 0 if sharing.block_columns else 1 if self.in_place else columns // width
         sums_at = slot_at + slot_panels * self.panel_bytes
         sums = (rows if depth.blocks > 1 else height) * columns * self.sums_are_own
-        totals_at = sums_at + sums * arithmetic.word_bytes
+        totals_at = sums_at + sums * arithmetic.sum_bytes
         totals = rows * columns * TOTAL_WIDENING * self.problem.has_long_sums
         shared_bytes = self._packed_bytes(window[2]) * (sharing.pack_columns > 0)
         if self.slices == 1 and (splits := self.split_sums(window)):
@@ -340,6 +347,6 @@ class Blocks:
             depth.elements, depth.sections, depth.blocks,
             self.slice_blocks, self.packed_blocks, self.splits, self.split_blocks, self.panel_bytes,
             strip_bytes, strips, self.sums_in_out, strips_at, slot_at, sums_at, totals_at,
-            round_up(totals_at + totals * arithmetic.word_bytes, 2 * CACHE_LINE),
+            round_up(totals_at + totals * arithmetic.sum_bytes, 2 * CACHE_LINE),
             SHARED_AT + shared_bytes,
         )  # fmt: skip

@@ -46,6 +46,9 @@ class BlockCosts:
         self.macs_per_step, self.idle_per_step = rows * self.vectors, self._idle_slots(rows)
         if arithmetic.is_amx:
             self.macs_per_step = round_up(rows, AMX_SIDE) * self.vectors
+        if arithmetic.is_mmla:  # A pair of rows that lie apart is joined by one more instruction.
+            joining = (not blocks.packs_a) * self.panels
+            self.macs_per_step = ceil_div(rows, 2) * (2 * self.vectors + joining)
         subtraction = subtraction_for(problem, arithmetic)
         self.sums_rows = subtraction is not None and subtraction.needs_row_sums
         self.finishing = epilogue_counts(problem, rows * self.vectors)
@@ -128,7 +131,7 @@ class BlockCosts:
         a_bytes = rows * problem.sections * problem.k * DTYPES[problem.a.dtype].size
         if 4 * a_bytes > l2 * blocks.slices * blocks.splits or not sharing.block_columns:
             a_bytes *= ceil_div(columns, sharing.columns)
-        sums_stay = 3 * sharing.task[1] * sharing.columns * blocks.arithmetic.word_bytes <= l2
+        sums_stay = 3 * sharing.task[1] * sharing.columns * blocks.arithmetic.sum_bytes <= l2
         visits = blocks.slices if sums_stay else blocks.depth.blocks
         sums_bytes = rows * self.vectors * visits * ISA.vector_bytes
         counts = line_counts(blocks.caches, self.footprint, a_bytes + sums_bytes, ".passing")

@@ -24,12 +24,12 @@ from engines.cpu.arithmetic import (
 )
 from engines.cpu.base import PARALLEL_EFFICIENCY, CpuKernel, Packing, Partition
 from engines.cpu.gemm import block_loops, macro_kernels
-from engines.cpu.gemm.block import STRIP_PITCH
 from engines.cpu.gemm.block_sizes import Blocks, Layout, Sharing
 from engines.cpu.gemm.costs import BlockCosts, least_cycles
 from engines.cpu.gemm.work import BlockedWork
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.microkernels import amx
+from engines.cpu.microkernels.contract import STRIP_PITCH
 from engines.cpu.microkernels.fetching import (
     IS_WIDE,
     MULTI_STREAM,
@@ -41,7 +41,7 @@ from engines.cpu.microkernels.fetching import (
 from engines.cpu.microkernels.in_place import InPlaceTile, in_place_arithmetic
 from engines.cpu.microkernels.multi_panel import MultiPanelTile, multi_panel_count
 from engines.cpu.microkernels.multi_stream import MultiStreamTile, multi_stream_panels
-from engines.cpu.microkernels.tile import Tile
+from engines.cpu.microkernels.neon import PackPairs, tile_for
 from engines.cpu.output.epilogue import describe_epilogue, subtraction_for
 from engines.cpu.output.long_sums import CarryRow
 from engines.cpu.packing.panels import PackAcross, PackRows, choose_b_packer
@@ -84,7 +84,7 @@ class Blocking(Partition):
             return 0
         if self.split_sums:
             return self.split_sums.nbytes
-        return math.prod(self.window) * blocks.arithmetic.word_bytes
+        return math.prod(self.window) * blocks.arithmetic.sum_bytes
 
     @property
     def job_bytes(self) -> int:
@@ -200,7 +200,9 @@ class _Blocked(CpuKernel[GemmProblem, Blocking], Packer):
         work.b_prepared, work.has_tails = is_prepared, blocking.blocks.has_tails
         work.k, work.sections, work.depth = problem.k, problem.sections, arithmetic.depth
         work.a_size, work.b_size = DTYPES[a.dtype].size, DTYPES[problem.b.dtype].size
-        work.sum_size, work.panel_columns = arithmetic.word_bytes, arithmetic.panel_columns
+        work.sum_size, work.panel_columns = arithmetic.sum_bytes, arithmetic.panel_columns
+        work.word_bytes = arithmetic.word_bytes
+        work.a_step = work.word_bytes * (STRIP_PITCH if blocking.blocks.interleaves_rows else 1)
         for name, value in blocking.layout._asdict().items():
             setattr(work, name, value)
 
@@ -244,10 +246,11 @@ class _Blocked(CpuKernel[GemmProblem, Blocking], Packer):
         elif fetching in MULTI_STREAM:
             work.tile = routine(MultiStreamTile(arithmetic, fetching, work.tile_panels))
         else:
-            work.tile = routine((InPlaceTile if work.b_in_place else Tile)(arithmetic, fetching))
+            kind = InPlaceTile if work.b_in_place else tile_for(arithmetic)
+            work.tile = routine(kind(arithmetic, fetching))
         work.a_along = not a.transposed
         if self.packs_a:
-            packer = PackRows if work.a_along else PackAcross
+            packer = PackAcross if a.transposed else PackPairs if arithmetic.is_mmla else PackRows
             work.pack_a = routine(packer(a.dtype, arithmetic.a, work.depth, TILE_ROWS, STRIP_PITCH))
 
     def _describe_zero_points(

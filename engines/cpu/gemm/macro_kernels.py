@@ -120,7 +120,7 @@ def _pack_window(work: Any, own: int) -> int:
         columns = min(work.pack_columns, work.columns - part * work.pack_columns)
         block, stride = prepared_block(work, prepared, offset, k_index, column)
         pack_block(work, own, work.b + offset, k_index, column, columns, block, stride)
-        atomic_add(work.scratch + PACKED, 1)
+        atomic_add(work.scratch + PACKED, 1)  # Releases the block to all that wait below.
     wait_until_at_least(work.scratch + PACKED, tasks)
     return int(prepared)
 

@@ -19,6 +19,7 @@ class BlockedWork(Work):
         # Zero points: which sums they need, and ones in the dtypes of A and B to take them with.
         "needs_row_sums needs_column_sums a_ones b_ones",
         "block_loop pack_a pack_b subtract_zero_points carry release_amx",  # Routines.
+        "word_bytes a_step",  # Of A as tiles read it: a word, and from one step to the next.
     )  # fmt: skip
 
 

@@ -15,7 +15,7 @@ from functools import reduce
 from itertools import product
 from typing import cast
 
-from engines.cpu.arithmetic import HAS_VNNI, byte_products, paired_products
+from engines.cpu.arithmetic import HAS_BYTE_DOTS, byte_dots, byte_products, paired_products
 from engines.cpu.gemv.streaming import STREAM_ROWS, Row
 from engines.cpu.gemv.weights import StreamWeights
 from engines.cpu.jit.code import CACHE_LINE, F32, I8, I16, I32, Code, Value, Variable, Vector
@@ -33,7 +33,7 @@ B_ROWS, GROUP_BYTES = GROUP // INT4.row_depth, INT4.group_bytes(0)
 RUNS = 3  # More are faster only where K is in the thousands.
 OFFSET_AT, UNIT_AT, RECORD_BYTES = (DIGITS * GROUP + x for x in (0, 4, 8))
 # With more, widening each weight once takes fewer instructions than three digits for each row.
-MOST_ROWS = STREAM_ROWS if HAS_VNNI else 0 if ISA.name == "generic" else 2
+MOST_ROWS = STREAM_ROWS if HAS_BYTE_DOTS else 2 if ISA.is_avx else 0
 
 MIDDLE = 0x808080  # Moves every digit from −128…127 to 0…255.
 HEADROOM = 1 << 17  # Added to a float32's bits. Three digits reach 0x7F7F7F, not 2^23.
@@ -118,10 +118,10 @@ class StreamDigits(StreamWeights):
                 start = group + INT4.head_bytes + b_row * INT4.row_bytes + within * 4
                 words = [code.load(zero.type, start, j * ISA.vector_bytes) for j in range(vectors)]
                 for nibble, i, digit in product(range(2), range(len(rows)), range(DIGITS)):
-                    x = code.load(I32, records[i], digit * GROUP + b_row * 8 + nibble * 4)
+                    x = _broadcast_word(records[i], digit * GROUP + b_row * 8 + nibble * 4)
                     for j, word in enumerate(words):
                         y = word >> 4 * nibble & 0x0F0F0F0F
-                        totals[i, digit, j] = _add_products(totals[i, digit, j], y, x.splat(LANES))
+                        totals[i, digit, j] = _add_products(totals[i, digit, j], y, x)
             for i, j in product(range(len(rows)), range(vectors)):
                 total = _joined(*(totals[i, digit, j] for digit in range(DIGITS)))
                 total += code.load(I32, records[i], OFFSET_AT)
@@ -129,11 +129,18 @@ class StreamDigits(StreamWeights):
                 self._add_scaled(scaled, group, within + j * LANES, rows[i].sums)
 
 
+def _broadcast_word(record: Value, offset: int) -> Value:
+    if not ISA.is_neon:
+        return record.code.broadcast(I32, record, offset)
+    index, within = divmod(offset, ISA.vector_bytes)  # One load serves four, as its lanes.
+    words = record.code.load(Vector(I32, LANES), record, index * ISA.vector_bytes)
+    return words.pick([within // 4] * LANES)
+
+
 def _add_products(total: Value, nibbles: Value, digits: Value) -> Value:
-    """Without VNNI a lane is two 16-bit sums, which a group takes to 16 · 15 · 128 at most."""
-    if HAS_VNNI:
-        name = f"llvm.x86.avx512.vpdpbusd.{8 * ISA.vector_bytes}"
-        return total.code.call(name, total.type, total, nibbles, digits)
+    """Without dot products a lane is two 16-bit sums, which a group takes to 16 · 15 · 128."""
+    if HAS_BYTE_DOTS:  # Nibbles are the same with a sign and without.
+        return byte_dots(total, digits, nibbles, "int8")
     return (total.view(I16) + byte_products(nibbles.view(I8), digits.view(I8))).pinned().view(I32)
 
 
@@ -141,7 +148,7 @@ def _joined(low: Value, middle: Value, high: Value) -> Value:
     """It may wrap, but with the offset it is in range."""
 
     def times(total: Value, factor: int) -> Value:
-        if HAS_VNNI:
+        if HAS_BYTE_DOTS:
             return total * factor
         return paired_products(*total.code.alike(total.view(I16), factor))
 

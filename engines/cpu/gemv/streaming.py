@@ -1,7 +1,7 @@
 """Products of a few rows, which read B once where it lies and are bound by memory.
 
 Floats are widened to the accumulator's type as they are loaded. Bytes are widened to 16 bits, lose
-their zero points, and are multiplied two k at a time.
+their zero points, and on x86 are multiplied two k at a time.
 The lines of B that are read together lie far apart, so each begins a run that goes straight through
 memory. Prefetchers cannot follow short neighbours that are read in turn.
 """
@@ -12,6 +12,7 @@ from functools import reduce
 from operator import add
 
 from engines.cpu.arithmetic import paired_products
+from engines.cpu.jit import neon
 from engines.cpu.jit.code import (
     CACHE_LINE,
     F32,
@@ -156,6 +157,8 @@ class Row:
 def _multiply_add(total: Value, x: Value, y: Value) -> Value:
     if total.real:
         return total.code.lanewise("fmuladd", x, y, total)
+    if ISA.is_neon:  # The lanes are added up in the end, so any may take any product.
+        return reduce(add, neon.wide_products(x, y), total)
     return total + paired_products(x, y)
 
 
@@ -164,6 +167,10 @@ def _dot(xs: list[Value], ys: list[Value]) -> Value:
     if xs[0].real:
         pairs = zip(xs[1:], ys[1:], strict=True)
         return reduce(lambda total, pair: _multiply_add(total, *pair), pairs, xs[0] * ys[0])
+    if ISA.is_neon:
+        halves: Iterator[tuple[Value, ...]] = zip(*map(neon.wide_products, xs, ys), strict=True)
+        first, second = (reduce(add, half) for half in halves)
+        return first.pick(range(xs[0].lanes), second)
     if len(xs) % 2:
         xs, ys = [*xs, xs[0] * 0], [*ys, ys[0]]
     lanes = xs[0].lanes

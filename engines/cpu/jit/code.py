@@ -22,6 +22,19 @@ CaseT = TypeVar("CaseT")
 CACHE_LINE = 64
 
 
+class BFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite has no name for this type."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BFloat)
+
+    def __hash__(self) -> int:
+        return hash(BFloat)
+
+
 def element_of(kind: Type) -> Type:
     return kind.element if isinstance(kind, Vector) else kind
 
@@ -114,9 +127,9 @@ class Value:
         return x.lane(0)
 
     def pinned(self) -> "Value":
-        """The same, made here in an x86 register: LLVM would regroup sums until they spill."""
+        """The same, made here in a register: LLVM would regroup sums until they spill."""
         signature = ir.FunctionType(self.type, [self.type])
-        register = "=v,0" if isinstance(self.type, Vector) else "=r,0"
+        register = "=r,0" if not isinstance(self.type, Vector) else "=v,0" if IS_X86 else "=w,0"
         return Value(self.code, self.code.builder.asm(signature, "", register, [self.ir], True))
 
     def _with_element(self, element: Type) -> Type:
@@ -300,6 +313,17 @@ class Code:
         bounce = cgutils.alloca_once_value(self.builder, zero.ir)
         self._copy(bounce, pointer.ir, count, kind)
         return Value(self, self.builder.load(bounce))
+
+    def broadcast(self, element: Type, base: Value, offset: Value | int) -> Value:
+        """Fill a register with one element, as a factor.
+
+        Arm multiplies by a lane for free, but the load that LLVM would choose takes a vector unit.
+        """
+        value, lanes = self.load(element, base, offset), ISA.vector_bytes // size_of(element)
+        if not ISA.is_neon:
+            return value.splat(lanes)
+        first = self.builder.insert_element(Vector(element, lanes)(ir.Undefined), value.ir, I32(0))
+        return Value(self, first).pinned().pick([0] * lanes)
 
     def _load_by_words(self, kind: Type, start: Value, count: Value) -> Value:
         """Mask whole words, and put in the last elements one by one. A copy would stall loads."""

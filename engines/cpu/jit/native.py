@@ -1,4 +1,9 @@
-"""What compiled loops need beyond arithmetic: raw memory, calls by address, and atomics."""
+"""What compiled loops need beyond arithmetic: raw memory, calls by address, and atomics.
+
+Arm may show a thread's plain writes to others in any order, so only atomics order anything here.
+All but `publish` are sequentially consistent: each also releases what its thread wrote before, and
+acquires what was released to it.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -13,7 +18,7 @@ from numba.extending import intrinsic, register_jitable
 
 from engines.cpu.jit.code import I1, I8, I32, I64
 from engines.cpu.jit.compiler import LOOP_OPTIONS
-from engines.cpu.machine import IS_X86
+from engines.cpu.machine import IS_X86, ISA
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -134,6 +139,8 @@ def ticks(builder: Any) -> Any:
 def pause(builder: Any) -> None:
     if IS_X86:
         call_c(builder, "llvm.x86.sse2.pause", None)
+    elif ISA.is_neon:  # Arm's `yield` takes no time on most cores, and a barrier does.
+        call_c(builder, "llvm.aarch64.isb", None, I32(15))
 
 
 @primitive

@@ -15,6 +15,7 @@ from engines.cpu.jit.code import I64, Code, Value
 from engines.cpu.jit.compiler import Routine
 from engines.cpu.jit.native import Record, call, compiled, integers
 
+STRIP_PITCH = 8  # Words from one step to the next, in a strip whose rows lie side by side.
 FEW_ROWS = 2  # Of the next strip, for a tile to fetch where later ones take the rest.
 
 

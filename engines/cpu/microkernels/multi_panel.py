@@ -22,7 +22,7 @@ MOST_PANELS = 4
 
 def multi_panel_count(problem: GemmProblem, arithmetic: Arithmetic) -> int:
     """Beside the sums, registers hold a word of each row, a vector of B, and perhaps a product."""
-    if problem.patches or arithmetic.name in COMPLEX:
+    if problem.patches or arithmetic.name in COMPLEX or arithmetic.is_mmla:
         return 1
     rows, others = problem.m, problem.m + 1 + (arithmetic.name == "int16")
     room = min((ISA.registers - others) // arithmetic.panel_vectors, TILE_ROWS) // rows
@@ -49,7 +49,7 @@ class MultiPanelTile(Tile):
         panels = [first + code.least(last, i) * tile.panel_stride for i in range(self.panels)]
 
         def take(step: Value) -> None:
-            xs = [code.load(vector.element, x, step * a_step).splat(vector.count) for x in starts]
+            xs = [code.broadcast(vector.element, x, step * a_step) for x in starts]
             places = product(panels, range(arithmetic.panel_vectors))
             for (panel, index), *column in zip(places, *totals, strict=True):
                 y = arithmetic.load_b(panel + step * row_bytes, index)

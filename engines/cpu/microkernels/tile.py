@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from engines.cpu.arithmetic import Arithmetic
-from engines.cpu.jit.code import CACHE_LINE, I64, Value, Variable, size_of
+from engines.cpu.jit.code import CACHE_LINE, I64, Value, Variable
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.microkernels.contract import FEW_ROWS, Hints, MicroKernel, Operands
 from engines.cpu.microkernels.fetching import Fetching
@@ -53,7 +53,7 @@ class Tile(MicroKernel):
         code = tile.b.code
         for height, width, sure in self._variants(tile.rows, tile.columns):
             zero, cursor = code.constant(self.arithmetic.vector, 0), Cursor(tile, hints, height)
-            totals = [[Variable(zero) for _ in range(width)] for _ in range(height)]
+            totals = self._totals(zero, height, width)
             # All at once, their misses would hold up B's. So each waits its turn, if there is time.
             is_brief = tile.sections * tile.steps < height * TURN_STEPS
             with code.when(is_brief), code.loop(0, height):
@@ -62,7 +62,13 @@ class Tile(MicroKernel):
                 entry = tile.a_table + section * (TILE_ROWS * 8)
                 starts = [code.load(I64, entry, 8 * i) for i in range(height)]
                 self._add_section(totals, starts, cursor)
-            self._store(totals, tile, sure)
+            self._store(self._by_rows(totals)[:height], tile, sure)
+
+    def _totals(self, zero: Value, height: int, width: int) -> Totals:
+        return [[Variable(zero) for _ in range(width)] for _ in range(height)]
+
+    def _by_rows(self, totals: Totals) -> Totals:
+        return totals
 
     def _variants(self, rows: Value, columns: Value) -> Iterator[tuple[int, int, int]]:
         """Branch to each count of rows and of vectors, with the vectors that are surely whole."""
@@ -75,7 +81,7 @@ class Tile(MicroKernel):
             yield height, width, width - 1 if width > least else 0
 
     def _add_section(self, totals: Totals, starts: list[Value], cursor: Cursor) -> None:
-        code, hints, word = cursor.code, cursor.hints, self.arithmetic.word_bytes
+        code, hints, word = cursor.code, cursor.hints, self._unrolled_a_step
         steps, a_step = cursor.tile.steps, cursor.tile.a_step
         turn_bytes, done = TURN_STEPS * word, code.constant(I64, 0)
 
@@ -93,7 +99,7 @@ class Tile(MicroKernel):
                 with code.when(hints.next_a_rows > FEW_ROWS):
                     fetch_rows(starts[FEW_ROWS:], ahead)
 
-        if self._is_unrolled(len(totals), len(totals[0])):
+        if self._is_unrolled(len(starts), len(totals[0])):
             is_even = a_step.equals(word)
             if self.fetching.is_hurried and self.fetching.runs:  # A lone strip must ask often.
                 is_even &= hints.next_b_step * UNROLLED_STEPS < CACHE_LINE
@@ -112,6 +118,10 @@ class Tile(MicroKernel):
                 place.value += a_step
 
     @property
+    def _unrolled_a_step(self) -> int:
+        return self.arithmetic.word_bytes
+
+    @property
     def _is_full_width(self) -> bool:
         """Tiles that wait for memory have no other width: a request may wait for their compiler."""
         return self.fetching.is_hurried or self.arithmetic.widens_b
@@ -128,18 +138,24 @@ class Tile(MicroKernel):
     def _steps(
         self, totals: Totals, starts: list[Value], offsets: list[Value], cursor: Cursor
     ) -> None:
+        rows = self._panel_rows(cursor, len(offsets), len(totals[0]))
+        for b, offset in zip(rows, offsets, strict=True):
+            self._step(totals, starts, offset, b)
+
+    def _panel_rows(self, cursor: Cursor, steps: int, width: int) -> Iterator[Value]:
+        """The addresses of the next steps, each after its prefetches."""
         code, row_bytes = cursor.code, self.arithmetic.row_bytes
         near_step = CACHE_LINE * (1 if self.fetching.is_hurried or row_bytes <= CACHE_LINE else 2)
-        read_bytes = len(totals[0]) * row_bytes // self.arithmetic.panel_vectors
+        read_bytes = width * row_bytes // self.arithmetic.panel_vectors
         ahead = self.fetching.near_bytes
         if self.fetching.is_hurried:
-            self._fetch_runs(cursor, len(offsets))
-        for j, offset in enumerate(offsets):
+            self._fetch_runs(cursor, steps)
+        for j in range(steps):
             b = cursor.b.value + j * row_bytes
             for line in range(-j * row_bytes % near_step, read_bytes if ahead else 0, near_step):
                 code.prefetch(b, ahead + line)
-            self._step(totals, starts, offset, b)
-        cursor.b.value += len(offsets) * row_bytes
+            yield b
+        cursor.b.value += steps * row_bytes
 
     def _fetch_at_leisure(self, cursor: Cursor, steps: Value | int) -> None:
         self.fetching.advance(cursor.next_b, cursor.hints, steps)
@@ -152,9 +168,8 @@ class Tile(MicroKernel):
 
     def _step(self, totals: Totals, starts: list[Value], offset: Value, b: Value) -> None:
         for part, element, ys, multiply_add in self.arithmetic.terms(b, len(totals[0])):
-            lanes = ISA.vector_bytes // size_of(element)
             for row, start in zip(totals, starts, strict=True):
-                x = b.code.load(element, start, offset + part).splat(lanes)
+                x = b.code.broadcast(element, start, offset + part)
                 for total, y in zip(row, ys, strict=True):
                     total.value = multiply_add(total.value, x, y)
 

@@ -35,7 +35,10 @@ class Selector:
 
 
 def worst_of(heap: Value) -> Value:
-    """Read without the lock: it only rises, so a stale one merely lets more scores pass."""
+    """Read without the lock: it only rises, so a stale one merely lets more scores pass.
+
+    It is an aligned word, which x86 and Arm both read and write whole.
+    """
     return _flip(heap.code.load(I64, heap, ENTRY_BYTES + KEY)).cast("bitcast", F64)
 
 
@@ -84,7 +87,7 @@ def _replace_worst(heap: int, k: int, key: int, index: int) -> None:
 
 def _offer(address: int, heap: int, keys: int, count: int, column: int) -> int:
     work, spins = work_at(address), 0
-    while atomic_swap(heap, 1):
+    while atomic_swap(heap, 1):  # A lock. Its swaps acquire and release the plain writes between.
         relax(spins)
         spins += 1
     for lane in range(count):

@@ -75,7 +75,7 @@ def split_sums(work: Any, split: int, row: int, column: int) -> int:
 @compiled
 def count_split_task(work: Any) -> None:
     if work.reduce_splits:
-        atomic_add(work.scratch + MULTIPLIED, 1)
+        atomic_add(work.scratch + MULTIPLIED, 1)  # Releases the task's sums to whoever adds them.
 
 
 @compiled

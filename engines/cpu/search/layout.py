@@ -2,14 +2,14 @@
 
 screen   the centre, as float64; then a panel for every PANEL_ROWS rows
   panel    the `Terms` of its rows, one after the other, as float32; then its steps
-    step     four bytes of each row: the row's integers plus 128
+    step     four bytes of each row: the row's integers, plus 128 if the CPU wants them unsigned
 
 scratch  for each query a `Query` and its integers; then each query as float64
 """
 
 from typing import NamedTuple
 
-from engines.cpu.arithmetic import HAS_VNNI
+from engines.cpu.arithmetic import HAS_BYTE_DOTS, HAS_VNNI
 from engines.cpu.jit.code import CACHE_LINE, Value
 from engines.cpu.jit.native import integers, record_reader
 from engines.cpu.machine import ISA
@@ -17,16 +17,18 @@ from engines.cpu.work import Work
 from engines.planner.tiling import ceil_div, round_up
 
 # Without VNNI, x86 adds the products of several steps in 16 bits before it widens them.
-ADDS_IN_PAIRS = ISA.name != "generic" and not HAS_VNNI
+ADDS_IN_PAIRS = ISA.is_avx and not HAS_VNNI
 GROUP_STEPS = 2 if ADDS_IN_PAIRS else 1
+# Between turns at prefetching. With Arm's dot products a step is too brief to have its own.
+TURN_STEPS = 4 if ISA.is_neon and HAS_BYTE_DOTS else GROUP_STEPS
 CHUNK = 16  # Elements that a routine takes at once. Rows are padded to whole chunks.
-PANEL_VECTORS = 4 if ISA.vector_bytes == 64 else 2
+PANEL_VECTORS = 4 if ISA.vector_bytes == 64 or (ISA.is_neon and HAS_BYTE_DOTS) else 2
 VECTOR_ROWS = ISA.vector_bytes // 4
 PANEL_ROWS = PANEL_VECTORS * VECTOR_ROWS
 STEP_BYTES = 4 * PANEL_ROWS
-STRIP_QUERIES = 6 if HAS_VNNI else 4 if ISA.registers == 32 else 3
-# Memory delivers a third more in several distant runs. Each asks for at most a line for a group.
-STREAMS = max(GROUP_STEPS * STEP_BYTES // CACHE_LINE, 4)
+STRIP_QUERIES = 6 if HAS_BYTE_DOTS else 4 if ISA.registers == 32 else 3
+# Memory delivers a third more in several distant runs. Each asks for at most a line in a turn.
+STREAMS = max(TURN_STEPS * STEP_BYTES // CACHE_LINE, 4)
 MOST_DEPTH = 1 << 16  # Longer sums of bytes could overflow.
 
 

@@ -17,7 +17,13 @@ in the same units. A term that float32 could not hold safely becomes NaN, which 
 
 from dataclasses import dataclass
 
-from engines.cpu.arithmetic import HAS_VNNI, Arithmetic, byte_products, paired_products
+from engines.cpu.arithmetic import (
+    HAS_BYTE_DOTS,
+    byte_dots,
+    byte_products,
+    dot_partner,
+    paired_products,
+)
 from engines.cpu.jit.code import (
     F32,
     F64,
@@ -41,6 +47,7 @@ from engines.cpu.search.layout import (
     STREAMS,
     STRIP_QUERIES,
     TERMS_BYTES,
+    TURN_STEPS,
     VECTOR_ROWS,
     Query,
     SearchWork,
@@ -55,7 +62,8 @@ DOUBLE_SLACK = 2.0**-50  # For each term of a sum: eight in float64.
 UNDERFLOW = 2.0**-140  # Several times the least float32.
 GREATEST_TERM = 2.0**60  # Float32 holds a few products of two.
 SAFE_SQUARES = 2.0**-900, 2.0**900  # A norm whose square is between these is accurate.
-ROW_ZERO = 128  # Added to a row's integers, since x86 multiplies unsigned bytes by signed ones.
+ROWS_ARE_SIGNED = dot_partner("int8") == "int8"  # As queries are.
+ROW_ZERO = 0 if ROWS_ARE_SIGNED else 128  # Added to a row's integers.
 
 SUMS = Vector(I32, VECTOR_ROWS)
 
@@ -203,9 +211,12 @@ class ScreenPanel(Routine):
         self, code: Code, work: Value, panel: Value, queries: Value, count: Value, later: Value,
         gap: Value,
     ) -> None:  # fmt: skip
-        stride, groups = _field(work, "query_bytes"), _field(work, "padded_k") // (4 * GROUP_STEPS)
+        stride, each_strip = (
+            _field(work, "query_bytes"),
+            _field(work, "padded_k") // (4 * TURN_STEPS),
+        )
         # The strips share the fetching, so that none waits for memory. `ahead` is in 256ths.
-        turns = groups * ((count + (STRIP_QUERIES - 1)) // STRIP_QUERIES)
+        turns = each_strip * ((count + (STRIP_QUERIES - 1)) // STRIP_QUERIES)
         ahead, pace = Variable(later << 8), (_field(work, "panel_bytes") << 8) // (turns * STREAMS)
         heights = {height: height for height in range(1, STRIP_QUERIES + 1)}
         with code.loop(0, count, STRIP_QUERIES) as first:
@@ -213,11 +224,12 @@ class ScreenPanel(Routine):
                 records = [queries + (first + each) * stride for each in range(height)]
                 starts = [code.load(I32, x, Query.START).splat(VECTOR_ROWS) for x in records]
                 sums = [[Variable(start) for _ in range(PANEL_VECTORS)] for start in starts]
-                with code.loop(0, _field(work, "padded_k"), 4 * GROUP_STEPS) as at:
+                with code.loop(0, _field(work, "padded_k"), 4 * TURN_STEPS) as turn:
                     for stream in range(STREAMS):
                         code.prefetch(ahead.value >> 8, gap * stream, level=2)
                     ahead.value += pace
-                    _add_group(sums, records, panel + TERMS_BYTES + at * (STEP_BYTES // 4), at)
+                    for at in (turn + 4 * step for step in range(0, TURN_STEPS, GROUP_STEPS)):
+                        _add_group(sums, records, panel + TERMS_BYTES + at * (STEP_BYTES // 4), at)
                 for record, own in zip(records, sums, strict=True):
                     _compare(record, [each.value for each in own], panel)
 
@@ -229,14 +241,15 @@ def _add_group(sums: list[list[Variable]], records: list[Value], steps: Value, a
         for vector in range(PANEL_VECTORS)
     ]
     for record, own in zip(records, sums, strict=True):
-        words = [code.load(I32, record, at + (Query.INTEGERS + 4 * step)) for step in group]
+        words = [code.broadcast(I32, record, at + (Query.INTEGERS + 4 * step)) for step in group]
         for total, vectors in zip(own, rows, strict=True):
-            total.value = _multiply_add(total.value, vectors, [x.splat(VECTOR_ROWS) for x in words])
+            total.value = _multiply_add(total.value, vectors, words)
 
 
 def _multiply_add(total: Value, rows: list[Value], query: list[Value]) -> Value:
-    if HAS_VNNI:
-        return Arithmetic("int8", "uint8", "int8", "int32").multiply_add(total, *rows, *query)
+    if HAS_BYTE_DOTS:
+        total = byte_dots(total, query[0], rows[0], "int8")
+        return total.pinned() if ISA.is_neon else total  # Or later steps' loads would spill it.
     if ADDS_IN_PAIRS:
         first, *others = (
             byte_products(x.view(I8), y.view(I8)) for x, y in zip(rows, query, strict=True)
@@ -244,7 +257,9 @@ def _multiply_add(total: Value, rows: list[Value], query: list[Value]) -> Value:
         return (
             total + paired_products(sum(others, first), total.code.constant(first.type, 1))
         ).pinned()
-    pairs = paired_products(rows[0].view(I8).to(I16, signed=False), query[0].view(I8).to(I16))
+    pairs = paired_products(
+        rows[0].view(I8).to(I16, signed=ROWS_ARE_SIGNED), query[0].view(I8).to(I16)
+    )
     return total + pairs.pick(range(0, pairs.lanes, 2)) + pairs.pick(range(1, pairs.lanes, 2))
 
 

@@ -41,7 +41,7 @@ def _wake_if_asleep(pool: int, worker: int) -> bool:
 
 @compiled
 def _start_waking(pool: int, threads: int) -> None:
-    atomic_swap(pool + WAKING, threads)
+    atomic_swap(pool + WAKING, threads)  # Before any wake-up, so that the woken one reads it.
     for worker in range(1, threads):
         if _wake_if_asleep(pool, worker):
             return
@@ -55,6 +55,8 @@ def _await_round(pool: int, worker: int, seen: int) -> int:
             native.relax(spins)
             spins += 1
             continue
+        # It sets the flag and reads ROUND; the caller sets ROUND and reads the flag. Both see the
+        # four in one order, so at least one sees the other's write, and no wake-up is lost.
         atomic_swap(seat + ASLEEP, 1)
         # Whoever clears the flag decides: if it was another, its wake-up must be consumed.
         if atomic_read(pool + ROUND) == seen or not atomic_swap(seat + ASLEEP, 0):
@@ -71,15 +73,23 @@ def _serve(pool: int, worker: int) -> int:
     while atomic_read(pool + THREADS) != DISMISSED:
         seen = _await_round(pool, worker, seen)
         if worker < atomic_read(pool + THREADS):
+            # Likewise either the caller sees it inside, or it sees that the caller has closed.
             atomic_add(pool + INSIDE, 1)
             if worker < atomic_read(pool + THREADS):  # Still open, and now it must wait for us.
                 native.call(atomic_read(pool + BODY), atomic_read(pool + ARGUMENT), worker)
-            atomic_add(pool + INSIDE, -1)
+            atomic_add(pool + INSIDE, -1)  # Releases its results to the caller.
     return 0
 
 
-def _wake(pool: int, threads: int) -> int:
+def _dismiss(pool: int, threads: int) -> int:
+    """Python's plain writes could be seen in the other order, and a worker would sleep for good."""
+    native.publish(pool + THREADS, DISMISSED)
+    atomic_add(pool + ROUND, 1)
     _start_waking(pool, threads)
+    return 0
+
+
+def _clock() -> int:
     return ticks()
 
 
@@ -90,6 +100,7 @@ def run_body(pool: int, body: int, argument: int, threads: int) -> int:
     if threads > 1:
         native.write(pool + BODY, body)
         native.write(pool + ARGUMENT, argument)
+        # A worker reads those, and all that the body reads, only after it has read this.
         native.publish(pool + THREADS, threads)
         atomic_add(pool + ROUND, 1)
         _start_waking(pool, threads)
@@ -97,7 +108,7 @@ def run_body(pool: int, body: int, argument: int, threads: int) -> int:
     if threads > 1:
         atomic_swap(pool + THREADS, 0)
         spins = 0
-        while atomic_read(pool + INSIDE):
+        while atomic_read(pool + INSIDE):  # Acquires the workers' results.
             native.relax(spins)
             spins += 1
     return ticks() - started
@@ -117,11 +128,11 @@ class ThreadPool:
         words = memory.empty(((SEATS + size * SEAT_BYTES) // 8,), np.int64)
         words[:] = 0
         self.address = address = words.ctypes.data
-        wake, serve = (compiler.loop(each).ctypes for each in (_wake, _serve))
+        clock, serve, dismiss = (compiler.loop(each).ctypes for each in (_clock, _serve, _dismiss))
 
-        started, first = time.perf_counter(), wake(address, 0)
+        started, first = time.perf_counter(), clock()
         time.sleep(0.002)
-        self.tick_seconds = (time.perf_counter() - started) / max(wake(address, 0) - first, 1)
+        self.tick_seconds = (time.perf_counter() - started) / max(clock() - first, 1)
         spin_seconds = min(size * SPIN_SECONDS_PER_THREAD, LONGEST_SPIN_SECONDS)
         words[SPIN_TICKS // 8] = spin_seconds / self.tick_seconds if first else 0
 
@@ -132,11 +143,9 @@ class ThreadPool:
             workers.append(threading.Thread(None, serve, name, (address, worker), daemon=True))
             workers[-1].start()
 
-        def dismiss() -> None:
-            words[THREADS // 8] = DISMISSED
-            words[ROUND // 8] += 1
-            wake(address, size)
+        def close() -> None:
+            dismiss(words.ctypes.data, size)  # This keeps the words alive.
             for thread in workers:
                 thread.join()
 
-        self.close = weakref.finalize(self, dismiss)
+        self.close = weakref.finalize(self, close)

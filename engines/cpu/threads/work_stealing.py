@@ -2,6 +2,7 @@
 
 Each has a run of neighbouring tasks, and takes them from the front. So it reads B straight through,
 and shares no cache line of the result. Then it helps the others, from the back of their runs.
+A claim carries no data, so it need only be indivisible. The pool publishes the cleared counters.
 """
 
 from typing import Any
