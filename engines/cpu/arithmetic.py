@@ -214,7 +214,7 @@ def arithmetic_for(dtype: str) -> Arithmetic:
 
 def vector_arithmetics(problem: GemmProblem) -> Iterator[Arithmetic]:
     """Those that may be the quickest for this problem."""
-    exact = arithmetic_for(problem.a.dtype)
+    exact = arithmetic_for("float32" if problem.b.quantize else problem.a.dtype)
     is_narrower = DTYPES[problem.b.dtype].size < DTYPES[exact.b].size
     may_stay_narrow = problem.constant_b and is_narrower and exact.b != "float64"
     # For one strip, twice the bytes are level at best, and slow once other work has had the caches.
@@ -230,7 +230,7 @@ def amx_arithmetic(problem: GemmProblem) -> Arithmetic | None:
     a, b = problem.a.dtype, problem.b.dtype
     if problem.accumulator == "int32":
         return Arithmetic("amx.int8", a, b, "int32", AMX_VECTORS)
-    if a == "bfloat16" or _may_round(problem):
+    if (a == "bfloat16" and not problem.b.quantize) or _may_round(problem):
         return Arithmetic("amx.bfloat16", "bfloat16", "bfloat16", "float32", AMX_VECTORS)
     return None
 

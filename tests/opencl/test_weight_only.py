@@ -92,6 +92,11 @@ def test_batches_of_a_narrow_transposed_a_in_windows(subject, quantize, dtype):
     check(replace(subject, window_shape=(2, 5, 100)), quantize, document, **x)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_16_bit_a_in_aligned_rows(subject, quantize, dtype):
+    check(subject, quantize, {"out": {"dtype": "float32"}}, **tensors(dtype, a=(9, 72), b=(72, 70)))
+
+
 def test_every_bit_of_a_counts_at_any_magnitude(subject, quantize):
     greatest, rng = {"int8": 127, "int4": 7}[quantize], np.random.default_rng(0)
     exponents = np.array([-149, -135, -126, -115, -81, -79, 0, 126])[:, None]

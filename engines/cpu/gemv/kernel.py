@@ -122,7 +122,7 @@ class Gemv(CpuKernel[GemmProblem, Partition]):
             readers = min(ceil_div(rows, height), threads)
             own = self._counts(problem, rows, columns, task[2], threads, readers)
             counts = {name: count * share for name, count in own.items()}
-            plain = staged_stack(problem.a, problem.a.dtype)
+            plain = staged_stack(problem.a, _a_dtype(problem))
             counts |= staging_counts(problem, window, plain)
             records = _takes_digits(problem) * min(height, rows) * digits.records_bytes(problem.k)
             own_bytes = _sums_bytes(problem, task[2]) + round_up(records, 128)
@@ -147,7 +147,7 @@ class Gemv(CpuKernel[GemmProblem, Partition]):
         share = busiest_share(splits * across, threads) * splits * depth / problem.k
         own = self._counts(problem, rows, columns, width, 1, 1)
         counts = {name: count * share for name, count in own.items()}
-        plain = staged_stack(problem.a, problem.a.dtype)
+        plain = staged_stack(problem.a, _a_dtype(problem))
         counts |= sums.joining_counts(threads) | staging_counts(problem, window, plain)
         own_bytes = _totals_bytes(problem, width)
         yield Splitting((1, rows, width), counts, own_bytes, plain, split_sums=sums, depth=depth)
@@ -204,7 +204,7 @@ class Gemv(CpuKernel[GemmProblem, Partition]):
         epilogue, zero_points = problem.epilogue, (False, False)
         if isinstance(epilogue, IntegerEpilogue):
             zero_points = epilogue.a_zero_point, epilogue.b_zero_point
-        fields = problem.a.dtype, problem.b.dtype, *zero_points
+        fields = _a_dtype(problem), problem.b.dtype, *zero_points
         kind = StreamAlong if problem.b.transposed else StreamAcross
         stream: Stream = kind(*fields, is_paced=self._paces(problem, plan.threads))
         is_straight = self.engine.rates.reads_straight
@@ -258,6 +258,11 @@ def _arithmetic_counts(
     pairs = "stream.pairs" if problem.b.transposed else "stream.woven"
     macs = pairs if problem.accumulator == "int32" else "stream.mac"
     return {"stream.load": groups * loads, macs: rows * loads, **rest}
+
+
+def _a_dtype(problem: GemmProblem) -> str:
+    """As it is read. Each element meets a whole panel of narrow weights, so it is widened once."""
+    return "float32" if problem.b.quantize else problem.a.dtype
 
 
 def _takes_digits(problem: GemmProblem) -> bool:
