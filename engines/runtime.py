@@ -19,13 +19,14 @@ from engines.operands.shelf import Shelf
 from engines.operands.tensors import Tensor
 from engines.ops.configs import Config
 from engines.ops.dtypes import Array
+from engines.ops.folding import find_folds, folded
 from engines.ops.graph import Graph
 from engines.ops.request import Request, Specs
 from engines.planner.choice import Planner
 from engines.planner.placement import place
 
 DEFAULT_MAX_RESULT_BYTES = 2 << 30
-REMEMBERED_EXECUTABLE_BYTES = 32 << 20
+REMEMBERED_EXECUTABLE_BYTES = 64 << 20
 
 
 def default_cache_dir() -> Path:
@@ -76,8 +77,11 @@ class Runtime:
         known = self._executables
         if executable := known.get(key := (graph.key, inputs)):
             return executable
-        placement = place(self.planner, graph, inputs, self._max_result_bytes)
-        executable = Executable(placement, self.shelf)
+        folds = find_folds(graph, inputs) if graph.nodes[1:] else ()
+        placement = place(self.planner, folded(graph, folds), inputs, self._max_result_bytes)
+        if folds and placement.violations:  # They must be of the steps as the caller wrote them.
+            folds, placement = (), place(self.planner, graph, inputs, self._max_result_bytes)
+        executable = Executable(placement, self.shelf, folds)
         return known.keep(key, executable, executable.nbytes + graph.nbytes)
 
     def planned(self, graph: Graph, inputs: Specs) -> Executable | None:

@@ -1,6 +1,7 @@
 """A planned graph, compiled: its steps, in runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from engines import hurry
@@ -13,17 +14,22 @@ from engines.kernel import PLAN_BYTES, AnyPlan, Kernel
 from engines.memo import lazy
 from engines.operands.shelf import Shelf
 from engines.ops import stacking
+from engines.ops.folding import Fold
 from engines.ops.graph import Link
 from engines.planner.placement import Placement, Step
 
-LAUNCH_BYTES = 1 << 10
+LAUNCH_BYTES, STEP_BYTES = 1 << 10, 2 << 10
 
 
 class Executable:
     """All that is known of a request before its data is touched. It may have violations."""
 
-    def __init__(self, placement: Placement, shelf: Shelf) -> None:
-        """`shelf` keeps what is made of stored tensors in the host's memory."""
+    def __init__(self, placement: Placement, shelf: Shelf, folds: tuple[Fold, ...] = ()) -> None:
+        """`shelf` keeps what is made of stored tensors in the host's memory.
+
+        The placement is of the graph with those `folds`.
+        """
+        self.folds = folds
         self.violations, self.steps, self.links, self.outputs = placement
         self._use([step.plan for step in self.steps])
         self.compiled: Sequence[Replay] = ()
@@ -38,7 +44,8 @@ class Executable:
         if not self.compiled:
             self.check()
             self._use([step.plan.compiled for step in self.steps])
-            steps = [self._compile(*each) for each in enumerate(self.steps)]
+            piece = cache(Piece)  # A model's layers share their plans, and so their launches.
+            steps = [self._compile(*each, piece) for each in enumerate(self.steps)]
             runs = runs_of(self.steps, steps, self._last_uses)
             self.compiled = [Replay(run, self._shelf) for run in runs]
 
@@ -53,16 +60,15 @@ class Executable:
         self.engine_names = ", ".join([engine.name for engine in self.engines])
         self.kernel_names = ", ".join(dict.fromkeys([kernel.name for kernel in by_kernel]))
 
-    def _compile(self, place: int, step: Step) -> CompiledStep:
+    def _compile(self, place: int, step: Step, piece: Callable[[AnyPlan], Piece]) -> CompiledStep:
         hurry.need()
         plan, shelf, pieces, first = step.plan, self._shelf, [], 0
         for rows, own in step.pieces:
-            pieces.append(
-                Piece(own, 0 if rows.is_patch else first, PieceSlot(step, rows, first, shelf))
-            )
+            bind = PieceSlot(step, rows, first, shelf)
+            pieces.append(piece(own).at(0 if rows.is_patch else first, bind))
             first += rows.length
         slots = {} if step.is_empty else slots_for(step, place, shelf)
-        pieces = [] if step.is_empty or plan.problem.is_copy else pieces or [Piece(plan)]
+        pieces = [] if step.is_empty or plan.problem.is_copy else pieces or [piece(plan)]
         results = {Link(place, name): spec for name, spec in step.resolution.outputs.items()}
         read = (source for _, source in step.node.sources if isinstance(source, Link))
         ending = [link for link in {*results, *read} if self._last_uses[link] == place]
@@ -112,6 +118,6 @@ class Executable:
     def nbytes(self) -> int:
         """About what it takes once it is compiled, but for its graph."""
         plans = [*self.plans, *[plan for step in self.steps for _, plan in step.pieces]]
-        launches = sum([min(plan.launch_count, MOST_KEPT_LAUNCHES) for plan in plans])
+        launches = sum([min(plan.launch_count, MOST_KEPT_LAUNCHES) for plan in {*plans}])
         distinct = len({*plans}) + len(self.violations)
-        return distinct * PLAN_BYTES + launches * LAUNCH_BYTES
+        return distinct * PLAN_BYTES + launches * LAUNCH_BYTES + len(plans) * STEP_BYTES

@@ -16,6 +16,7 @@ from engines.kernel import Engine, Phases
 from engines.operands.operand import Operands
 from engines.operands.tensors import Tensors
 from engines.ops.dtypes import Array
+from engines.ops.folding import folded
 from engines.ops.graph import Graph, Link
 from engines.ops.problem import Problem
 from engines.ops.request import TensorSpec
@@ -47,6 +48,7 @@ class Job:
     ) -> Self:  # fmt: skip
         """On the graph that it was planned for, and on tensors of the specs that it was."""
         executable.compile()
+        graph = folded(graph, executable.folds)
         values: Values = {**graph.arguments, **tensors}  # type: ignore[dict-item]
         arguments = graph.argument_bytes
         stages = [x for run in executable.compiled for x in run.stages(values, arguments, timed)]

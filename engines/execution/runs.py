@@ -33,15 +33,20 @@ class Run:
         self.varying: dict[Hashable, Slot] = {}
         self.stored: dict[Source, None] = {}  # The inputs that constants are made of.
         self.roots: dict[Source, Link] = {}  # For a resident result, the launched one that it is.
+        self._idle: set[Link] = set()
         self._first, self._last_uses, self._count, self._is_open = first, last_uses, count, True
 
     def take(self, step: Step, compiled: CompiledStep) -> bool:
         """Add the next step, unless that must begin another run."""
         can_record, sources = _can_record(step, compiled), dict(step.node.sources)
-        if self.steps and not (can_record and self._can_follow(step, compiled)):
-            return False
         link = Link(self._first + len(self.steps))
+        is_idle = step.is_empty and self._last_uses.get(link) == link.place and self._is_open
+        if self.steps and not (is_idle or (can_record and self._can_follow(step, compiled))):
+            return False
         self.steps.append(compiled)
+        if is_idle:  # As a transposition is that has been folded.
+            self._idle.add(link)
+            return True
         self.seconds += compiled.seconds
         self._is_open = can_record and not step.plan.problem.top_k  # The host sorts a ranking.
         if can_record and compiled.pieces:
@@ -68,7 +73,7 @@ class Run:
     @lazy
     def ending(self) -> list[Hashable]:
         """The values of a job that go when the run ends, of those that are not only resident."""
-        dead = (link for step in self.steps for link in step.last_uses)
+        dead = (x for step in self.steps for x in step.last_uses if x not in self._idle)
         return [link for link in dead if link not in self.roots or link in self.leaving]
 
     def stays(self, root: Link) -> bool:

@@ -38,6 +38,12 @@ class Piece:
         if count <= MOST_KEPT_LAUNCHES:
             self.launches = [*plan.kernel.launches(plan)]
 
+    def at(self, first_column: int, bind: Callable[[Values, Operands], Binding]) -> "Piece":
+        """Another piece of the same plan, with the same launches."""
+        other = object.__new__(Piece)
+        vars(other).update(vars(self), first_column=first_column, bind=bind)
+        return other
+
 
 class CompiledStep:
     def __init__(

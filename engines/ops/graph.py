@@ -70,7 +70,12 @@ class Graph:
         nodes = [(OPERATIONS[x.op].key(x), sources, field) for x, sources, field in self.nodes]
         return frozenset([*enumerate(nodes), self.outputs])
 
-    @property
+    @lazy
+    def latest_folding(self) -> dict[Hashable, "Graph"]:
+        """One entry at most. See folding.py."""
+        return {}
+
+    @lazy
     def nbytes(self) -> int:
         return sum([NODE_BYTES + weight(node.config) for node in self.nodes])
 

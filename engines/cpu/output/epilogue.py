@@ -73,11 +73,12 @@ class _Epilogue(Routine):
     def _load(
         self, starts: dict[str, Value], first: Value, rest: Value | None, name: str, dtype: str
     ) -> Value:
+        element = STORAGE[self.accumulator if name in ("c", "c of the row") else dtype]
         if name == "c of the row":
-            return broadcast_as(STORAGE[dtype], dtype, self.lanes, starts["c"], 0)
+            return broadcast_as(element, dtype, self.lanes, starts["c"], 0)
         if name == "a_scale" or (self.is_flipped and name in OF_COLUMNS):
-            return broadcast_as(STORAGE[dtype], dtype, self.lanes, starts[name], 0)
-        return load_as(STORAGE[dtype], dtype, self.lanes, starts[name], first, rest)
+            return broadcast_as(element, dtype, self.lanes, starts[name], 0)
+        return load_as(element, dtype, self.lanes, starts[name], first, rest)
 
     def _prepare(self, code: Code, work: Value) -> Callable[[Loader], Value]:
         """Read the scalars, ahead of the loops, and return what emits one vector of results."""
@@ -107,6 +108,7 @@ class Linear:
 class FloatRoutine(_Epilogue):
     alpha: Factor
     beta: Factor  # None without `c`.
+    c_dtype: str
     c_is_column: bool
     activation: str
 
@@ -122,7 +124,7 @@ class FloatRoutine(_Epilogue):
         def apply(load: Loader) -> Value:
             x = linear.scaled(load("sums", dtype), "alpha", self.alpha)
             if self.beta:
-                c = load("c of the row" if self.c_is_column else "c", dtype)
+                c = load("c of the row" if self.c_is_column else "c", self.c_dtype)
                 x += linear.scaled(c, "beta", self.beta)
             return linear.activated(x + load("bias", dtype) if self.bias else x, self.activation)
 
@@ -269,9 +271,9 @@ def epilogue_routine(problem: GemmProblem, is_flipped: bool = False) -> _Epilogu
         if epilogue.stage == "scaled":
             return ScaledRoutine(*common, epilogue.activation)
         return IntegerRoutine(*common, epilogue.stage, is_flipped=is_flipped)
-    c_is_column = epilogue.c is not None and epilogue.c.columns == 1
+    c = (epilogue.c.dtype, epilogue.c.columns == 1) if epilogue.c else ("", False)
     factors = epilogue.alpha, epilogue.beta
-    return FloatRoutine(*common, *factors, c_is_column, epilogue.activation, is_flipped=is_flipped)
+    return FloatRoutine(*common, *factors, *c, epilogue.activation, is_flipped=is_flipped)
 
 
 def only_copies(problem: GemmProblem) -> bool:

@@ -98,13 +98,27 @@ INLINE sum4 scale(const sum factor, const sum4 x) {
 #endif
 }
 
+INLINE sum4 load_c(global const sum *c, const Stack stack, const long at, const int count) {
+  const int step = stack.columns > 1;
+#if STORED == FLOAT32 || STORED == FLOAT16 || STORED == BFLOAT16
+  if (stack.dtype != FLOAT32) {
+    union { ushort4 all; ushort lane[4]; } bits;
+    UNROLL for (int i = 0; i < 4; i++)
+      bits.lane[i] = ((global const ushort *)c)[at + (i < count ? i * step : 0)];
+    return stack.dtype == FLOAT16 ? EACH_LANE(float4, from_float16, bits.all)
+                                  : EACH_LANE(float4, from_bfloat16, bits.all);
+  }
+#endif
+  return load_lanes(c + at, step, count);
+}
+
 // Finishes the `count` sums from (batch, row, column) on; a count above 4 means 4.
 INLINE void store_quad(EPILOGUE_PARAMETERS, const Box box, const long batch, const long row,
                        const long column, const int count, const sum4 total) {
   sum4 x = scale(epilogue.alpha, total);
   if (c) {
     const long at = broadcast_index(epilogue.c, matrix_of(epilogue.c, batch), row, column);
-    x += scale(epilogue.beta, load_lanes(c + at, epilogue.c.columns > 1, count));
+    x += scale(epilogue.beta, load_c(c, epilogue.c, at, count));
   }
   if (bias) x += load_lanes(bias + column, 1, count);
   store_activated(epilogue, x, out, result_index(box, batch, row, column), count);
