@@ -17,13 +17,14 @@ import numpy as np
 from engines.ops.configs import Block, Gemm
 from engines.ops.dtypes import DTYPES, FLOAT8, FLOATS, HALVES, Array
 from engines.ops.operation import SCALE_PARTS, LastingView, Recipe
-from engines.ops.quantized import GROUP_DEPTHS, Format
+from engines.ops.quantized import GROUP_DEPTHS, PANEL_COLUMNS, Format
 from engines.ops.request import Shape, TensorSpec
 from engines.ops.rules import Violation, one_of
 from engines.ops.shapes import broadcasts_to, significant, to_rank
 
 BYTES = "int8", "uint8"
 MOST_INTEGER_TERMS = (2**31 - 1) // 255**2  # No int32 sum of so many can overflow.
+FEWEST_COLUMNS = PANEL_COLUMNS // 4  # Fewer take less room as float32 than in a panel.
 ONE, ZERO = np.ones((), np.float32), np.zeros((), np.float32)
 
 
@@ -95,9 +96,9 @@ class Scaling(NamedTuple):
     @property
     def format(self) -> Format | None:
         """As narrow weights, if it can be laid out so."""
-        dtype, depth = self.values.dtype, self.depth
+        (dtype, shape, *_), depth = self.values, self.depth
         group = depth and next((x for x in GROUP_DEPTHS if depth % x == 0), 0)
-        if len(self.values.shape) != 2 or group == 0:
+        if len(shape) != 2 or group == 0 or shape[not self.is_k_last] < FEWEST_COLUMNS:
             return None
         points: Literal["bytes", "reals"] | None = None
         if "zero_point" in self.parts or dtype == "uint8":

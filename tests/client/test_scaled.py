@@ -21,7 +21,7 @@ def assert_product(out, a, b):
 
 
 def test_arrays_tensors_and_numbers(client):
-    x, w = scaled("uint8", (3, 200), (3, 1)), scaled(E4M3, (200, 9), [128, 4])
+    x, w = scaled("uint8", (3, 200), (3, 1)), scaled(E4M3, (200, 19), [128, 4])
     client.put("scaled.w", w.values)
     a = Scaled(x.values, x.parts["scale"], 7)
     b = Scaled(Tensor("scaled.w"), w.parts["scale"], block=w.block)
@@ -35,22 +35,22 @@ def test_arrays_tensors_and_numbers(client):
 
 
 def test_a_scale_of_the_wrong_shape_is_told_the_right_one(client):
-    b = Scaled(Spec(E4M3, (200, 9)), np.ones((9, 2)), block=(128, 4))
+    b = Scaled(Spec(E4M3, (200, 19)), np.ones((19, 2)), block=(128, 4))
     (violation,) = client.validate("gemm", X, b)["violations"]
-    assert violation["message"].endswith("it must be [2, 3]")
+    assert violation["message"].endswith("it must be [2, 5]")
 
 
 def test_import_says_how_to_use_the_scales(command, url):
     layers = {
         "blocks": scaled(E4M3, (130, 200), [128, 128]),
-        "groups": scaled("int8", (9, 200), [1, 40], "int8"),
-        "rows": scaled("int8", (9, 200), (9, 1)),
-        "tensor": scaled(E4M3, (9, 200), (1,)),
+        "groups": scaled("int8", (19, 200), [1, 40], "int8"),
+        "rows": scaled("int8", (19, 200), (19, 1)),
+        "tensor": scaled(E4M3, (19, 200), (1,)),
     }
     arrays = {
         "plain.weight": X,
-        "flat.weight": np.ones((9, 4), "i1"),
-        "flat.weight_scale": X[0, :9],
+        "flat.weight": np.ones((19, 4), "i1"),
+        "flat.weight_scale": X[0, :19],
     }
     for name, layer in layers.items():
         arrays |= layer.operands(f"{name}.weight")

@@ -52,7 +52,7 @@ def test_weights_are_read_at_their_own_width(float_kernel, case):
     assert problem_of(a=floats(1, K), b=b).b.nbytes < 2.6 * K * N  # With all of its padding.
     check(float_kernel, a=floats(1, K), b=b)
     check(float_kernel, TRANSPOSED, a=floats(11, K), b=transposed(b))
-    check(float_kernel, kept="", a=floats(3, 1), b=scaled(dtype, (1, 1), (), zero_point))
+    check(float_kernel, kept="", a=floats(3, 1), b=scaled(dtype, (1, 16), (), zero_point))
 
 
 def test_in_windows_with_an_epilogue(float_kernel):
@@ -82,8 +82,8 @@ def test_nan_stays_in_its_row_or_column(float_kernel, dtype, by):
 
 def test_a_long_sum_in_blocks(float_kernel):
     k = MOST_PLAIN_TERMS + 40
-    check(float_kernel, a=floats(2, k), b=scaled("uint8", (k, 3), [256, 1], "uint8"))
-    check(float_kernel, a=floats(2, k), b=scaled("uint8", (k, 3), (3,), "uint8"))
+    check(float_kernel, a=floats(2, k), b=scaled("uint8", (k, 17), [256, 1], "uint8"))
+    check(float_kernel, a=floats(2, k), b=scaled("uint8", (k, 17), (17,), "uint8"))
 
 
 @pytest.mark.parametrize(("left", "right"), [*product(DTYPES, repeat=2)])
@@ -117,36 +117,36 @@ def test_integer_sums_that_could_overflow_are_not_taken(runtime):
 
 # Requests in which a scaled operand is widened, or whose dtypes are not the usual ones.
 OTHERS = {
-    "a scale for each k": ({}, floats(3, 40), scaled("int8", (40, 9), (40, 1), "int32")),
-    "shallow blocks": ({}, floats(3, 40), scaled(E4M3, (40, 9), [16, 2])),
-    "blocks of a": ({}, scaled("int8", (5, 70), [2, 32], "int8"), scaled("int8", (70, 9))),
-    "batches of b": ({}, scaled("int8", (3, 40)), scaled("uint8", (2, 40, 9), [32, 4], "uint8")),
+    "a scale for each k": ({}, floats(3, 40), scaled("int8", (40, 19), (40, 1), "int32")),
+    "shallow blocks": ({}, floats(3, 40), scaled(E4M3, (40, 19), [16, 2])),
+    "blocks of a": ({}, scaled("int8", (5, 70), [2, 32], "int8"), scaled("int8", (70, 19))),
+    "batches of b": ({}, scaled("int8", (3, 40)), scaled("uint8", (2, 40, 19), [32, 4], "uint8")),
     "a vector": ({}, floats(3, 40), scaled(E5M2, (40,), (40,))),
     "a transposed": (
-        {"gemm_info": {"transpose_a": True}}, scaled("int8", (40, 3), (3,)), scaled("int8", (40, 9))
+        {"gemm_info": {"transpose_a": True}}, scaled("int8", (40, 3), (3,)), scaled("int8", (40, 19))
     ),
     "batches of a transposed": (
         {"gemm_info": {"transpose_a": True}},
-        scaled("int8", (2, 40, 3), (2, 1, 3)), scaled("int8", (40, 9)),
+        scaled("int8", (2, 40, 3), (2, 1, 3)), scaled("int8", (40, 19)),
     ),
     "planes of a": (
         {"gemm_info": {"reinterpret_input_as_3d": True}},
-        scaled("int8", (2, 3, 4, 40), (4, 1)), scaled("int8", (40, 9)),
+        scaled("int8", (2, 3, 4, 40), (4, 1)), scaled("int8", (40, 19)),
     ),
     "filters": (
         {"gemm_info": {"convolution": {"padding": [1, 1, 1, 1]}}},
         scaled("uint8", (1, 4, 4, 3), (), "uint8"), scaled("int8", (3, 3, 3, 5), (5,)),
     ),
     "by columns in memory": (
-        TRANSPOSED, floats(3, 40), Scaled(np.asfortranarray(scaled(E4M3, (9, 40)).values), {})
+        TRANSPOSED, floats(3, 40), Scaled(np.asfortranarray(scaled(E4M3, (19, 40)).values), {})
     ),
-    "nothing to sum": ({}, scaled("int8", (3, 0)), scaled("int8", (0, 9), [32, 4])),
-    "no rows": ({}, scaled("int8", (0, 4), (0, 1)), scaled(E4M3, (4, 9))),
-    "alpha of 0": ({"alpha": 0}, scaled(E5M2, (3, 4)), scaled("int8", (4, 9))),
-    "float16": ({}, floats(3, 40, dtype="float16"), scaled("int8", (40, 9))),
-    "bfloat16": ({}, scaled(E4M3, (3, 40)), floats(40, 9, dtype="bfloat16")),
-    "float64": ({}, floats(3, 40, dtype="float64"), scaled("int8", (40, 9), (9,), scale="f8")),
-    "complex64": ({}, floats(3, 40, dtype="complex64"), scaled("int8", (40, 9))),
+    "nothing to sum": ({}, scaled("int8", (3, 0)), scaled("int8", (0, 19), [32, 4])),
+    "no rows": ({}, scaled("int8", (0, 4), (0, 1)), scaled(E4M3, (4, 19))),
+    "alpha of 0": ({"alpha": 0}, scaled(E5M2, (3, 4)), scaled("int8", (4, 19))),
+    "float16": ({}, floats(3, 40, dtype="float16"), scaled("int8", (40, 19))),
+    "bfloat16": ({}, scaled(E4M3, (3, 40)), floats(40, 19, dtype="bfloat16")),
+    "float64": ({}, floats(3, 40, dtype="float64"), scaled("int8", (40, 19), (19,), scale="f8")),
+    "complex64": ({}, floats(3, 40, dtype="complex64"), scaled("int8", (40, 19))),
 }  # fmt: skip
 
 

@@ -38,7 +38,7 @@ def test_a_checkpoints_layer(http, engine):
 
 @pytest.mark.parametrize(("form", "dtype"), [(SAFETENSORS, E5M2), (MULTIPART, "uint8")])
 def test_everything_may_be_attached(http, form, dtype):
-    a, b = scaled("int8", (3, 70), (3, 1)), scaled(dtype, (70, 9), (9,), "uint8")
+    a, b = scaled("int8", (3, 70), (3, 1)), scaled(dtype, (70, 19), (19,), "uint8")
     arrays = a.operands("a") | b.operands("b")
     document = {x: {"attached": x, "scale": {"attached": f"{x}_scale"}} for x in "ab"}
     document["b"]["zero_point"] = {"attached": "b_zero_point"}
@@ -46,7 +46,7 @@ def test_everything_may_be_attached(http, form, dtype):
 
 
 def test_everything_may_be_json(http):
-    a, b = scaled(E4M3, (3, 70)), scaled("uint8", (70, 9))
+    a, b = scaled(E4M3, (3, 70)), scaled("uint8", (70, 19))
     document = {"a": typed(a.values), "b": typed(b.values) | {"scale": 0.25, "zero_point": 100}}
     reals = a.values, oracle.scaled(b.values, 0.25, 100)
     assert_product(http.post("/v1/gemm", json=document), *reals)
@@ -80,7 +80,7 @@ def test_bare_and_text_rows_take_the_dtype_of_an_fp8_tensor(http):
 
 
 def test_a_job_keeps_the_scale_that_it_was_given(http):
-    w = scaled("int8", (70, 9), [32, 4], "int8")
+    w = scaled("int8", (70, 19), [32, 4], "int8")
     document = {"a": typed(A), "b": given(w, lambda x: put(http, x))}
     job = http.post("/v1/gemm", json=document, headers={"Prefer": "respond-async"})
     assert job.status_code == 202
@@ -90,9 +90,9 @@ def test_a_job_keeps_the_scale_that_it_was_given(http):
 
 
 def test_a_new_scale_is_never_served_an_old_form(http):
-    w = scaled("int8", (70, 9)).values
+    w = scaled("int8", (70, 19)).values
     b = put(http, w) | {"scale": {"tensor": "changing"}}
-    for scale in np.float32([[1] * 9, [2] * 9, range(9)]):
+    for scale in np.float32([[1] * 19, [2] * 19, range(19)]):
         put(http, scale, "changing")
         attached = {"b": b | {"scale": {"attached": "s"}}}
         for arrays, document in [({"a": A}, {"b": b}), ({"a": A, "s": scale}, attached)] * 2:
@@ -100,7 +100,7 @@ def test_a_new_scale_is_never_served_an_old_form(http):
 
 
 def test_values_and_scales_may_be_results_of_steps(http):
-    x, w = scaled("int8", (3, 70), (3, 1)), scaled("int8", (9, 70), (9, 1))
+    x, w = scaled("int8", (3, 70), (3, 1)), scaled("int8", (19, 70), (19, 1))
     steps = [
         {"id": "x", "op": "view", "a": {"attached": "x"}},
         {"id": "s", "op": "view", "a": put(http, w.parts["scale"].ravel()), "reshape": [-1, 1]},
@@ -120,7 +120,7 @@ def test_values_and_scales_may_be_results_of_steps(http):
 
 
 def test_callers_who_wait_together_keep_their_own_scales(http):
-    w = scaled("int8", (70, 9), (9,))
+    w = scaled("int8", (70, 19), (19,))
     b, of_rows = given(w, lambda x: put(http, x)), np.float32([[1], [2], [3]])
     a = {"attached": "a", "scale": put(http, of_rows)}
 
@@ -158,7 +158,7 @@ def test_descriptions_are_enough_for_a_dry_run(http):
     ],
 )
 def test_refusals(http, changes, code, field):
-    b = put(http, np.ones((70, 9), np.int8), "refused") | changes
+    b = put(http, np.ones((70, 19), np.int8), "refused") | changes
     assert refused_alike(http, "gemm", {"a": A.tolist(), "b": b}) == (code, field)
 
 
