@@ -64,3 +64,14 @@ def test_import_says_how_to_use_the_scales(command, url):
         document = json.loads(documents[name]) | {"a": X.tolist()}
         reply = httpx.post(f"{url}/v1/gemm", json=document, timeout=120, trust_env=False)
         assert_product(result(reply), X, layer.reals.T)
+
+
+def test_lazy_arrays_and_saved_chains(client):
+    w = scaled(E4M3, (200, 19), (19,))
+    client.put("lazy.w", w.values)
+    client.put("lazy.x", X)
+    b = Scaled(Tensor("lazy.w"), w.parts["scale"])
+    assert_product(client.gemm(client.tensor("lazy.x") * 2, b), 2 * X, w.reals)
+    assert_product(X @ client.tensor("lazy.w"), X, w.values)
+    client.save_chain("lazy.layer", [Step("out", "gemm", {"attached": "x"}, b)])
+    assert_product(client.run_chain("lazy.layer", {"x": X}).out, X, w.reals)

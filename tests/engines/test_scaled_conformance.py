@@ -123,7 +123,8 @@ OTHERS = {
     "batches of b": ({}, scaled("int8", (3, 40)), scaled("uint8", (2, 40, 19), [32, 4], "uint8")),
     "a vector": ({}, floats(3, 40), scaled(E5M2, (40,), (40,))),
     "a transposed": (
-        {"gemm_info": {"transpose_a": True}}, scaled("int8", (40, 3), (3,)), scaled("int8", (40, 19))
+        {"gemm_info": {"transpose_a": True}},
+        scaled("int8", (40, 3), (3,)), scaled("int8", (40, 19)),
     ),
     "batches of a transposed": (
         {"gemm_info": {"transpose_a": True}},
