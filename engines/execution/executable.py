@@ -6,6 +6,7 @@ from typing import Any
 
 from engines import hurry
 from engines.errors import InvalidRequestError
+from engines.execution.recipes import may_remake
 from engines.execution.replay import Replay
 from engines.execution.runs import runs_of
 from engines.execution.slots import PieceSlot, slots_for
@@ -108,7 +109,7 @@ class Executable:
     @lazy
     def is_warm(self) -> bool:
         """Whether its estimate holds already. That leaves out the first use of stored weights."""
-        return all(
+        return not any(map(may_remake, self.steps)) and all(
             spec.forms or not (spec.quantize or step.resolution.recipes or step.plan.prepares)
             for step in self.steps
             if (spec := step.request.operands.get(step.plan.problem.weights))

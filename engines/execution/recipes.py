@@ -30,3 +30,9 @@ def recipe_slot(step: Step, name: str, shelf: Shelf) -> Callable[[Mapping[Hashab
         return StoredOperand(made) if is_sharded else Operand(made.joined(), origin)
 
     return slot
+
+
+def may_remake(step: Step) -> bool:
+    """Whether a form of a stored tensor depends on values that each job brings."""
+    specs, recipes = step.request.operands, step.resolution.recipes.items()
+    return any(specs[name].stored > specs[x].stored for name, each in recipes for x in each.others)

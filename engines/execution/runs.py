@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import cast
 
 from engines import kernel
+from engines.execution.recipes import may_remake
 from engines.execution.slots import Slot, is_read_as_it_is
 from engines.execution.steps import CompiledStep
 from engines.memo import lazy
@@ -128,9 +129,8 @@ def _can_record(step: Step, compiled: CompiledStep) -> bool:
     plan, problem, pieces = step.plan, step.plan.problem, compiled.pieces
     if step.is_empty or LIVE in problem.inputs or any(rows.is_patch for rows, _ in step.pieces):
         return False
-    specs, recipes = step.request.operands, step.resolution.recipes.items()
-    if any(specs[name].stored > specs[x].stored for name, y in recipes for x in y.others):
-        return False  # A stored operand with a scale that is not stored is no constant.
+    if may_remake(step):  # Then that operand is no constant.
+        return False
     if len(pieces) > 1:
         others = (x for name, x in problem.inputs.items() if name != problem.weights)
         if not problem.top_k or any(axes[1] == "n" for _, axes in others):

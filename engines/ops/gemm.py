@@ -127,6 +127,8 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
         views |= scalings["a"].views_for_lines() | scalings["b"].views_for_lines()
     elif scalings and not layout.zeros:
         layout, recipes = _made_of_scaled(layout, scalings)
+    if layout.b.quantize and specs["a"].dtype in HALVES:  # Tensor cores take it in fewer terms.
+        layout = layout._replace(a=layout.a._replace(dtype=specs["a"].dtype))
     problem = GemmProblem(
         layout.batch, layout.m, layout.n, Context.of(request), layout.a, layout.b, layout.k,
         layout.patches, accumulator, epilogue, config.top_k or 0, layout.constant_b,
@@ -164,7 +166,7 @@ def _as_multiplied(
 ) -> tuple[TensorSpec, TensorSpec]:
     """Kernels sum in the accumulator of `a`, and can widen a float B as they read it."""
     a, b = (x._replace(dtype=sums) if name in scaled else x for name, x in (("a", a), ("b", b)))
-    if b.quantize:  # Its error dwarfs that of float32, so kernels need meet no other `a`.
+    if b.quantize:  # Its error dwarfs that of float32, so kernels need meet no wider `a`.
         return a._replace(dtype="float32"), b
     common = promoted(a.dtype, b.dtype)
     dtype = common if common in HALVES and sums == "float32" else sums

@@ -55,6 +55,16 @@ def test_weights_are_read_at_their_own_width(float_kernel, case):
     check(float_kernel, kept="", a=floats(3, 1), b=scaled(dtype, (1, 16), (), zero_point))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_16_bit_a_meets_narrow_weights_as_it_is(float_kernel, dtype):
+    b, wide = scaled(E4M3, (K, N), [128, 128]), {"out": {"dtype": "float32"}}
+    assert problem_of(a=floats(1, K, dtype=dtype), b=b).a.dtype == dtype
+    check(float_kernel, out=dtype, a=floats(1, K, dtype=dtype), b=b)
+    check(
+        float_kernel, wide | {"gemm_info": {"transpose_a": True}}, a=floats(K, 11, dtype=dtype), b=b
+    )
+
+
 def test_in_windows_with_an_epilogue(float_kernel):
     x = tensors(a=(2, 3, 70), c=(2, 3, 600), bias=(600,))
     b = scaled("int8", (70, 600), [32, 100], "int8", scale="bfloat16")

@@ -32,6 +32,9 @@ def test_a_stored_b_is_laid_out_once(cpu, keep):
     misses = cpu.shelf.misses
     assert times(cpu, b, scale if keep is stored else scale.copy()) == 2
     assert cpu.shelf.misses == misses
+    request = Request.of(Gemm(), {"a": A, "b": b, "b_scale": scale})
+    executable = cpu.plan(Graph.of(request.config, request.operands), request.specs)
+    assert executable.is_warm == (keep is stored)  # The next request's scale may be another.
 
 
 def test_outdated_forms_go_and_hold_no_scale(cpu):
