@@ -88,8 +88,8 @@ class StreamWeights(Stream):
             totals = [[Variable(code.constant(self.vector, 0)) for _ in lanes] for _ in rows]
             for step in chain.from_iterable(_streamed(form, part, depth, runs)):
                 xs = [broadcast_as(F32, "float32", LANES, row.a, (done + step) * 4) for row in rows]
-                for lane, *column in zip(lanes, *totals, strict=True):
-                    y = load_values(form, group, within + lane, step, skipped)
+                ys = load_values(form, group, within, step, len(lanes), skipped)
+                for y, *column in zip(ys, *totals, strict=True):
                     for x, total in zip(xs, column, strict=True):
                         total.value = code.lanewise("fmuladd", x, y, total.value)
             for row, row_totals in zip(rows, totals, strict=True):

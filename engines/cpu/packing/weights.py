@@ -1,6 +1,6 @@
 """Reads a weight-only B, and widens it into packed panels."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from engines.cpu.jit.code import CACHE_LINE, F32, I8, I16, I32, Code, Value, Vector
@@ -15,28 +15,45 @@ STEPS = 4  # That are read together. Every block of K begins at a multiple of th
 
 
 def load_values(
-    form: Format, group: Value, column: Value, step: Value, skipped: Value | int = 0
-) -> Value:
-    """A vector of adjacent columns, as float32, less their zero points. See `load_scales`."""
-    row = group + skipped + form.head_bytes + step // form.row_depth * form.row_bytes
+    form: Format, group: Value, column: Value, step: Value, count: int = 1, skipped: Value | int = 0
+) -> Iterator[Value]:
+    """`count` vectors of adjacent columns, as float32, less their zero points."""
+    code, row = (
+        group.code,
+        group + skipped + form.head_bytes + step // form.row_depth * form.row_bytes,
+    )
+    columns = [column + lane for lane in range(0, count * LANES, LANES)]
     if form.values == "int4":
-        return _load_nibbles(row, column, step)
-    raw = group.code.load(Vector(I8, LANES), row, column)
-    if form.values == "int8":
-        values = raw.to(F32)
-    else:  # The bits move to their places in a float16, subnormals and all.
-        halves = raw.to(I16) << 8 if form.values == "float8_e5m2" else raw.to(I16) << 7 & ~0x4000
-        values = widen(halves, "float16", F32)
-    if not form.zero_points:
-        return values
-    points = load_as(F32, "float32", LANES, group + form.scales_bytes, column)
-    return values - (points * (1 / form.deficit) if form.deficit > 1 else points)
+        vectors = (_load_nibbles(row, first, step) for first in columns)
+    elif form.values == "int8":
+        vectors = (code.load(Vector(I8, LANES), row, first).to(F32) for first in columns)
+    else:
+        vectors = _load_fp8(form, row + column, count)
+    for first, values in zip(columns, vectors, strict=True):
+        if form.zero_points:
+            points = load_as(F32, "float32", LANES, group + form.scales_bytes, first)
+            yield values - (points * (1 / form.deficit) if form.deficit > 1 else points)
+        else:
+            yield values
 
 
 def load_scales(form: Format, group: Value, column: Value) -> Value:
     """Those for `load_values`."""
     scales = load_as(F32, form.scale_dtype, LANES, group, column)
     return scales * form.deficit if form.deficit > 1 else scales
+
+
+def _load_fp8(form: Format, start: Value, count: int) -> Generator[Value, None, None]:
+    """The bits move to their places in a float16, subnormals and all."""
+    code, shorts = start.code, start.code.load(Vector(I8, count * LANES), start).to(I16)
+    halves = shorts << 8 if form.values == "float8_e5m2" else shorts << 7 & ~0x4000
+    # AVX2 converts twice as fast from memory. LLVM cannot see through the address to undo that.
+    spilled = code.spill(halves).pinned() if ISA.name == "avx2" and count > 1 else None
+    for first in range(0, count * LANES, LANES):
+        if spilled is None:
+            yield widen(halves.pick(range(first, first + LANES)), "float16", F32)
+        else:
+            yield widen(code.load(Vector(I16, LANES), spilled, 2 * first), "float16", F32)
 
 
 def _load_nibbles(row: Value, column: Value, step: Value) -> Value:
@@ -89,5 +106,5 @@ class PackWeights(Routine):
                 for lane in range(0, self.panel_columns, LANES):
                     scale = load_scales(form, group, within + lane)
                     for d, done in enumerate(steps):
-                        y = load_values(form, group, within + lane, step + d)
+                        (y,) = load_values(form, group, within + lane, step + d)
                         code.store(y * scale, panel, done * row_bytes + lane * 4)
