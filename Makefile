@@ -13,7 +13,7 @@ export COMPILER_PATH := $(abspath tools)
 export LINKER_PYTHON := $(abspath $(BIN))/python
 endif
 
-.PHONY: help run test lint format example test-arrays test-isa test-install test-platforms test-lowest test-kserve test-oclgrind test-ptx test-pocl5 test-cluster test-console test-monitoring fuzz bench image docs constraints
+.PHONY: help run test lint format example test-arrays test-isa test-arm test-install test-platforms test-lowest test-kserve test-oclgrind test-ptx test-pocl5 test-cluster test-console test-monitoring fuzz bench image docs constraints
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
@@ -44,6 +44,9 @@ test-arrays: $(VENV)/.dev  ## Give the client operands of PyTorch, Polars and Ar
 
 test-isa: $(VENV)/.dev  ## Run the CPU engine on other instruction sets, or at least compile it
 	$(PARALLEL_PYTEST) -m slow
+
+test-arm: $(VENV)/.dev build/arm/.made  ## Run the CPU engine and the server on an emulated Arm (needs Debian's apt)
+	$(PARALLEL_PYTEST) -rP tests/arm/emulation_check.py $(ARGS)
 
 test-install: $(VENV)/.dev  ## Install from a wheel and from git, outside the checkout, and serve
 	$(PARALLEL_PYTEST) -m install tests/service/test_install.py tests/client/test_distribution.py
@@ -118,6 +121,10 @@ constraints:  ## Pin the newest releases of all dependencies
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+build/arm/.made: tools/arm-venv pyproject.toml constraints.txt | $(BIN)/python
+	tools/arm-venv $(@D) $(BIN)/python -c constraints.txt ".[cluster]" httpx hypothesis pytest
+	@touch $@
 
 $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e ".[pocl]" $(LINKER)
