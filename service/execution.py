@@ -9,7 +9,7 @@ from engines.errors import DeviceError
 from engines.execution.executable import Executable
 from engines.execution.job import Job
 from service.scheduling.budget import Reservation
-from service.scheduling.groups import Joining
+from service.scheduling.groups import Group, Share
 from service.scheduling.merging import Merger
 from service.scheduling.outcome import Outcome
 from service.scheduling.scheduler import Scheduler, Start, Watcher, here_or_aside
@@ -80,13 +80,9 @@ class Executor:
         self.count_work(outcome)
         return outcome
 
-    def merge(
-        self, joining: Joining, start: Start, reservation: Reservation
-    ) -> asyncio.Future[Outcome | None]:
+    def merge(self, group: Group, share: Share, start: Start) -> asyncio.Future[Outcome | None]:
         """Admit a call to its group. See `Merger.join`."""
-        group, share = joining
         self.scheduler.admit(share.executable, other_wait=self.merger.wait(group))
-        reservation.add(group.nbytes(share), "a merged copy of the operands")
         return self.merger.join(group, share, start)
 
     async def store_result(
@@ -130,7 +126,9 @@ class Executor:
             if caller.watcher:  # A job waits as long as it takes, and has its own progress.
                 scheduler.faults.check(executable.engines)
             elif joining := self.merger.joining(executable, call.graph, call.inputs, call.attached):
-                if outcome := await self.merge(joining, begin, caller.reservation):
+                group, share = joining
+                caller.reservation.add(group.nbytes(share), "a merged copy of the operands")
+                if outcome := await self.merge(group, share, begin):
                     return outcome
             else:
                 scheduler.admit(executable)

@@ -29,6 +29,7 @@ from engines.ops.request import Arrays
 from engines.planner.choice import Planner
 from service.execution import Executor
 from service.scheduling.budget import Reservation
+from service.scheduling.groups import Group, Share
 from service.scheduling.outcome import Outcome
 from service.scheduling.scheduler import Start
 from service.store.snapshot import Snapshot
@@ -42,6 +43,7 @@ from service.wire.sources import Finder
 
 END_OF_HEAD = b"\r\n\r\n"
 TINY_SECONDS = 40e-6  # About what merging costs the event loop for each call.
+MOST_RESULT_BYTES = 1 << 20  # A reply that its caller is slow to read is outside the budget.
 INPUT_BYTES = 128  # Of a note on a call.
 
 _changes_of = attrgetter("changes")
@@ -56,6 +58,15 @@ class _Known(NamedTuple):
     given_id: bytes | None
 
 
+class _Membership(NamedTuple):
+    """How any call of one head joins others."""
+
+    group: Group
+    share: Share  # Without its own operands.
+    own: Mapping[str, str]  # The input that each of those is.
+    size: int  # Of their merged copy.
+
+
 class _Found(NamedTuple):
     """What holds for a call until the store's epoch ends, or the engines or any forms change."""
 
@@ -64,13 +75,14 @@ class _Found(NamedTuple):
     changes: int  # Of the segments.
     segments: Sequence[Segment]  # Those whose forms the executable was planned for.
     executable: Executable
+    is_small: bool
     stored: Mapping[str, Stored]
     finders: Mapping[str, Finder]  # Of its other inputs.
+    membership: list[_Membership | None]  # One, once it has been asked for.
 
 
 class _Repeat(NamedTuple):
-    known: _Known
-    executable: Executable
+    found: _Found
     inputs: Mapping[str, Any]
     start: Start
     size: int  # Of the memory that it needs.
@@ -123,13 +135,13 @@ class Repeats:
         if not (found := self._find(known, attached, snapshot)):
             return None
         executable, size = found.executable, len(data) + found.executable.memory_bytes
-        if executable.seconds > WINDOW_SECONDS or not self._scheduler.budget.has_ample_room(size):
+        if not found.is_small or not self._scheduler.budget.has_ample_room(size):
             return None
         inputs = {name: find(attached, snapshot.get) for name, find in found.finders.items()}
         inputs |= found.stored
         deadline = arrival + (call.timeout_ms or math.inf) / 1000
         start = partial(Job.start, executable, call.graph, inputs, deadline)  # type: ignore[arg-type]
-        repeat = _Repeat(known, executable, inputs, start, size, arrival, time.perf_counter())
+        repeat = _Repeat(found, inputs, start, size, arrival, time.perf_counter())
         if executable.seconds <= TINY_SECONDS or call.timeout_ms:  # A deadline takes a task.
             return self._compute(repeat, is_alone=False)
         loop = asyncio.get_running_loop()
@@ -155,7 +167,11 @@ class Repeats:
         if not (executable and executable.compiled and snapshot.is_settled):
             return None
         finders = {name: x for name, x in (call.finders or {}).items() if name not in stored}
-        found = _Found(known, runtime.planner, changes, segments, executable, stored, finders)
+        result_bytes = sum([spec.nbytes for spec in executable.outputs.values()])
+        is_small = executable.seconds <= WINDOW_SECONDS and result_bytes <= MOST_RESULT_BYTES
+        found = _Found(
+            known, runtime.planner, changes, segments, executable, is_small, stored, finders, []
+        )
         if not snapshot.tensors or (epoch and snapshot.tensors.items() <= epoch.tensors.items()):
             notes.keep(id(known), found, executable.nbytes + INPUT_BYTES * len(inputs))
         return found
@@ -173,22 +189,31 @@ class Repeats:
                 promise.set_result(whole)
 
     def _compute(self, repeat: _Repeat, is_alone: bool) -> Whole | None:
-        if not (job := self._scheduler.run_inline(repeat.executable, repeat.start, is_alone)):
+        executable = repeat.found.executable
+        if not (job := self._scheduler.run_inline(executable, repeat.start, is_alone)):
             return None
-        return self._reply(repeat, Outcome(job.results, repeat.executable, job.seconds))
+        return self._reply(repeat, Outcome(job.results, executable, job.seconds))
+
+    def _membership(self, found: _Found, inputs: Mapping[str, Any]) -> _Membership | None:
+        call, merger = found.known.call, self._executor.merger
+        if not (joining := merger.joining(found.executable, call.graph, inputs, call.attached)):
+            return None
+        (group, share), names = joining, {id(x): name for name, x in inputs.items()}
+        own = {name: names[id(x)] for name, x in share.own.items()}
+        return _Membership(group, share._replace(own={}), own, group.nbytes(share))
 
     def _merge(self, repeat: _Repeat, promise: Promise) -> bool:
         """False if it is no call that can be merged."""
-        executor, call = self._executor, repeat.known.call
-        joining = executor.merger.joining(
-            repeat.executable, call.graph, repeat.inputs, call.attached
-        )
-        if not joining:
+        found, inputs = repeat.found, repeat.inputs
+        if not found.membership:
+            found.membership.append(self._membership(found, inputs))
+        if not (membership := found.membership[0]):
             return False
-        reservation = Reservation(self._scheduler.budget)
+        (group, share, own, size), reservation = membership, Reservation(self._scheduler.budget)
+        share = share._replace(own={name: inputs[source] for name, source in own.items()})
         try:
-            reservation.add(repeat.size, "the result and scratch")
-            member = executor.merge(joining, repeat.start, reservation)
+            reservation.add(repeat.size + size, "the result and a merged copy of the operands")
+            member = self._executor.merge(group, share, repeat.start)
         except Exception:
             reservation.release()
             raise
@@ -200,7 +225,7 @@ class Repeats:
         self, repeat: _Repeat, promise: Promise, reservation: Reservation,
         member: asyncio.Future[Outcome | None],
     ) -> None:  # fmt: skip
-        whole, path = None, repeat.known.path
+        whole, path = None, repeat.found.known.path
         with reservation, suppress(Exception):
             if not member.cancelled() and (outcome := member.result()) and not promise.cancelled():
                 whole = self._reply(repeat, outcome)
@@ -211,7 +236,7 @@ class Repeats:
             promise.set_result(whole)
 
     def _reply(self, repeat: _Repeat, outcome: Outcome) -> Whole:
-        known, arrival, decoded = repeat.known, repeat.arrival, repeat.decoded
+        known, arrival, decoded = repeat.found.known, repeat.arrival, repeat.decoded
         self._executor.count_work(outcome)
         phases = outcome.phases(decoded - arrival, (now := time.perf_counter()) - decoded)
         headers, pieces = binary_reply(outcome.results, known.media_type, outcome.facts, phases)

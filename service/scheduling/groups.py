@@ -1,7 +1,7 @@
 """Which requests may run as one, how their operands are stacked, and how results are cut."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import NamedTuple, cast
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from engines import memory
 from engines.execution.executable import Executable
+from engines.memo import lazy
 from engines.operands.shelf import Shelf
 from engines.operands.tensors import Stored, Tensor, Tensors
 from engines.ops.configs import Config
@@ -38,6 +39,11 @@ class Group:
     """What requests must have in common. A replaced tensor is another, and so another group."""
 
     constants: tuple[tuple[str, Stored], ...]
+
+    @lazy
+    def _hash(self) -> int:
+        """A model's chain has hundreds of tensors, and a group is looked up for every member."""
+        return hash(tuple([getattr(self, x.name) for x in fields(self) if x.compare]))
 
     def joined(self, shares: Sequence[Share]) -> tuple[Graph, Specs]:
         """With the specs of its inputs that are stacked."""
@@ -80,6 +86,9 @@ class LayerGroup(Group):
     config: Config
     dtype: str  # Of the rows.
     depth: int
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @classmethod
     def of(cls, executable: Executable, graph: Graph, tensors: Tensors) -> "Joining | None":
@@ -127,6 +136,9 @@ class ChainGroup(Group):
     graph: Graph
     rows: Specs  # Of one row of each attached input.
     written: Arrays = field(compare=False)  # The values that the document itself holds.
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @classmethod
     def of(
