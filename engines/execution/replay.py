@@ -6,6 +6,7 @@ A recording is forgotten as soon as one of those tensors, or a kept form that it
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
@@ -23,7 +24,8 @@ from engines.operands.shelf import Origin, Part, Segment, Shelf, Shelved
 from engines.operands.tensors import Stored
 
 BINDING_SECONDS = 1e-4  # About what Python takes to launch a step on a device, or to record it.
-MOST_SIGHTINGS = 256  # For each run, of jobs that have come only once.
+LEAST_GAIN = 0.02
+MOST_SIGHTINGS = 256  # For each run, the kinds of job whose visits are counted.
 LEAST_SHARE, LARGEST_SHARE = 1 / 1024, 1 / 4  # Of the engine's budget, for one recording.
 
 Key = tuple[bytes, *tuple[int, ...]]  # A graph's arguments, and which tensors it reads.
@@ -57,8 +59,10 @@ class Replay:
         """`shelf` keeps what is made of stored tensors in the host's memory."""
         self._run, self._begins = run, run.steps[0].begins
         self._engine = engine = self._begins.engine
-        self._shelves, self._sightings = {shelf, engine.shelf}, set[int]()
-        self._is_worthwhile = len(run.launched) >= engine.shortest_script
+        self._shelves, self._sightings = {shelf, engine.shelf}, Counter[int]()
+        binding = len(run.launched) * BINDING_SECONDS
+        is_long_enough = len(run.launched) >= engine.shortest_script
+        self._is_worthwhile = is_long_enough and binding > LEAST_GAIN * run.seconds
         # Its recordings are shelved as forms of this, and so go when the executable does.
         self._origin = Origin(Segment(np.empty(0)), Part(None, None))
 
@@ -70,15 +74,16 @@ class Replay:
         key: Key = arguments, *map(id, map(_segment_of, map(values.__getitem__, run.stored)))
         if not (recording := self._engine.recordings.find(self._origin, key)):
             hurry.need(len(run.steps) * BINDING_SECONDS)
-            if not self._is_repeated(hash(key)):
+            if not self._is_due(hash(key)):
                 return run.steps
         return [_Playing(run.seconds, partial(self._play, key, recording, timed))]
 
-    def _is_repeated(self, sighting: int) -> bool:
+    def _is_due(self, sighting: int) -> bool:
+        """On the 2nd, 8th, 32nd, ... visit, so that one which is often evicted costs little."""
         if len(self._sightings) > MOST_SIGHTINGS:
             self._sightings.clear()
-        self._sightings ^= {sighting}
-        return sighting not in self._sightings
+        count = self._sightings[sighting] = self._sightings[sighting] + 1
+        return count.bit_count() == 1 and count.bit_length() % 2 == 0
 
     def _play(self, key: Key, found: object, timed: bool, values: Values) -> Iterator[Due]:
         run, recording = self._run, cast(_Recording | None, found)

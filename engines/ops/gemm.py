@@ -110,7 +110,10 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
     if "b" in views or b.dtype != specs["b"].dtype:  # Its copy is made whole, so it has no pieces.
         layout = layout._replace(weights_axis=None)
     if "c" in specs and not misfits and 0 not in product.shape:
-        c, expanded = _lay_out_c(c_shape, accumulator, product, layout)
+        # Kernels widen it, so that a residual of 16 bits need not leave its device.
+        is_half = specs["c"].dtype in HALVES and accumulator == "float32"
+        c_dtype = specs["c"].dtype if is_half else accumulator
+        c, expanded = _lay_out_c(c_shape, c_dtype, product, layout)
         if expanded != c_shape:
             views["c"] = lambda array: np.broadcast_to(array.reshape(c_shape), expanded)
 

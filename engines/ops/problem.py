@@ -7,7 +7,7 @@ arrive C-ordered, aligned and in native byte order, in any shape. Those of a pro
     a             [count, m, k], or [count, k, m] if transposed; [images, H, W, C] with patches
     b             [count, sections · k, n], or [count, n, k] if transposed; or the bytes of
                   quantized.py. It may be of a narrower float than `a`
-    c             [count, m or 1, n or 1], in the accumulator's dtype
+    c             [count, m or 1, n or 1], in the accumulator's dtype or, for float32, in 16 bits
     bias          [n], in the accumulator's dtype; float32 for the stage `scaled`
     a_scale       [m] float32
     b_scale       [n] float32

@@ -142,3 +142,10 @@ def test_complex128_element_by_element(mul_kernel):
     a, b = tensors("complex128", a=(3, 9), b=(3, 1)).values()
     for found in mul_kernel.results(Mul, {"scale": 0.1}, {"a": a, "b": b}):
         np.testing.assert_allclose(found, a * b * 0.1, rtol=1e-14, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_c_of_16_bits_is_widened_however_it_is_broadcast(float_kernel, dtype):
+    for (m, n), (rows, columns) in product([(7, 37), (70, 3)], [(1, 1), (1, 0), (0, 1)]):
+        c = tensors(dtype, c=(m if rows else 1, n if columns else 1))
+        float_kernel.gemm({"beta": 3}, **tensors(a=(m, 9), b=(9, n)), **c)

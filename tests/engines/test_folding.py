@@ -98,6 +98,7 @@ def test_a_residual_of_16_bits_stays_in_its_run(runtime, dtype):
     steps = [PRODUCT, (Gemm(), {"a": 0, "b": "v"}), (Add(), {"a": 1, "b": 0})]
     given = tensors(dtype, x=(5, 7), w=(7, 9), v=(9, 9))
     assert launched(runtime, steps, given, tolerance=0.1) == ["gemm", "gemm"]
+    assert len(start_graph(runtime, chain_of(*steps), given)[1].compiled) == 1
 
 
 @pytest.mark.parametrize("keep", [(), ("x", "w")])

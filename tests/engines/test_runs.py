@@ -192,6 +192,14 @@ def test_recordings_keep_to_their_budget_and_reuse_dead_results(runtime, bound):
     assert bound
 
 
+def test_a_run_that_is_evicted_again_and_again_is_seldom_recorded(runtime):
+    graph, given, recordings = layers(3), doubling(3), runtime.engines[0].recordings
+    for _ in range(40):
+        assert (start(runtime, graph, given).finish()["out"] == 8).all()
+        recordings.trim(0)
+    assert recordings.misses == 3
+
+
 def test_only_a_recorded_long_run_is_brief_enough_for_the_event_loop(runtime):
     graph, given = layers(40), doubling(40)
     for _ in range(2):

@@ -84,9 +84,10 @@ INLINE void store_activated(const Epilogue epilogue, outcome4 x, global void *ou
 
 #if STORED != UINT8
 
+// `addends` is the operand c, in the dtype of epilogue.c. Beside float sums that may have 16 bits.
 #define EPILOGUE_PARAMETERS \
-  const Epilogue epilogue, global const sum *c, global const sum *bias, global void *out
-#define EPILOGUE epilogue, c, bias, out
+  const Epilogue epilogue, global const void *addends, global const sum *bias, global void *out
+#define EPILOGUE epilogue, addends, bias, out
 
 INLINE sum4 scale(const sum factor, const sum4 x) {
 #if IS_COMPLEX
@@ -98,7 +99,7 @@ INLINE sum4 scale(const sum factor, const sum4 x) {
 #endif
 }
 
-INLINE sum4 load_c(global const sum *c, const Stack stack, const long at, const int count) {
+INLINE sum4 load_c(global const void *c, const Stack stack, const long at, const int count) {
   const int step = stack.columns > 1;
 #if STORED == FLOAT32 || STORED == FLOAT16 || STORED == BFLOAT16
   if (stack.dtype != FLOAT32) {
@@ -109,16 +110,16 @@ INLINE sum4 load_c(global const sum *c, const Stack stack, const long at, const 
                                   : EACH_LANE(float4, from_bfloat16, bits.all);
   }
 #endif
-  return load_lanes(c + at, step, count);
+  return load_lanes((global const sum *)c + at, step, count);
 }
 
 // Finishes the `count` sums from (batch, row, column) on; a count above 4 means 4.
 INLINE void store_quad(EPILOGUE_PARAMETERS, const Box box, const long batch, const long row,
                        const long column, const int count, const sum4 total) {
   sum4 x = scale(epilogue.alpha, total);
-  if (c) {
+  if (addends) {
     const long at = broadcast_index(epilogue.c, matrix_of(epilogue.c, batch), row, column);
-    x += scale(epilogue.beta, load_c(c, epilogue.c, at, count));
+    x += scale(epilogue.beta, load_c(addends, epilogue.c, at, count));
   }
   if (bias) x += load_lanes(bias + column, 1, count);
   store_activated(epilogue, x, out, result_index(box, batch, row, column), count);
