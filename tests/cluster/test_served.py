@@ -167,7 +167,7 @@ def test_one_command_starts_a_local_cluster(tmp_path):
 
 
 def test_scaled_weights_stay_on_the_workers_until_their_scale_is_replaced(http):
-    values, before = whole_numbers(70_000, 128, dtype=np.int8), sum(shard_bytes(http).values())
+    values = whole_numbers(70_000, 128, dtype=np.int8)
     b = put(http, values) | {"scale": {"tensor": "scale"}, "block": [1000, 32]}
     for seed in (1, 2):
         put(http, scale := whole_numbers(70, 4, seed=seed), "scale")
@@ -176,4 +176,4 @@ def test_scaled_weights_stay_on_the_workers_until_their_scale_is_replaced(http):
         assert_results(
             reply, best(QUERIES @ (values * np.kron(scale, np.ones((1000, 32), "f4"))).T, 5)
         )
-    until(lambda: values.size < sum(shard_bytes(http).values()) - before < 2 * values.size, 30)
+    until(lambda: values.size < sum(shard_bytes(http).values()) < 2 * values.size, 30)
