@@ -45,6 +45,7 @@ class Arithmetic:
 
     @lazy
     def words_per_vector(self) -> int:
+        """The columns in a vector of sums. For `mmla` their words fill two vectors of B."""
         return ISA.vector_bytes // self.sum_bytes
 
     @lazy

@@ -32,8 +32,6 @@ ARM_FEATURES = {
 
 
 class Linux(NamedTuple):
-    """On any other system too, where it finds no files."""
-
     root: Path = Path("/")
 
     def name(self) -> str | None:

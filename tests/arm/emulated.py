@@ -14,10 +14,11 @@ from engines.cpu.jit.compiler import Compiler
 from engines.ops.configs import Gemm, GemmLowp
 from engines.ops.request import Request
 from engines.ops.table import resolve
-from tests.support import availability
 from tests.support.harness import Subject
 
 MOST_OPERATIONS = 1e7
+
+left_out = []
 
 
 @cache
@@ -57,7 +58,7 @@ def _if_small(check, kind):
     def checked(subject, document=None, **arrays):
         problem = resolve(Request.of(kind(**document or {}), arrays)).problem
         if problem and problem.operations > MOST_OPERATIONS:
-            availability.left_out.add(f"Products of over {MOST_OPERATIONS:,.0f} operations.")
+            left_out.append(problem.shape)
         else:
             check(subject, document, **arrays)
 
@@ -67,6 +68,10 @@ def _if_small(check, kind):
 host.Compiler = HelpedCompiler
 Subject.gemm = _if_small(Subject.gemm, Gemm)
 Subject.gemmlowp = _if_small(Subject.gemmlowp, GemmLowp)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.line(f"{len(left_out)} large products were left out.")
 
 
 def pytest_unconfigure():

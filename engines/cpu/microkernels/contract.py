@@ -25,7 +25,7 @@ class Operands(NamedTuple):
     sections: Value
     steps: Value  # Of each section. Those of the next follow them in B.
     a_table: Value  # For each section, the addresses at which a strip's rows begin.
-    a_step: Value
+    a_step: Value  # If it is STRIP_PITCH words, each row begins a word after the one before.
     a_stride: Value  # From row to row, for the matrix unit, which takes only the first address.
     b: Value  # A panel: [step][panel_columns] words.
     b_step: Value  # Where B is read in place. A packed panel's steps are adjacent.
