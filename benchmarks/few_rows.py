@@ -5,8 +5,7 @@ the weights take turns, so that none is found in the device's L2.
 """
 
 import argparse
-from collections.abc import Iterable
-from itertools import cycle
+from functools import partial
 from statistics import geometric_mean
 
 import numpy as np
@@ -36,17 +35,6 @@ BLOCK = 128, 128  # Of fp8's scales.
 PAST_L2_BYTES = 150 << 20
 
 
-class Turns(dict[str, Operand]):
-    """Operands whose `b` is the next of some copies, each time that it is read."""
-
-    def __init__(self, operands: dict[str, Operand], copies: Iterable[Operand]) -> None:
-        super().__init__(operands)
-        self._copies = cycle(copies)
-
-    def __getitem__(self, name: str) -> Operand:
-        return next(self._copies) if name == "b" else super().__getitem__(name)
-
-
 def weights_of(matrix: Array, name: str) -> dict[str, Stored]:
     if name in FORMATS:
         return {"b": Stored(matrix.shape, (Segment(matrix),), name)}  # type: ignore[arg-type]
@@ -66,13 +54,13 @@ def compare(
     planned = Planned(runtime, request)
     plan, (step,) = planned.chosen, planned.executable.steps
     b = slots_for(step, 0, runtime.shelf)["b"](dict(weights.items())).host
-    copies = [Operand(b) for _ in range(-(-PAST_L2_BYTES // b.nbytes))]
-    operands = Turns(operands_of({"a": rows.astype(plan.problem.a.dtype)}), copies)
+    operands = operands_of({"a": rows.astype(plan.problem.a.dtype)})
+    copies = [operands | {"b": Operand(b)} for _ in range(-(-PAST_L2_BYTES // b.nbytes))]
     a = to_torch(rows).cuda()
     timers = {
-        "ours": our_stream(plan, operands),
-        "float32": torch_stream(a.float(), theirs.T),
-        "bfloat16": torch_stream(a.bfloat16(), theirs.bfloat16().T),
+        "ours": our_stream(plan, copies),
+        "float32": torch_stream(partial(torch.matmul, a.float(), theirs)),
+        "bfloat16": torch_stream(partial(torch.matmul, a.bfloat16(), theirs.bfloat16())),
     }
     ours, wide, narrow = take_turns(timers, 3, 0, settle=0).values()
     bandwidth = plan.kernel.engine.describe_rates()["memory_bytes_per_second"]

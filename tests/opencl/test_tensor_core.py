@@ -21,16 +21,16 @@ from tests.support.harness import tensors
 from tests.support.plans import Planned
 
 
-def lay_out(engine, values, along_k, is_split=False, summed=False):
+def lay_out(engine, values, along_k, is_split=False, summed=False, **more):
     """Lay [matrix, line, k] values out in two goes. Return the form, and its bytes by plane."""
     stored = np.ascontiguousarray(values if along_k else values.mT)
-    size = 2 if is_split else values.itemsize
+    size = 2 if is_split else values.real.itemsize
     stack = Stack(values.dtype.name, *stored.shape, transposed=not along_k)
-    layout, device = Layout(stack, along_k, size, is_split, 128, summed), engine.hardware
+    layout, device = Layout(stack, along_k, size, is_split, 128, summed, **more), engine.hardware
     lines, operand = Lines(device, layout, device.allocate), Operand(stored)
     packers = Packers.build(device, layout)
     with Pipeline(device, overlap=False) as pipeline:
-        lines.fill(pipeline, packers, operand, 0, layout.lines // 2)
+        lines.fill(pipeline, packers, operand, 0, values.shape[1] // 2)
         buffer = lines.fill(pipeline, packers, operand, stack.matrices - 1, layout.lines)
     packed = np.empty((stack.matrices, layout.planes, layout.lines, layout.pitch), np.uint8)
     cl.enqueue_copy(device.launches, packed, buffer)
@@ -49,6 +49,26 @@ def test_lines_are_contiguous_along_k_and_padded_with_zeros(engine, dtype):
             sums = np.empty((3, 37), np.int32)
             cl.enqueue_copy(engine.hardware.launches, sums, lines.sums)
             np.testing.assert_array_equal(sums, values.sum(axis=-1))
+
+
+@pytest.mark.parametrize("along_k", [False, True])
+def test_each_section_of_a_filter_begins_a_unit(engine, along_k):
+    values = tensors("float16", x=(1, 21, 9 * 11))["x"]
+    packed = lay_out(engine, values, along_k, sections=9)[1][0, 0].view(np.float16)
+    sections = packed[:, : 9 * 16].reshape(21, 9, 16)
+    np.testing.assert_array_equal(sections[..., :11], values.reshape(21, 9, 11))
+    assert np.count_nonzero(packed) == np.count_nonzero(values)
+
+
+@pytest.mark.parametrize("along_k", [False, True])
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_real_products_of_complex_lines_are_the_parts_of_theirs(engine, dtype, along_k):
+    a, b = tensors(dtype, a=(2, 5, 19), b=(2, 7, 19)).values()
+    is_split = dtype == "complex64"
+    sides = (lay_out(engine, x, along_k, is_split, is_doubled=x is b)[1] for x in (a, b))
+    kind = ml_dtypes.bfloat16 if is_split else np.float64
+    left, right = (each.view(kind).astype(float).sum(axis=1) for each in sides)
+    np.testing.assert_allclose((left @ right.mT).view(complex), a.astype(complex) @ b.mT, 1e-12)
 
 
 @pytest.mark.parametrize("along_k", [False, True])
@@ -86,12 +106,12 @@ def test_values_that_do_not_split_are_noticed(engine, dtype, value):
 
 WRITES_NOTHING = "kernel void mma({}) {{}}".format(
     ", ".join(
-        [f"const R{size} r{i}" for i, size in enumerate([6, 13, 13, 4, 4, 1])]
-        + [f"global char *p{i}" for i in range(4)]
-        + ["const R17 epilogue", "global char *c", "global char *bias", "global char *out"]
+        [f"const R{size} r{i}" for i, size in enumerate([6, 13, 13, 4, 4, 13, 1, 1])]
+        + [f"global char *p{i}" for i in range(5)]
+        + ["const R18 epilogue", "global char *c", "global char *bias", "global char *out"]
     )
 )
-RECORDS = "".join(f"typedef struct {{ long x[{n}]; }} R{n};\n" for n in (1, 4, 6, 13, 17))
+RECORDS = "".join(f"typedef struct {{ long x[{n}]; }} R{n};\n" for n in (1, 4, 6, 13, 18))
 
 
 @pytest.mark.parametrize(
@@ -116,4 +136,4 @@ def test_a_kernel_that_fails_its_self_test_is_dropped_and_tiled_serves(
 
 def test_instructions_follow_the_generation():
     found = [instructions_for(each) for each in [(0, 0), (7, 5), (8, 9), (9, 0), (12, 0)]]
-    assert found == [(), (), ("mma",), ("wgmma", "mma"), ("mma",)]
+    assert found == [(), (), ("mma",), ("wgmma", "mma", "dmma"), ("mma",)]

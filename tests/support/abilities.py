@@ -22,6 +22,15 @@ def has_float32_sums(problem):
     return problem.a.dtype in ("float32", *HALVES)
 
 
+def tensor_core(problem):
+    """On Hopper."""
+    if problem.a.dtype in BYTES and problem.accumulator == "int32":
+        return not (problem.patches and problem.epilogue.b_zero_point)
+    if problem.accumulator in ("float64", "complex128"):
+        return problem.a.dtype == problem.b.dtype
+    return problem.accumulator in ("float32", "complex64") and not problem.b.quantize
+
+
 def acl(problem, request):
     config, specs = request.config, request.operands
     info, dtype = config.gemm_info, specs["a"].dtype
@@ -50,9 +59,7 @@ ABILITIES = {
     ("cpu", "direct"): without_patches(direct),
     ("cpu", "gemv"): without_patches(lambda x: x.accumulator in ("float32", "float64", "int32")),
     ("opencl", "gemv"): without_patches(has_float32_sums),
-    ("opencl", "tensor_core"): without_patches(
-        lambda x: (has_float32_sums(x) or x.a.dtype in BYTES) and not x.b.quantize
-    ),
+    ("opencl", "tensor_core"): tensor_core,
     ("opencl", "tensor_gemv"): without_patches(lambda x: has_float32_sums(x) and not x.b.quantize),
     ("opencl", "weight_only"): lambda x: x.b.quantize and x.b.quantize.zero_points != "reals",
     **{("opencl", name): acl for name in ("native", "reshaped", "reshaped_only_rhs")},

@@ -42,11 +42,21 @@ typedef struct {
   struct { long inner, length, stride; } runs[MAX_BATCH_RUNS];
 } Stack;
 
+// Those of problem.py, and the value of the padding.
+typedef struct {
+  long height, width, out_height, out_width, filter_height, filter_width;
+  long stride_y, stride_x, dilation_y, dilation_x, top, left, fill;
+} Patches;
+
 INLINE long matrix_of(const Stack stack, const long batch) {
   long matrix = 0;
   UNROLL for (int i = 0; i < MAX_BATCH_RUNS; i++)
-    if (stack.runs[i].length > 1)
-      matrix += batch / stack.runs[i].inner % stack.runs[i].length * stack.runs[i].stride;
+    if (stack.runs[i].length > 1) {  // Divisions are slow, and few stacks need them.
+      long place = batch;
+      if (stack.runs[i].inner > 1) place /= stack.runs[i].inner;
+      if (place >= stack.runs[i].length) place %= stack.runs[i].length;
+      matrix += place * stack.runs[i].stride;
+    }
   return matrix;
 }
 

@@ -87,6 +87,7 @@ INLINE void store_box(const uint from, const ulong map, const int x, const int l
 }
 
 // How wgmma finds lines that the copy engine laid down: 128-byte swizzle, 8 lines to 1024 bytes.
-INLINE ulong matrix_descriptor(const uint at) {
-  return (at & 0x3FFFF) >> 4 | 1ul << 16 | 64ul << 32 | 1ul << 62;
+// Where they run across K, each 64 rows or columns of the tile are a box of their own.
+INLINE ulong matrix_descriptor(const uint at, const bool is_across) {
+  return (at & 0x3FFFF) >> 4 | (is_across ? 512ul : 1ul) << 16 | 64ul << 32 | 1ul << 62;
 }

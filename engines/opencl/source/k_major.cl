@@ -4,15 +4,21 @@
 // zeros. There is one plane, or one for each term of a value that is split: bfloat16s, the largest
 // first, whose sum is the value exactly.
 //
-//   SIZE     bytes of a stored element: 1, 2 or 4
-//   TERMS    0, or else 3 for float32, 2 for float16 and 1 for bfloat16
+// Each section of a filter begins a unit. A complex line is its parts in turn, and a column of a
+// complex B becomes two lines, (re, −im) and (im, re), whose products with a row are a result's parts.
+//
+//   SIZE      bytes of a stored element, or of each of its parts
+//   TERMS     0, or else 3 for float32, 2 for float16 and 1 for bfloat16
+//   LANES     2 if it is complex, and DOUBLED if it is also B
 
 #if SIZE == 1
 typedef uchar element;
 #elif SIZE == 2
 typedef ushort element;
-#else
+#elif SIZE == 4
 typedef uint element;
+#else
+typedef ulong element;
 #endif
 
 #define PLANES (TERMS ? TERMS : 1)
@@ -22,21 +28,30 @@ typedef uint element;
 
 // A work-item writes one unit of each plane. Lines are numbered through all matrices.
 // `unsplittable` is set if a value is not finite, or too near either end of the range.
-kernel void k_major(const long lines, const long depth, const long along_k, const long units,
-                    const long first, const long count, global const element *from,
-                    global uint4 *to, global int *unsplittable) {
+kernel void k_major(const long lines, const long depth, const long sections, const long along_k,
+                    const long units, const long first, const long count,
+                    global const element *restrict from, global uint4 *restrict to,
+                    global int *unsplittable) {
   const long item = get_global_id(0);
   if (item >= count * units) return;
-  // Neighbouring items read neighbouring elements.
-  const long number = first + (along_k ? item / units : item % count);
-  const long unit = along_k ? item % units : item / count;
-  const long matrix = number / lines, line = number - matrix * lines, k = unit * PER_UNIT;
-  const long step = along_k ? 1 : lines;
-  from += matrix * lines * depth + (along_k ? line * depth : line) + k * step;
+  // Neighbouring items read neighbouring elements, and a pair of them writes a whole sector.
+  const long number = first + (along_k ? item / units : item / 2 % count);
+  const long unit = along_k ? item % units : item / 2 / count * 2 + item % 2;
+  const long matrix = number / lines, line = number - matrix * lines;
+  const long length = depth / sections, section_units = (length + PER_UNIT - 1) / PER_UNIT;
+  const long section = sections > 1 ? unit / section_units : 0;
+  const long k = (unit - section * section_units) * PER_UNIT;
+  const long stored_lines = lines >> DOUBLED, step = along_k ? LANES : stored_lines * LANES;
+  from += matrix * stored_lines * depth + (line >> DOUBLED) * (along_k ? depth : LANES) +
+          (section * length + k) / LANES * step;
   to += (matrix * PLANES * lines + line) * units + unit;
 
   union { element lane[PER_UNIT]; uint4 all; } values;
-  UNROLL for (int i = 0; i < PER_UNIT; i++) values.lane[i] = k + i < depth ? from[i * step] : 0;
+  const int swapped = DOUBLED && line % 2, left = section < sections ? min(length - k, 16L) : 0;
+  UNROLL for (int i = 0; i < PER_UNIT; i++) {
+    values.lane[i] = i < left ? from[i / LANES * step + (i % LANES ^ swapped)] : 0;
+    if (DOUBLED && i % 2 && !swapped) values.lane[i] ^= (element)1 << (8 * SIZE - 1);
+  }
 #if !TERMS
   *to = values.all;
 #else

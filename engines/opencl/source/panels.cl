@@ -70,11 +70,6 @@ INLINE void stage(const Panel panel, const int q, local sum4 *to, const sum4 val
 }
 
 // A convolution's A: a row is an output pixel, and K runs over filter taps, then channels.
-typedef struct {
-  long height, width, out_height, out_width, filter_height, filter_width;
-  long stride_y, stride_x, dilation_y, dilation_x, top, left, fill;
-} Patches;
-
 // A row's image and first tap. Coordinates wrap, so one comparison finds both margins.
 typedef struct {
   global const stored *image;

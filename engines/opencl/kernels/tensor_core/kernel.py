@@ -1,31 +1,39 @@
 """Plans and launches of `tensor_core`."""
 
+import math
 from collections.abc import Collection, Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+import pyopencl as cl
+
 from engines.calibration.self_test import SelfTest
 from engines.kernel import Plan
+from engines.memo import lazy
 from engines.opencl.device import arguments, device_copies
 from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import Detail, check_unquantized_b
+from engines.opencl.kernels.tensor_core.division import STARTING_CYCLES, Division, cycles_of, divide
 from engines.opencl.kernels.tensor_core.lines import Layout, Lines, Packers, layouts
-from engines.opencl.kernels.tensor_core.ptx import retarget, source_for, stores_directly
+from engines.opencl.kernels.tensor_core.ptx import Retarget, source_for, stores_directly
 from engines.opencl.kernels.tensor_core.self_tested import SelfTested, Variant
 from engines.opencl.kernels.tensor_core.shapes import STEP_BYTES, TILES, Format, Tile, format_of
 from engines.opencl.model.cost import LaunchCost, Load, Shape, groups_of
 from engines.operands.operand import Operand, Operands
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
-from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GemmProblem, Window
+from engines.ops.dtypes import DTYPES, Array
+from engines.ops.problem import GemmProblem, IntegerEpilogue, Patches, Window
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div
 
 MAX_LINE_BYTES = 2**31 - 256  # The copy engine's coordinates are 32-bit.
 MAP_BYTES = 3 * 128
+SELF_TEST_SIZE = 200, 264, 301  # Over a tile each way. Lines across K are whole units.
 FLAG_COMMANDS = 4  # To clear two flags, and to read them.
 OFFERED_TILES = 2  # Unless the kernel is forced. Scheduling a plan takes about a millisecond.
 
@@ -35,6 +43,12 @@ class Config(NamedTuple):
     format: Format
     a: Layout
     b: Layout
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """Those of a tile, and the cycles of each."""
+        cycles = self.tile.cycles(self.format, self.a.is_gathered)
+        return ceil_div(self.b.line_bytes, STEP_BYTES), cycles
 
 
 class Programs(NamedTuple):
@@ -53,6 +67,20 @@ class TensorCore(SelfTested[Config]):
         super().__init__(engine)
         self.tiles = [tile for tile in TILES if tile.instruction in instructions]
 
+    @lazy
+    def _fills(self) -> Buffer:
+        return self._holding(np.arange(256, dtype=np.uint8).repeat(16))
+
+    @lazy
+    def _counters(self) -> Buffer:
+        """One for each warp of a wave. Launches leave them at zero."""
+        warps = max(tile.warps * tile.crowd for tile in self.tiles)
+        return self._holding(np.zeros(self.device.units * warps, np.uint32))
+
+    def _holding(self, values: Array) -> Buffer:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self.device.context, flags, hostbuf=values)
+
     def _name_with(self, tile: Tile) -> str:
         return f"{self.name} ({tile.instruction})"
 
@@ -61,26 +89,30 @@ class TensorCore(SelfTested[Config]):
         return [x for x in self.tiles if x.takes(form) and self._name_with(x) not in dropped]
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
-        if problem.patches:
-            message = "tensor_core reads no K-sections; use tiled"
+        epilogue = problem.epilogue
+        if problem.patches and isinstance(epilogue, IntegerEpilogue) and epilogue.b_zero_point:
+            message = "tensor_core does not sum K-sections, as b_zero_point needs; use tiled"
             yield Violation("convolution.unsupported", "gemm_info.convolution", message)
-        yield from check_unquantized_b(problem, self.name)
+        if problem.b.quantize:
+            yield from check_unquantized_b(problem, self.name)
+            return
         form = format_of(problem)
         if not (form and self._usable(form)):
-            message = f"a is {problem.a.dtype}, which tensor_core cannot multiply here; use tiled"
+            dtypes = f"{problem.a.dtype} by {problem.b.dtype}"
+            message = f"tensor_core cannot multiply {dtypes} here; use tiled"
             yield Violation("a.dtype.unsupported", "a", message)
             return
-        a, b = layouts(problem, form)
-        if a.line_bytes > MAX_LINE_BYTES:
-            message = f"a row of a takes {a.line_bytes} bytes; tensor_core takes {MAX_LINE_BYTES}"
+        config = _config(problem, form, self._usable(form)[0])
+        if (size := config.b.line_bytes) > MAX_LINE_BYTES:
+            message = f"a row of a takes {size} bytes; tensor_core takes {MAX_LINE_BYTES}"
             yield Violation("device.memory", "a", message)
-        yield from self.footprint(Config(self.tiles[0], form, a, b)).check(problem)
+        yield from self.footprint(config).check(problem)
 
     def plans(self, problem: GemmProblem) -> list[TensorPlan]:
         form, whole = format_of(problem), (problem.batch, problem.m, problem.n)
         assert form
-        configs = [Config(x, form, *layouts(problem, form)) for x in self._usable(form)]
-        configs.sort(key=lambda config: sum(self._work(problem, config, whole)))
+        configs = [_config(problem, form, x) for x in self._usable(form)]
+        configs.sort(key=lambda x: sum(self._work(problem, x, whole)) + self._packing(x)[0])
         offered = configs if problem.context.kernel else configs[:OFFERED_TILES]
         return [self.plan_config(problem, config) for config in offered]
 
@@ -92,48 +124,60 @@ class TensorCore(SelfTested[Config]):
             lhs_info=LhsInfo(m0=tile.m, k0=depth),
             rhs_info=RhsInfo(n0=tile.n, k0=depth),
         )
-        rate = self.engine.rates.memory_bytes_per_second / 2
-        a_seconds, b_seconds = (
-            0.0 if each.in_place else (each.stack.nbytes + each.packed_bytes) / rate
-            for each in (a, b)
-        )
-        work = partial(self._work, problem, config)
+        work, (a_seconds, b_seconds) = partial(self._work, problem, config), self._packing(config)
         # One operand is packed for each part, and the other once. Split ones each have a flag.
         packs, flags = (not a.in_place) + (not b.in_place), FLAG_COMMANDS * form.is_split
-        load = Load(work, tile.m, tile.n, a_seconds, b_seconds, 1 + (packs > 0))
+        load = Load(work, tile.m, _corner(problem, tile)[2], a_seconds, b_seconds, 1 + (packs > 0))
         return self.plan(problem, config, info, load._replace(window_commands=packs // 2 + flags))
 
+    def _packing(self, config: Config) -> list[float]:
+        """The seconds for A, and for B."""
+        rate, sides = self.engine.rates.memory_bytes_per_second / 2, (config.a, config.b)
+        return [0.0 if x.in_place else (x.stack.nbytes + x.packed_bytes) / rate for x in sides]
+
+    def divide(self, problem: GemmProblem, config: Config, shape: Shape) -> Division:
+        tiles = groups_of(shape, _corner(problem, config.tile))
+        return divide(config.tile, config.format, tiles, *config.steps, self.device.units)
+
     def _work(self, problem: GemmProblem, config: Config, shape: Shape) -> LaunchCost:
-        (tile, form, a, b), (batches, rows, columns) = config, shape
-        waves = (
-            ceil_div(groups_of(shape, (1, tile.m, tile.n)), self.device.units) / self.device.hertz
-        )
-        mac = waves * ceil_div(a.line_bytes, STEP_BYTES) * form.products * tile.step_cycles
+        (tile, form, a, b), (batches, rows, columns), device = config, shape, self.device
         store: float = tile.epilogue_cycles
         if stores_directly(problem, tile):
             store = tile.store_cycles * DTYPES[problem.out_dtype].size / 2
-        lines = min(batches, problem.a.matrices) * rows * a.planes
-        lines += min(batches, problem.b.matrices) * columns * b.planes
-        reading = lines * a.line_bytes / self.engine.rates.memory_bytes_per_second
-        return LaunchCost(mac, exposed_reading(reading, mac), waves * store)
+        division = self.divide(problem, config, shape)
+        mac, rest = cycles_of(tile, form, division, *config.steps, store, device.units)
+        moved = min(batches, problem.a.matrices) * rows * a.planes * a.line_bytes
+        moved += min(batches, problem.b.matrices) * columns * b.planes * b.line_bytes
+        moved += math.prod(shape) * DTYPES[problem.out_dtype].size
+        mac, rest = mac / device.hertz, rest / device.hertz
+        moving = exposed_reading(moved / self.engine.rates.memory_bytes_per_second, mac + rest)
+        return LaunchCost(mac, moving, rest + STARTING_CYCLES / device.hertz)
 
     def variant(self, problem: GemmProblem, config: Config) -> Variant:
-        return Variant(self._name_with(config.tile), config.format)
+        traits = config.format, problem.a.dtype, config.a.is_across, config.b.is_across
+        return Variant(self._name_with(config.tile), (*traits, bool(problem.patches)))
 
     def self_test(self, problem: GemmProblem, config: Config) -> tuple[SelfTest, TensorPlan]:
-        self_test = SelfTest((problem.a.dtype, problem.b.dtype), fast_math=problem.fast_math)
+        self_test = SelfTest(
+            (problem.a.dtype, problem.b.dtype), SELF_TEST_SIZE, fast_math=config.format.a == "tf32",
+            transpose_a=config.a.is_across, transpose_b=not config.b.is_across,
+        )  # fmt: skip
+        if problem.patches:  # An image of one column, and a filter of one tap.
+            m = self_test.problem.m
+            patches = Patches(m, 1, m, 1, 1, 1, 1, 1, 1, 1, top=0, left=0)
+            self_test.problem = replace(self_test.problem, patches=patches)
         return self_test, self.plan_config(self_test.problem, self.refit(config, self_test.problem))
 
     def build(self, problem: GemmProblem, config: Config) -> Programs:
         tile, form = config.tile, config.format
-        rewrite = retarget if tile.instruction == "wgmma" else None
+        name, rewrite = ("wgmma", Retarget(tile)) if tile.instruction == "wgmma" else ("mma", None)
         source = source_for(problem, form, tile)
-        multiply = self.device.programs.get(tile.instruction, source, rewrite=rewrite)
+        multiply = self.device.programs.get(name, source, rewrite=rewrite)
         a, b = (Packers.build(self.device, layout) for layout in (config.a, config.b))
         return Programs(multiply, {"a": a, "b": b})
 
     def refit(self, config: Config, problem: GemmProblem) -> Config:
-        return Config(config.tile, config.format, *layouts(problem, config.format))
+        return _config(problem, config.format, config.tile)
 
     def packed_sizes(self, config: Config) -> list[int]:
         return [config.a.packed_bytes, config.b.packed_bytes]
@@ -150,32 +194,36 @@ class TensorCore(SelfTested[Config]):
     def enqueue(
         self, pipeline: Pipeline, plan: TensorPlan, operands: Operands, part: Window, out: Buffer
     ) -> None:
-        problem, (tile, _, a, b) = plan.problem, plan.detail.config
-        buffers, sums = [], []
-        for name, layout, count in (("a", a, part.rows.stop), ("b", b, part.columns.stop)):
-            lines = Lines.of(self.device, operands[name], layout)
-            matrix = device_copies.last_matrix(layout.stack, part.batches)
-            buffers.append(
-                lines.fill(pipeline, plan.program.packers[name], operands[name], matrix, count)
-            )
+        problem, (tile, form, a, b) = plan.problem, plan.detail.config
+        shape, buffers, sums = (len(part.batches), len(part.rows), len(part.columns)), [], []
+        ends = {"a": (device_copies.last_matrix(a.stack, part.batches), part.rows.stop)}
+        if problem.patches:
+            ends["a"] = part.rows[-1] // problem.units[1], a.lines
+        ends["b"] = device_copies.last_matrix(b.stack, part.batches), part.columns.stop
+        for name, layout in (("a", a), ("b", b)):
+            lines, packers = Lines.of(self.device, operands[name], layout), plan.program.packers
+            buffers.append(lines.fill(pipeline, packers[name], operands[name], *ends[name]))
             sums.append(lines.sums)
-        groups, maps = groups_of(map(len, part), plan.detail.corner), []
+        division, persistent = self.divide(problem, plan.detail.config, shape), list[object]()
+        groups = division.tasks
         if tile.instruction == "wgmma":
-            groups = min(groups, self.device.units)
-            maps.append(pipeline.scratch(groups * MAP_BYTES))
+            groups = min(groups, self.device.units * tile.crowd)
+            size = division.cut * division.splits * tile.warps * 16 * tile.n * form.sum_size
+            persistent += arguments.longs(*division), pipeline.scratch(groups * MAP_BYTES)
+            persistent += pipeline.scratch(size) if size else None, self._counters
         pipeline.launch(
             plan.program.multiply,
             groups,
             tile.threads,
-            arguments.box_record(part),
-            arguments.stack_record(problem.a),
-            arguments.stack_record(problem.b),
+            *arguments.geometry(problem, part),
             a.record,
             b.record,
-            arguments.longs(problem.k),
+            arguments.patches_record(problem.patches, operands),
+            *map(arguments.longs, (problem.sections * problem.k, b.line_bytes)),
             *buffers,
             *sums,
-            *maps,
+            self._fills,
+            *persistent,
             arguments.epilogue_record(problem, operands),
             *device_copies.epilogue_buffers(pipeline, problem, operands, part),
             out,
@@ -190,3 +238,11 @@ class TensorCore(SelfTested[Config]):
         """Infinities and values near the ends of float32's range do not split."""
         sides = (operands["a"], config.a), (operands["b"], config.b)
         return all(Lines.of(self.device, *side).is_faithful(self.device) for side in sides)
+
+
+def _config(problem: GemmProblem, form: Format, tile: Tile) -> Config:
+    return Config(tile, form, *layouts(problem, form, tile))
+
+
+def _corner(problem: GemmProblem, tile: Tile) -> Shape:
+    return 1, tile.m, tile.n // DTYPES[problem.a.dtype].lanes

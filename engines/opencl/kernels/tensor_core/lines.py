@@ -1,5 +1,6 @@
 """Operands as tensor cores read them: lines that are contiguous along K (source/k_major.cl)."""
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ from engines.opencl.device import arguments, device_copies
 from engines.opencl.device.device import Device
 from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program, source_of
-from engines.opencl.kernels.tensor_core.shapes import STEP_BYTES, TERMS, Format
+from engines.opencl.kernels.tensor_core.shapes import STEP_BYTES, TERMS, Format, Tile
 from engines.operands.operand import Operand
 from engines.operands.shelf import Shelf
-from engines.ops.dtypes import DTYPES
+from engines.ops.dtypes import COMPLEX, DTYPES
 from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
 from engines.planner.tiling import ceil_div, round_up
+
+OFTEN_ROWS = 1024
 
 
 class Layout(NamedTuple):
@@ -25,6 +28,10 @@ class Layout(NamedTuple):
     is_split: bool
     alignment: int  # That lines must have, to be read where they lie.
     summed: bool  # The other operand has zero points.
+    sections: int = 1  # Of K. Each is padded to whole units.
+    is_doubled: bool = False  # Each column of a complex B is two lines.
+    is_gathered: bool = False  # Its lines are pixels, which are read a unit at a time.
+    may_be_across: bool = False  # The instruction can also read it with K as the slower axis.
 
     @property
     def planes(self) -> int:
@@ -32,24 +39,36 @@ class Layout(NamedTuple):
 
     @property
     def lines(self) -> int:
-        return self.stack.rows if self.along_k else self.stack.columns
+        return (self.stack.rows if self.along_k else self.stack.columns) << self.is_doubled
 
     @property
     def depth(self) -> int:
-        return self.stack.columns if self.along_k else self.stack.rows
+        stack = self.stack
+        return (stack.columns if self.along_k else stack.rows) * DTYPES[stack.dtype].lanes
 
     @property
     def line_bytes(self) -> int:
-        return round_up(self.depth * self.size, 16)
+        return self.sections * round_up(self.depth // self.sections * self.size, 16)
 
     @property
     def in_place(self) -> bool:
-        is_aligned = self.depth * self.size % self.alignment == 0
-        return self.along_k and is_aligned and not self.is_split
+        if self.is_split or self.is_doubled or not (self.along_k or self.may_be_across):
+            return False
+        is_padded = self.sections > 1 and self.line_bytes > self.depth * self.size
+        return not is_padded and self._stored_bytes % self.alignment == 0
+
+    @property
+    def is_across(self) -> bool:
+        return self.in_place and not self.along_k
+
+    @property
+    def _stored_bytes(self) -> int:
+        return self.stack.columns * DTYPES[self.stack.dtype].size
 
     @property
     def pitch(self) -> int:
-        return self.line_bytes if self.in_place else round_up(self.line_bytes, STEP_BYTES)
+        is_tight = self.in_place or self.is_gathered
+        return self.line_bytes if is_tight else round_up(self.line_bytes, STEP_BYTES)
 
     @property
     def packed_bytes(self) -> int:
@@ -58,6 +77,8 @@ class Layout(NamedTuple):
     @property
     def record(self) -> bytes:
         matrices = self.stack.matrices * self.planes
+        if self.is_across:
+            return arguments.longs(self.depth, matrices, self._stored_bytes, self._stored_bytes)
         return arguments.longs(self.lines, matrices, self.line_bytes, self.pitch)
 
     @property
@@ -66,18 +87,27 @@ class Layout(NamedTuple):
 
     def key(self, device: Device) -> Hashable:
         """Without the count of lines, which differs between a table and its pieces."""
-        return "lines", device, self.stack.matrices, self.depth, self[1:]
+        how = self.along_k, self.size, self.is_split, self.summed, self.sections, self.is_doubled
+        return "lines", device, self.stack.matrices, self.depth, self.pitch, self.in_place, how
 
 
-def layouts(problem: GemmProblem, form: Format) -> tuple[Layout, Layout]:
-    """Lines that straddle cache lines load slowly. B is worth a copy for that, as it may stay."""
-    epilogue, summed = problem.epilogue, (False, False)
+def layouts(problem: GemmProblem, form: Format, tile: Tile) -> tuple[Layout, Layout]:
+    """Lines that straddle cache lines load slowly. A B that is read often is worth a copy."""
+    a, b, epilogue, summed = problem.a, problem.b, problem.epilogue, (False, False)
     if isinstance(epilogue, IntegerEpilogue):
         summed = epilogue.b_zero_point, epilogue.a_zero_point
+    transposes = tile.instruction == "wgmma" and form.size == 2
+    alignment = STEP_BYTES if problem.constant_b or problem.m > OFTEN_ROWS else 16
     return (
-        Layout(problem.a, not problem.a.transposed, form.size, form.is_split, 16, summed[0]),
-        Layout(problem.b, problem.b.transposed, form.size, form.is_split, STEP_BYTES, summed[1]),
-    )
+        Layout(
+            a, not a.transposed, form.size, form.is_split, 16, summed[0],
+            is_gathered=bool(problem.patches), may_be_across=transposes and tile.m >= 64,
+        ),
+        Layout(
+            b, b.transposed, form.size, form.is_split, alignment, summed[1], problem.sections,
+            is_doubled=b.dtype in COMPLEX, may_be_across=transposes and tile.n >= 64,
+        ),
+    )  # fmt: skip
 
 
 class Packers(NamedTuple):
@@ -86,8 +116,10 @@ class Packers(NamedTuple):
 
     @classmethod
     def build(cls, device: Device, layout: Layout) -> "Packers":
-        size, kernel = DTYPES[layout.stack.dtype].size, device.programs.get
+        dtype, kernel = DTYPES[layout.stack.dtype], device.programs.get
+        size = dtype.size // dtype.lanes
         defines = {"SIZE": size, "TERMS": layout.planes * layout.is_split}
+        defines |= {"LANES": dtype.lanes, "DOUBLED": layout.is_doubled}
         pack = kernel("k_major", source_of(["k_major"], defines))
         adding = source_of(["line_sums"], {"THREADS": device.flat_threads})
         return cls(pack, kernel("line_sums", adding) if size == 1 else None)
@@ -121,7 +153,7 @@ class Lines:
             lines = cls(device, layout, device.allocate_lasting)
             plain = operand if layout.in_place else Operand(operand.host)
             with Pipeline(device, overlap=False) as pipeline:
-                lines.fill(pipeline, packers, plain, layout.stack.matrices - 1, layout.lines)
+                lines.fill(pipeline, packers, plain, layout.stack.matrices - 1, sys.maxsize)
             return lines
 
         if layout.in_place:
@@ -136,16 +168,19 @@ class Lines:
     def fill(
         self, pipeline: Pipeline, packers: Packers, operand: Operand, matrix: int, count: int
     ) -> Buffer:
-        """Make sure of the first `count` lines of that matrix, and of the matrices before it."""
+        """Make sure of the first `count` rows or columns of that matrix, and those before it."""
         layout, threads = self.layout, pipeline.device.flat_threads
-        new = range(self._filled, matrix * layout.lines + count)
+        new = range(
+            self._filled, matrix * layout.lines + min(count << layout.is_doubled, layout.lines)
+        )
         if self.buffer and not new:
             return self.buffer
         stored = device_copies.lines(pipeline, operand, layout.stack, matrix, count, layout.along_k)
         lines, units = self.buffer or stored, layout.pitch // 16
         if new:
             if self.buffer:
-                sizes = layout.lines, layout.depth, layout.along_k, units, new.start, len(new)
+                shape = layout.lines, layout.depth, layout.sections
+                sizes = *shape, layout.along_k, units, new.start, len(new)
                 pipeline.launch(
                     packers.pack, ceil_div(len(new) * units, threads), threads,
                     *map(arguments.longs, sizes), stored, lines, self._flag, phase="pack",

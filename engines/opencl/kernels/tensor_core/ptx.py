@@ -1,68 +1,94 @@
 """The source of a tensor-core program, and the retargeting that Hopper's needs."""
 
 import re
+from dataclasses import dataclass
 
 from engines.opencl.device import arguments
 from engines.opencl.device.programs import gemm_source
-from engines.opencl.kernels.tensor_core.shapes import SHARED_BYTES, Format, Tile
+from engines.opencl.kernels.tensor_core.lines import layouts
+from engines.opencl.kernels.tensor_core.shapes import Format, Tile
 from engines.ops.activations import ACTIVATIONS
-from engines.ops.dtypes import DTYPES
+from engines.ops.dtypes import DOUBLES, DTYPES
 from engines.ops.problem import FloatEpilogue, GemmProblem, IntegerEpilogue
 
-# Direct stores inline the activation once for every register, so it must be short.
 _SHORT_ACTIVATIONS = {"identity", "linear", "relu", "bounded_relu", "lu_bounded_relu", "leaky_relu"}
+LOADING_REGISTERS, GATHERING_REGISTERS = 40, 88
 
 
-def retarget(binary: bytes) -> bytes:
-    """Turn the PTX that OpenCL compiled for sm_90 into the program that was meant."""
-    ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", binary.decode())
-    ptx = ptx.replace("//SM90A ", "").replace("ring[1024]", f"ring[{SHARED_BYTES}]")
-    # `setmaxnreg` must know how many registers each of 384 work-items starts with.
-    return re.sub(r"\.entry[^)]*\)", r"\g<0>\n.maxnreg 168", ptx).encode()
+@dataclass(frozen=True)
+class Retarget:
+    tile: Tile
+
+    def __call__(self, binary: bytes) -> bytes:
+        """Turn the PTX that OpenCL compiled for sm_90 into the program that was meant."""
+        ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", binary.decode())
+        ptx = ptx.replace("//SM90A ", "").replace("ring[1024]", f"ring[{self.tile.shared_bytes}]")
+        # `setmaxnreg` must know how many registers each work-item starts with.
+        return re.sub(r"\.entry[^)]*\)", rf"\g<0>\n.maxnreg {self.tile.registers}", ptx).encode()
 
 
 def stores_directly(problem: GemmProblem, tile: Tile) -> bool:
     """Whether the copy engine can store the results, which needs rows of whole 16-byte units."""
     epilogue, size = problem.epilogue, DTYPES[problem.out_dtype].size
-    if tile.instruction != "wgmma" or tile.n * size % 128 or problem.n * size % 16:
+    lanes = DTYPES[problem.out_dtype].lanes
+    if tile.instruction != "wgmma" or tile.n * size // lanes % 128 or problem.n * size % 16:
         return False
     if isinstance(epilogue, IntegerEpilogue):
         return epilogue == IntegerEpilogue("int32")
-    return size <= 4 and not epilogue.c and epilogue.activation in _SHORT_ACTIVATIONS
+    if lanes > 1:
+        is_plain = epilogue.alpha != "complex" and not (epilogue.c or epilogue.bias)
+    else:
+        is_plain = not epilogue.c or epilogue.c.columns == problem.n
+    return is_plain and (problem.accumulator in DOUBLES) == (problem.out_dtype in DOUBLES)
 
 
 def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
-    defines = arguments.epilogue_defines(problem)
-    defines |= {"TF32": form.a == "tf32", "LONG_SUMS": form.has_long_sums}
-    depth = 32 // form.size
-    if tile.instruction == "mma":
+    defines = arguments.epilogue_defines(problem) | {
+        "TF32": form.a == "tf32",
+        "LONG_SUMS": form.has_long_sums,
+        "CONVOLUTION": bool(problem.patches),
+        "TILE_N": tile.n,
+    }
+    files = ["fragments", "k_sections"]
+    if tile.instruction != "wgmma":
+        shape = "m8n8k4" if form.size == 8 else f"m16n8k{32 // form.size}"
         types = f"{form.sums}.{form.a}.{form.b}.{form.sums}"
-        head = f'#define MMA "mma.sync.aligned.m16n8k{depth}.row.col.{types}"\n'
-        return head + gemm_source(["fragments", "mma"], defines)
+        head = f'#define MMA "mma.sync.aligned.{shape}.row.col.{types}"\n'
+        return head + gemm_source([*files, "mma"], defines)
 
+    a, b = layouts(problem, form, tile)
+    fetching, consumers = (
+        GATHERING_REGISTERS if problem.patches else LOADING_REGISTERS,
+        tile.warps // 4,
+    )
     defines |= {
         "TILE_M": tile.m,
-        "TILE_N": tile.n,
         "STAGES": tile.stages(form),
         "CHUNKS": tile.chunks,
         "A_PLANES": form.a_planes,
         "B_PLANES": form.b_planes,
+        "A_ACROSS": a.is_across,
+        "B_ACROSS": b.is_across,
+        "FETCHING_REGISTERS": fetching,
+        "MULTIPLYING_REGISTERS": tile.registers + (tile.registers - fetching) // consumers // 8 * 8,
         "DIRECT": 0,
     }
     if stores_directly(problem, tile):
         defines["DIRECT"] = arguments.DTYPE_CODES[problem.out_dtype]
-        if isinstance(problem.epilogue, FloatEpilogue):
-            defines["ACTIVATION"] = list(ACTIVATIONS).index(problem.epilogue.activation)
-            defines["BIASED"] = problem.epilogue.bias
-    return _wgmma_macros(form, tile.n, depth) + gemm_source(
-        ["fragments", "hopper", "wgmma"], defines
-    )
+        if isinstance(epilogue := problem.epilogue, FloatEpilogue):
+            defines["ACTIVATION"] = list(ACTIVATIONS).index(epilogue.activation)
+            defines["IS_LENGTHY"] = epilogue.activation not in _SHORT_ACTIVATIONS
+            defines["BIASED"] = epilogue.bias
+            defines["ADDENDS"] = arguments.DTYPE_CODES[epilogue.c.dtype] if epilogue.c else 0
+    transposes = f"{a.is_across:d}, {b.is_across:d}"
+    head = "" if form.size == 8 else _wgmma_macros(form, tile.n, transposes)
+    return head + gemm_source([*files, "hopper", "ring", "direct_store", "wgmma"], defines)
 
 
-def _wgmma_macros(form: Format, n: int, depth: int) -> str:
-    count = n // 2
+def _wgmma_macros(form: Format, n: int, transposes: str) -> str:
+    count, depth = n // 2, 32 // form.size
     registers = ", ".join(f"%{i}" for i in range(count))
-    signs_and_transposes = {1: "", 2: ", 1, 1, 0, 0", 4: ", 1, 1"}[form.size]
+    signs_and_transposes = {1: "", 2: f", 1, 1, {transposes}", 4: ", 1, 1"}[form.size]
     instruction = (
         f"{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0; "
         f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{form.sums}.{form.a}.{form.b} "

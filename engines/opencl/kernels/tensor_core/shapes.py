@@ -2,12 +2,17 @@
 
 from typing import NamedTuple
 
+from engines.opencl.device.device import UNIT_REGISTERS
+from engines.ops.dtypes import DOUBLES
 from engines.ops.problem import GemmProblem
 
 STEP_BYTES = 128  # Of K, in one stage.
 CHUNK_BYTES = 2048
-SHARED_BYTES = 226 << 10  # Hopper grants a group 227 KiB, and the compiler takes a little.
-TERMS = {"float32": 3, "float16": 2, "bfloat16": 1}  # The bfloat16s that add up to a value.
+PLANE_AREA, PRODUCT_CYCLES = 24, 90  # A step's outputs in a cycle, and what it takes besides.
+DOUBLE_MACS = 108  # In a cycle of one of Hopper's multiprocessors.
+UNIT_SHARED_BYTES = 228 << 10  # Hopper's. Of each group's share, the system takes up to 2 KiB.
+# The bfloat16s that add up to a value, or to each of its parts.
+TERMS = {"complex64": 3, "float32": 3, "float16": 2, "bfloat16": 1}
 
 
 class Format(NamedTuple):
@@ -27,6 +32,10 @@ class Format(NamedTuple):
         return self.a_planes > 1
 
     @property
+    def sum_size(self) -> int:
+        return max(self.size, 4)
+
+    @property
     def products(self) -> int:
         return term_products(self.a_planes, self.b_planes)
 
@@ -42,8 +51,13 @@ TF32 = Format("tf32", "tf32", "f32", 4)
 
 def format_of(problem: GemmProblem) -> Format | None:
     a, b, is_long = problem.a.dtype, problem.b.dtype, problem.has_long_sums
-    if a == "float32":
-        if problem.fast_math and b == a:
+    if problem.b.quantize:
+        return None
+    if a in DOUBLES:
+        return Format("f64", "f64", "f64", 8) if b == a else None
+    if a in ("float32", "complex64"):
+        # It is the copy engine that rounds to tf32, and it does not load K-sections.
+        if problem.fast_math and a == b == "float32" and not problem.patches:
             return TF32._replace(has_long_sums=is_long)
         return Format("bf16", "bf16", "f32", 2, TERMS[a], TERMS[b], is_long)
     if a not in _PTX_TYPES:
@@ -55,13 +69,15 @@ def format_of(problem: GemmProblem) -> Format | None:
 class Tile(NamedTuple):
     """The cycles are one multiprocessor's on a busy H100. Only their ratios matter elsewhere."""
 
-    instruction: str  # "wgmma" or "mma".
+    instruction: str  # "wgmma", "mma", or "dmma" for doubles.
     m: int
     n: int
     step_cycles: int  # For each 128 bytes of K.
     store_cycles: int  # For 16-bit results that are stored directly.
     epilogue_cycles: int  # For results that take the common epilogue.
+    gathering_cycles: int  # That a step takes longer if it gathers K-sections.
     chunks: int = 2
+    crowd: int = 1  # The groups that share a multiprocessor.
 
     @property
     def warps(self) -> int:
@@ -72,29 +88,56 @@ class Tile(NamedTuple):
     def threads(self) -> int:
         return 32 * (self.warps + 4 * (self.instruction == "wgmma"))
 
+    @property
+    def shared_bytes(self) -> int:
+        return UNIT_SHARED_BYTES // self.crowd - 2048
+
+    @property
+    def registers(self) -> int:
+        """With which each work-item starts."""
+        return min(UNIT_REGISTERS // (self.crowd * self.threads) // 8 * 8, 168)
+
     def stages(self, form: Format) -> int:
-        room = SHARED_BYTES - 1024 - self.warps * self.chunks * CHUNK_BYTES
+        room = self.shared_bytes - 1024 - self.warps * self.chunks * CHUNK_BYTES
         return min(room // ((form.a_planes * self.m + form.b_planes * self.n) * STEP_BYTES), 32)
 
+    def cycles(self, form: Format, gathers: bool) -> int:
+        """Of a step."""
+        if form.size == 8 and self.instruction == "wgmma":
+            return self.m * self.n * STEP_BYTES // 8 // DOUBLE_MACS
+        # Further products of the same planes need not wait for loads.
+        multiplying = form.products * (max(self.m, 64) * self.n // PLANE_AREA + PRODUCT_CYCLES)
+        step = max(multiplying, self.step_cycles) if form.is_split else self.step_cycles
+        return step + form.a_planes * gathers * self.gathering_cycles
+
     def takes(self, form: Format) -> bool:
-        """Split float32s and long sums each keep another set of sums in registers."""
-        if form.is_split and self.instruction != "wgmma":  # Its stages have no room for planes.
-            return False
-        return self.n <= 128 or not (form.is_split or form.has_long_sums)
+        """Doubles, split float32s and long sums each need twice the registers for their sums."""
+        if self.instruction != "wgmma":  # Its stages have no room for planes.
+            return (form.size == 8) == (self.instruction == "dmma") and not form.is_split
+        has_room = self.n <= 128 and self.registers >= 168
+        if form.size == 8:
+            return has_room and self.m >= 128
+        return has_room or not (form.is_split or form.has_long_sums)
 
 
 TILES = (
-    Tile("wgmma", 128, 256, 1350, 1000, 16000, chunks=4),
-    Tile("wgmma", 128, 192, 1030, 900, 12000),
-    Tile("wgmma", 128, 128, 840, 600, 8000),
-    Tile("wgmma", 128, 64, 720, 400, 4000),
-    Tile("wgmma", 64, 64, 460, 400, 3000),
-    Tile("wgmma", 16, 64, 290, 400, 3000),
-    Tile("wgmma", 16, 32, 270, 400, 1500),
-    Tile("mma", 128, 128, 1500, 8000, 8000),
+    Tile("wgmma", 128, 256, 1550, 1500, 16000, 130, chunks=4),
+    Tile("wgmma", 192, 192, 1630, 1600, 18000, 160, chunks=1),
+    Tile("wgmma", 128, 192, 1110, 1500, 12000, 270),
+    Tile("wgmma", 192, 128, 1140, 1200, 12000, 280),
+    Tile("wgmma", 128, 128, 770, 1200, 8000, 450),
+    Tile("wgmma", 128, 64, 580, 1000, 4000, 330),
+    Tile("wgmma", 64, 128, 550, 500, 4000, 130, crowd=2),
+    Tile("wgmma", 64, 64, 340, 1400, 3000, 380),
+    Tile("wgmma", 32, 64, 220, 500, 1500, 300, crowd=3),
+    Tile("wgmma", 16, 64, 290, 1700, 3000, 300),
+    Tile("wgmma", 16, 32, 270, 1700, 2000, 300),
+    Tile("mma", 128, 128, 2000, 8000, 8000, 400),
+    Tile("dmma", 128, 64, 2200, 4000, 4000, 400),
 )
 
 
 def instructions_for(capability: tuple[int, int]) -> tuple[str, ...]:
-    """`mma.sync` came to stay with Ampere. `wgmma` exists on Hopper alone."""
-    return ("wgmma", "mma") if capability == (9, 0) else ("mma",) if capability >= (8, 0) else ()
+    """`mma.sync` came to stay with Ampere. Only these two have more, at a useful speed."""
+    more = {(8, 0): ("mma", "dmma"), (9, 0): ("wgmma", "mma", "dmma")}
+    return more.get(capability, ("mma",) if capability >= (8, 0) else ())
