@@ -9,6 +9,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.polynomial import Polynomial
+
+TAIL_END = 8.5  # From here on the normal distribution's tail is under 1e-17, and counts as 0.
+
 Value = Any  # Supports + − × ÷, negation, < and >, with other values and with Python numbers.
 
 
@@ -28,6 +33,18 @@ class Function:
     text: str
     formula: Callable[[Math, Value, Value, Value], Value]  # (math, x, a, b)
     parameters: Mapping[str, float | None] = field(default_factory=dict)  # None: required.
+
+
+def normal_tail(z: float) -> float:
+    return math.erfc(z * math.sqrt(0.5)) / 2
+
+
+def tail_exponent() -> list[float]:
+    """Coefficients of the tail's log2, fitted most closely where the tail is large."""
+    z = np.linspace(0, TAIL_END, 400)[1:]
+    values = np.vectorize(normal_tail)(z)
+    series = Polynomial.fit(z, np.log2(2 * values) / z, 9, w=z * np.sqrt(values))
+    return [-1, *map(float, series.convert().coef)]
 
 
 def _at_least(m: Math, x: Value, low: Value) -> Value:

@@ -13,12 +13,12 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from engines.cpu.jit.code import F32, F64, I32, Code, Value, Vector
 from engines.cpu.machine import ISA
+from engines.ops.activations import TAIL_END, normal_tail, tail_exponent
 
 LN2_HIGH = 355 / 512  # So few bits that its multiples are exact.
 # Below this, e^x counts as 0. Subnormal numbers, here or in what follows, take Intel's cores
 # a hundred times as long.
 LEAST_EXPONENT = -80
-TAIL_END = 8.5  # From here on the normal distribution's tail is under 1e-17, and counts as 0.
 PIECES = 16  # Of a table, which is one AVX-512 register.
 PIECE_WIDTH = 15 / 32  # Its multiples are exact. The last piece is under 6e-12, and counts as 0.
 ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
@@ -30,22 +30,10 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
     return [float(each) for each in series.convert(kind=Polynomial).coef]
 
 
-def _tail(z: float) -> float:
-    return math.erfc(z * math.sqrt(0.5)) / 2
-
-
-def _tail_exponent() -> list[float]:
-    """Coefficients of the tail's log2, fitted most closely where the tail is large."""
-    z = np.linspace(0, TAIL_END, 400)[1:]
-    values = np.vectorize(_tail)(z)
-    series = Polynomial.fit(z, np.log2(2 * values) / z, 9, w=z * np.sqrt(values))
-    return [-1, *map(float, series.convert().coef)]
-
-
 def _tail_piece(index: int) -> list[float]:
     """Coefficients of the tail, by the distance from that multiple of PIECE_WIDTH."""
     middle, half = index * PIECE_WIDTH, PIECE_WIDTH / 2
-    return _fit(lambda offset: _tail(middle + offset), -min(half, middle), half, 6)
+    return _fit(lambda offset: normal_tail(middle + offset), -min(half, middle), half, 6)
 
 
 def _exp2_slope(x: float) -> float:
@@ -132,7 +120,7 @@ class SingleMath(DoubleMath):
         return self.where(x < 0, tail, 1 - tail)
 
     def _normal_tail(self, z: Value) -> Value:
-        exponent = _horner(self.where(z > TAIL_END, TAIL_END, z), _tail_exponent())
+        exponent = _horner(self.where(z > TAIL_END, TAIL_END, z), tail_exponent())
         shifted = exponent + ROUNDER
         fraction = _horner(exponent - (shifted - ROUNDER), [1, *_fit(_exp2_slope, -0.5, 0.5, 5)])
         return self.where(z > TAIL_END, 0, fraction * self._power_of_two(shifted.view(I32)))

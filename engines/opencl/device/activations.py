@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import cast
 
-from engines.ops.activations import ACTIVATIONS, Math
+from engines.ops.activations import ACTIVATIONS, TAIL_END, Math, tail_exponent
 
 
 def _text(value: "Expression | float") -> str:
@@ -33,16 +33,31 @@ class Expression:
 
 
 class _Builtins:
-    """OpenCL names its functions as `Math` does, but for `abs` and those below."""
+    """OpenCL names its functions as `Math` does, but for `abs` and `where`."""
 
     def where(self, condition: Expression, then: Expression, otherwise: Expression) -> Expression:
         return Expression(f"select({_text(otherwise)}, {_text(then)}, {condition.text})")
 
-    def normal_cdf(self, x: Expression) -> Expression:
-        return self.erfc(x * -math.sqrt(0.5)) * 0.5
-
     def __getattr__(self, name: str) -> Callable[[Expression], Expression]:
         return lambda x: Expression(f"{'fabs' if name == 'abs' else name}({x.text})")
+
+
+def _normal_cdf() -> str:
+    """In float32 it is the CPU's polynomial, since NVIDIA's `erfc` takes fifteen times as long."""
+    z, x = Expression("z"), Expression("x")
+    exponent: Expression | float
+    *lower, exponent = tail_exponent()
+    for coefficient in reversed(lower):
+        exponent = z * exponent + coefficient
+    return f"""INLINE real4 normal_cdf(const real4 x) {{
+#if STORED == FLOAT64
+  return erfc({(x * -math.sqrt(0.5)).text}) / 2;
+#else
+  const real4 z = fabs(x), tail = select(exp2({_text(exponent)}), (real4)0, {(z > TAIL_END).text});
+  return select(1 - tail, tail, x < 0);
+#endif
+}}
+"""
 
 
 @cache
@@ -54,7 +69,7 @@ def activation_source() -> str:
         for code, function in enumerate(ACTIVATIONS.values())
     )
     return (
-        "#if ACTIVATED\n"
+        f"#if ACTIVATED\n{_normal_cdf()}"
         "INLINE real4 activate(const int function, const real4 x, const real4 a, const real4 b) {\n"
         f"  switch (function) {{\n{cases}  }}\n  return x;\n}}\n"
         "#endif\n"
