@@ -20,6 +20,7 @@ from engines.ops.rules import MAX_RANK, Violation
 from engines.ops.scalars import Scalars
 from engines.ops.shapes import check_out_shape
 
+WHOLE_TABLE_BYTES = 256 << 20
 MOST_KEPT_OFFSETS = 128  # With a plan. More are made for each run.
 
 
@@ -73,7 +74,8 @@ def _take(request: Request, config: Take) -> Resolution:
     count, width, size = a.shape[0], math.prod(a.shape[1:]), math.prod(shape)
     checked, limits = partial(_checked, count), {"indices": count}
     outputs = {"out": TensorSpec(a.dtype, shape)}
-    if a.stored:  # Its rows lie in many segments, on the host.
+    # A device may keep a small table that lies in one piece. Of others, the host picks the rows.
+    if a.stored and (len(a.runs) > 1 or a.is_edited or not 0 < a.nbytes <= WHOLE_TABLE_BYTES):
         problem = _copy(request, a.dtype, size)
         return Resolution((), outputs, problem, picked={"a": ("indices", checked)}, limits=limits)
     stack = Stack(a.dtype, 1, 1, max(count * width, 1))

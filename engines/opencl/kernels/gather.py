@@ -1,6 +1,5 @@
 """The kernel `gather`, which makes the copies of `take` and `view`."""
 
-import math
 from collections.abc import Iterator
 
 from engines.kernel import Plan
@@ -9,6 +8,7 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program, source_of
 from engines.opencl.kernels.base import Detail
 from engines.opencl.kernels.elementwise import ElementwiseKernel
+from engines.opencl.model.cost import groups_of
 from engines.operands.operand import Operands
 from engines.ops.dtypes import DTYPES
 from engines.ops.gather import GatherProblem
@@ -33,8 +33,9 @@ class Gather(ElementwiseKernel[GatherProblem]):
         part: Window, out: Buffer,
     ) -> None:  # fmt: skip
         problem, threads = plan.problem, self.device.flat_threads
+        units = groups_of(map(len, part), (1, 1, 16 // DTYPES[problem.out_dtype].size))
         pipeline.launch(
-            plan.program, ceil_div(math.prod(map(len, part)), threads), threads,
+            plan.program, ceil_div(units, threads), threads,
             arguments.box_record(part), arguments.longs(problem.row_stride, problem.column_stride),
             *(device_copies.whole(pipeline, operands[name]) for name in problem.inputs), out,
         )  # fmt: skip

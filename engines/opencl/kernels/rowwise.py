@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from engines.kernel import Plan
 from engines.opencl.device import arguments, device_copies
 from engines.opencl.device.pipeline import Buffer, Pipeline
-from engines.opencl.device.programs import Program, source_of
+from engines.opencl.device.programs import Program, gemm_source
 from engines.opencl.kernels.base import Detail
 from engines.opencl.kernels.elementwise import ElementwiseKernel
 from engines.operands.operand import Operands
-from engines.ops.problem import Window
+from engines.ops.problem import FloatEpilogue, Window
 from engines.ops.rowwise import RowProblem
 from engines.ops.rules import Violation
+from engines.ops.scalars import Scalars
+from engines.planner.tiling import ceil_div
 
-MOST_THREADS = 64
+ITEM_ELEMENTS = 16  # Of a row. Fewer would not repay a work-item's start.
 
 
 class Rowwise(ElementwiseKernel[RowProblem]):
@@ -24,7 +24,7 @@ class Rowwise(ElementwiseKernel[RowProblem]):
 
     @property
     def _threads(self) -> int:
-        return min(MOST_THREADS, 1 << self.device.max_threads.bit_length() - 1)
+        return 1 << self.device.flat_threads.bit_length() - 1
 
     def validate(self, problem: RowProblem) -> Iterator[Violation]:
         yield from self.check_float64(problem.accumulator == "float64")
@@ -32,21 +32,24 @@ class Rowwise(ElementwiseKernel[RowProblem]):
 
     def build(self, problem: RowProblem, config: None) -> Program:
         defines = {"STORED": arguments.DTYPE_CODES[problem.accumulator], "THREADS": self._threads}
+        is_short = problem.n <= ITEM_ELEMENTS * self._threads
+        defines |= {"ACTIVATED": False, "HELD": is_short * ITEM_ELEMENTS // 4}
         defines |= {kind.upper(): kind == problem.kind for kind in ("softmax", "layer", "l2")}
-        return self.device.programs.get("rowwise", source_of(["sums", "rowwise"], defines))
+        return self.device.programs.get("rowwise", gemm_source(["rowwise"], defines))
 
     def enqueue(
         self, pipeline: Pipeline, plan: Plan[RowProblem, Detail[None]], operands: Operands,
         part: Window, out: Buffer,
     ) -> None:  # fmt: skip
         problem, stacks, x = plan.problem, dict(plan.problem.stacks), arguments.scalars_of(operands)
-        rows, reals = part._replace(columns=range(problem.n)), [x.scale, x.epsilon]
+        rows, count = part._replace(columns=range(problem.n)), len(part.batches) * len(part.rows)
         read = {x: device_copies.elements(pipeline, operands[x], stacks[x], rows) for x in stacks}
+        team = min(1 << (ceil_div(problem.n, ITEM_ELEMENTS) - 1).bit_length(), self._threads)
+        epilogue = FloatEpilogue(problem.result, c=stacks.get("mask", stacks["a"]))
+        scalars = Scalars(alpha_real=x.scale, beta_real=x.epsilon)
         pipeline.launch(
-            plan.program, len(part.batches) * len(part.rows), self._threads,
-            arguments.box_record(part),
-            *(arguments.stack_record(stacks.get(name, stacks["a"])) for name in ("a", "mask")),
-            arguments.longs(arguments.DTYPE_CODES[problem.result])
-            + np.array(reals, problem.accumulator).tobytes(),
+            plan.program, ceil_div(count * team, self._threads), self._threads,
+            arguments.box_record(part), arguments.stack_record(stacks["a"]),
+            arguments.float_record(epilogue, problem.accumulator, scalars), arguments.longs(team),
             *map(read.get, ("a", "mask", "weight", "bias")), out,
         )  # fmt: skip

@@ -4,10 +4,7 @@
 INLINE sum4 load_input(global const void *from, const Stack stack, const long batch,
                        const long row, const long column, const int count) {
   const long at = broadcast_index(stack, matrix_of(stack, batch), row, column);
-  Quad quad;
-  UNROLL for (int i = 0; i < 4; i++)
-    quad.lane[i] = load_element(from, stack.dtype, at + (i < count && stack.columns > 1 ? i : 0));
-  return quad.all;
+  return load_quad(from, stack.dtype, at, stack.columns > 1, count);
 }
 
 kernel void add(const Box box, const Stack a_stack, const Epilogue epilogue,

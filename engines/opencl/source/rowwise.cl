@@ -1,93 +1,118 @@
-// `normalize` and `softmax`: a work-group of THREADS for each row. STORED is the accumulator.
+// `normalize` and `softmax`. STORED is the accumulator. A group of THREADS has some rows, each with
+// a team of `width` work-items, which take its quads in turn. The epilogue's `c` describes the mask.
 //
 //   SOFTMAX, LAYER, L2   the kind; else it is `rms`
+//   HELD                 0, or the quads of a work-item, if it keeps all of them in registers
 
-typedef struct {
-  long dtype;
-  sum scale, epsilon;
-} Row;
+#define FAN 8  // A team's values are combined so many at a time.
+#define LANES ((sum4)(0, 1, 2, 3))
 
-// Every work-item gets the sum of the group's values or, with `greatest`, their maximum.
-INLINE sum reduce(local sum *shared, const sum own, const bool greatest) {
-  const int item = get_local_id(0);
-  barrier(CLK_LOCAL_MEM_FENCE);
-  shared[item] = own;
-  for (int half_count = THREADS / 2; half_count; half_count /= 2) {
+// Every work-item gets the sum of its team's lanes or, with `greatest`, their maximum.
+INLINE sum reduce(local sum *shared, const uint width, const sum4 lanes, const bool greatest) {
+#define COMBINED(x, y) (greatest ? fmax(x, y) : (x) + (y))
+  const uint item = get_local_id(0);
+  sum own = COMBINED(COMBINED(lanes.x, lanes.y), COMBINED(lanes.z, lanes.w));
+  for (uint gap = 1; gap < width; gap *= FAN) {
+    const uint reach = min(FAN * gap, width), first = item & ~(reach - gap);
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (item < half_count) {
-      const sum x = shared[item], y = shared[item + half_count];
-      shared[item] = greatest ? fmax(x, y) : x + y;
-    }
+    shared[item] = own;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    own = shared[first];
+    for (uint i = gap; i < reach; i += gap) own = COMBINED(own, shared[first + i]);
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
-  return shared[0];
+  return own;
 }
 
-INLINE void store_element(global void *out, const long dtype, const long at, const sum x) {
-#if STORED == FLOAT64
-  const float y = to_odd_float(x);
+INLINE sum4 powers(const sum4 x, const sum top, const sum scale) {
+  return select(exp((x - top) * fabs(scale)), (sum4)0, x == -INFINITY);
+}
+
+// What is left out, or lies past the row, is −∞.
+INLINE sum4 masked(const sum4 x, global const uchar *mask, const long at, const int step,
+                   const int count) {
+  const sum4 flags = mask ? load_quad(mask, BOOL, at, step, count) : 1;
+  return select((sum4)-INFINITY, x, flags != 0 & LANES < (sum)count);
+}
+
+// The quad from column i on, which is the work-item's j-th.
+#define FIRST (4 * (get_local_id(0) & (width - 1)))
+#define COUNT(stop) (int)min((stop) - i, (column)4)
+#if HELD
+typedef int column;
+#define EACH UNROLL for (int j = 0, i = FIRST; j < HELD; j++, i += 4 * width) if (i < n)
+#define HOLD(term) EACH held[j] = term
+#define HELD_OR(term) held[j]
 #else
-  const float y = x;
+typedef long column;
+#define EACH for (long i = FIRST; i < n; i += 4 * width)
+#define HOLD(term)
+#define HELD_OR(term) (term)
 #endif
-  if (dtype == STORED) ((global sum *)out)[at] = x;
-  else if (dtype == FLOAT32) ((global float *)out)[at] = x;
-  else ((global ushort *)out)[at] = dtype == FLOAT16 ? to_float16(y) : to_bfloat16(y);
-}
 
-#define EACH(i, start, stop) for (long i = (start) + get_local_id(0); i < (stop); i += THREADS)
-#define A(i) load_element(a, a_stack.dtype, first + (i))
-// The group's sum of a term of i. Carries keep a long row's accurate.
-#define SUM(result, term)             \
-  do {                                \
-    sum total = 0, lost = 0;          \
-    EACH(i, 0, n) {                   \
-      lost += (term);                 \
-      CARRY(sum, total, lost);        \
-    }                                 \
-    result = reduce(shared, total, false); \
+// The team's sum of a term. Carries keep a long row's accurate.
+#define SUM(result, term)                                   \
+  do {                                                      \
+    sum4 total = 0, lost = 0;                               \
+    EACH {                                                  \
+      lost += select((sum4)0, term, LANES < (sum)COUNT(n)); \
+      if (!HELD) CARRY(sum4, total, lost);                  \
+    }                                                       \
+    result = reduce(shared, width, total + lost, false);    \
   } while (0)
 
-INLINE sum squared(const sum x) { return x * x; }
+INLINE sum4 squared(const sum4 x) { return x * x; }
 
-INLINE sum power(const sum x, const sum top, const sum scale) {
-  return x == -INFINITY ? 0 : exp((x - top) * fabs(scale));
-}
-
+// The epilogue's alpha is the scale, and its beta epsilon.
 kernel IN_GROUPS_OF(THREADS)
-void rowwise(const Box box, const Stack a_stack, const Stack mask_stack, const Row r,
+void rowwise(const Box box, const Stack a_stack, const Epilogue epilogue, const long team,
              global const void *a, global const uchar *mask, global const sum *weight,
              global const sum *bias, global void *out) {
   local sum shared[THREADS];
-  const long line = get_group_id(0), matrix = line / box.rows, n = a_stack.columns;
+  const uint width = team;
+  const long line = get_global_id(0) >> (31 - clz(width)), matrix = line / box.rows;
+  // Teams past the last row have nothing to read, but must still meet the barriers.
+  const column n = matrix < box.batches ? a_stack.columns : 0;
+  const column stop = min((column)(box.column + box.columns), n);
   const long batch = box.batch + matrix, row = box.row + line - matrix * box.rows;
   const long first = broadcast_index(a_stack, matrix_of(a_stack, batch), row, 0);
-  const long target = line * box.columns - box.column, stop = box.column + box.columns;
+  sum4 held[HELD + 1];
+#define LOADED load_quad(a, a_stack.dtype, first + i, 1, COUNT(n))
 #if SOFTMAX
-  const long flags = broadcast_index(mask_stack, matrix_of(mask_stack, batch), row, 0);
-  const long step = mask_stack.columns > 1;
-  const sum sign = copysign((sum)1, r.scale);
-#define MASKED(i) (!mask || mask[flags + (i) * step] ? sign * A(i) : -INFINITY)
-  sum top = -INFINITY, whole;
-  EACH(i, 0, n) top = fmax(top, MASKED(i));
-  top = reduce(shared, top, true);
-  SUM(whole, power(MASKED(i), top, r.scale));
+  const long flags = broadcast_index(epilogue.c, matrix_of(epilogue.c, batch), row, 0);
+  const int step = epilogue.c.columns > 1;
+  const sum sign = copysign((sum)1, epilogue.alpha);
+#define MASKED masked(sign * LOADED, mask, flags + i * step, step, COUNT(n))
+#define POWERS powers(HELD_OR(MASKED), top, epilogue.alpha)
+  HOLD(MASKED);
+  sum4 tops = -INFINITY;
+  EACH tops = fmax(tops, HELD_OR(MASKED));
+  const sum top = reduce(shared, width, tops, true);
+  HOLD(POWERS);
+  sum whole;
+  SUM(whole, HELD_OR(POWERS));
   const sum factor = whole == 0 ? 0 : 1 / whole;
-  EACH(i, box.column, stop)
-    store_element(out, r.dtype, target + i, power(MASKED(i), top, r.scale) * factor);
 #else
+#define A HELD_OR(LOADED)
+  HOLD(LOADED);
   sum rough = 0, fine = 0, square;
 #if LAYER  // The mean comes in two parts, so that a large one costs no digits.
-  SUM(rough, A(i));
+  SUM(rough, A);
   rough /= n;
-  SUM(fine, A(i) - rough);
+  SUM(fine, A - rough);
   fine /= n;
 #endif
-  SUM(square, squared(A(i) - rough - fine));
-  const sum norm = sqrt(L2 ? square : square / n + r.epsilon);
-  const sum factor = 1 / (L2 && norm < r.epsilon ? r.epsilon : norm);
-  EACH(i, box.column, stop) {
-    const sum y = (A(i) - rough - fine) * factor;
-    store_element(out, r.dtype, target + i, (weight ? y * weight[i] : y) + (bias ? bias[i] : 0));
-  }
+  SUM(square, squared(A - rough - fine));
+  const sum epsilon = epilogue.beta, norm = sqrt(L2 ? square : square / n + epsilon);
+  const sum factor = 1 / (L2 && norm < epsilon ? epsilon : norm);
 #endif
+  EACH if (i >= box.column && i < stop) {
+#if SOFTMAX
+    const sum4 y = HELD_OR(POWERS) * factor;
+#else
+    sum4 y = (A - rough - fine) * factor;
+    if (weight) y *= load_quad(weight, STORED, i, 1, COUNT(n));
+    if (bias) y += load_quad(bias, STORED, i, 1, COUNT(n));
+#endif
+    store_activated(epilogue, y, out, line * box.columns + i - box.column, COUNT(stop));
+  }
 }

@@ -93,3 +93,20 @@ INLINE sum load_element(global const void *from, const long dtype, const long at
 #endif
   return ((global const sum *)from)[at];
 }
+
+// Likewise `count` neighbours, which are one load if they are a whole, aligned quad of floats or flags.
+// With a `step` of 0 they are all the same. Lanes past the count repeat the first.
+INLINE sum4 load_quad(global const void *from, const long dtype, const long at, const int step,
+                      const int count) {
+#if STORED == FLOAT32
+  if (step && count >= 4 && at % 4 == 0) {
+    if (dtype == FLOAT32) return ((global const float4 *)from)[at / 4];
+    if (dtype == BOOL) return convert_float4(min(((global const uchar4 *)from)[at / 4], (uchar4)1));
+    if (dtype == FLOAT16) return vloada_half4(at / 4, (global const half *)from);
+    if (dtype == BFLOAT16) return as_float4(convert_uint4(((global const ushort4 *)from)[at / 4]) << 16);
+  }
+#endif
+  Quad quad;
+  UNROLL for (int i = 0; i < 4; i++) quad.lane[i] = load_element(from, dtype, at + (i < count ? i * step : 0));
+  return quad.all;
+}
