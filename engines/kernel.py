@@ -225,6 +225,7 @@ class Engine:
         self.dropped: dict[str, str] = {}  # Kernels that failed their own check, with the reason.
         self.fault: str | None = None  # Why it is set aside.
         self.stored_room = math.inf  # The largest weights that it reads from memory, not disk.
+        self.piece_bytes: int | None = None  # Of a table, unless they are the usual.
         self.lock = threading.Lock()  # One turn of launches at a time.
         self.shelf = Shelf(DEFAULT_SHELF_BYTES)  # For its forms of stored operands.
         self.recordings = Shelf(RECORDING_BYTES)  # For its scripts.

@@ -26,7 +26,7 @@ from engines.opencl.kernels.gather import Gather
 from engines.opencl.kernels.gemv import Gemv
 from engines.opencl.kernels.rowwise import Rowwise
 from engines.opencl.kernels.script import DeviceScript
-from engines.opencl.kernels.search import Scan
+from engines.opencl.kernels.search import Screened
 from engines.opencl.kernels.streamed import THREADS
 from engines.opencl.kernels.tensor_core.gemv import TensorGemv
 from engines.opencl.kernels.tensor_core.kernel import TensorCore
@@ -51,7 +51,7 @@ class OpenClEngine(DeviceHost):
         self.gemv = Gemv(self) if device.max_threads >= THREADS else None
         self.acl_kernels: Sequence[AclKernel] = Native(self), Reshaped(self), ReshapedOnlyRhs(self)
         self.elementwise = Elementwise(self)
-        others = self.elementwise, Add(self), Scan(self), Rowwise(self), Gather(self)
+        others = self.elementwise, Add(self), Screened(self), Rowwise(self), Gather(self)
         self.kernels = tuple(filter(None, (self.tiled, self.gemv, *self.acl_kernels, *others)))
         if instructions := instructions_for(device.capability):
             self.kernels += TensorCore(self, instructions), TensorGemv(self), WeightOnly(self)

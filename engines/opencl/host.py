@@ -19,6 +19,8 @@ class DeviceHost(Engine):
         self.shelf.limit, self.result_form = device.operand_bytes, device
         if not device.is_unified:
             self.recordings.limit = device.memory_bytes // 32
+            # Each piece costs launches, and the host a merge or a copy.
+            self.piece_bytes = min(device.memory_bytes // 32, device.max_buffer_bytes)
         self.selector = Selector(device)
         self._pipelines: list[Pipeline] = []  # Of the turn of launches that is under way.
 

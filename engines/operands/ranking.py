@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
+from engines import memory
 from engines.operands.operand import Operand
 from engines.ops.dtypes import Array
 from engines.ops.problem import Window
@@ -24,8 +26,21 @@ def keys_of(scores: Array) -> Array:
 
 
 def _flip(bits: Array) -> Array:
-    """Between a float64's bits and its key, either way."""
-    return np.where(bits < 0, bits ^ MAGNITUDE, bits)
+    """Between a float64's bits and its key, either way. The lowest key is a NaN."""
+    flipped: Array = bits >> 63
+    flipped &= MAGNITUDE
+    flipped ^= bits
+    return flipped
+
+
+@lru_cache
+def _key_of(score: float) -> int:
+    return int(keys_of(np.array([score]))[0])
+
+
+def _pairs(entries: Array) -> Array:
+    """As one element each, which NumPy copies several times as fast."""
+    return entries.view(np.complex128)
 
 
 class Ranking(Operand):
@@ -39,9 +54,10 @@ class Ranking(Operand):
 
     def __init__(self, batch: int, m: int, k: int, sign: int = 1, floor: float = math.nan) -> None:
         """Its scores are merits: values times `sign`. It takes none under `floor`."""
-        super().__init__(np.empty((batch, m, 1 + k, 2), np.int64))
-        key = NAN_KEY if math.isnan(floor) else keys_of(np.array([floor]))[0]
-        self.host[:, :, 0], self.host[:, :, 1:], self.sign = 0, (key, NO_INDEX), sign
+        super().__init__(memory.empty((batch, m, 1 + k, 2), np.int64))
+        key = NAN_KEY if math.isnan(floor) else _key_of(floor)
+        _pairs(self.host)[...] = _pairs(np.array([key, NO_INDEX]))
+        self.host[:, :, 0], self.sign = 0, sign
         self.first_index = 0  # Of the problem's first column, where a table comes in pieces.
 
     @staticmethod
@@ -55,11 +71,25 @@ class Ranking(Operand):
 
     def offer(self, window: Window, scores: Array, columns: Array) -> None:
         """Merge candidates [batches, rows, any] into the window's rows. A column of −1 is none."""
-        batches, rows, _ = window
-        entries = self.host[batches.start : batches.stop, rows.start : rows.stop, 1:]
         offered = np.stack([keys_of(scores), columns.astype(np.int64) + self.first_index], axis=-1)
         offered[columns < 0] = NAN_KEY, NO_INDEX
-        _merge(entries, offered)
+        _merge(self._entries(window), offered)
+
+    def offer_sorted(self, window: Window, offered: Array) -> None:
+        """Entries like its own, the worst first, with indices from the window's first column."""
+        entries, first = self._entries(window), self.first_index + window.columns.start
+        if first:
+            offered = offered.copy()
+            offered[..., 1] = np.minimum(offered[..., 1], NO_INDEX - first) + first
+        is_empty = entries.shape == offered.shape and (entries[..., 1] == NO_INDEX).all()
+        if is_empty and (offered[:, :, 0, 0] >= entries[:, :, 0, 0]).all():
+            _pairs(entries)[...] = _pairs(offered)
+        else:
+            _merge(entries, offered)
+
+    def _entries(self, window: Window) -> Array:
+        batches, rows, _ = window
+        return self.host[batches.start : batches.stop, rows.start : rows.stop, 1:]
 
     def sequel(self) -> "Ranking":
         """An empty one, which takes nothing worse than what this one holds."""
@@ -81,13 +111,14 @@ class Ranking(Operand):
         values, indices, written = values.reshape(-1), indices.reshape(-1), 0
         worst = np.iinfo(values.dtype).min if values.dtype.kind in "iu" else -np.inf
         for best in _sorted_runs(self.host.reshape(-1, *self.host.shape[2:])[:, 1:]):
-            run, keys = slice(written, written + len(best)), best[:, 0]
-            scores = _flip(keys).view(np.float64)
-            scores[keys == NAN_KEY] = np.nan
-            scores[best[:, 1] == NO_INDEX] = worst
-            best[best[:, 1] == NO_INDEX, 1] = -1
+            run = slice(written, written + best.size // 2)
+            scores, found = _flip(best[..., 0]).view(np.float64).reshape(-1), indices[run]
+            found.reshape(best.shape[:-1])[...] = best[..., 1]
+            if found.max(initial=0) == NO_INDEX:
+                is_empty = found == NO_INDEX
+                scores[is_empty], found[is_empty] = worst, -1
             with np.errstate(over="ignore"):  # A score beyond the result's range is infinite.
-                values[run], indices[run] = scores if self.sign > 0 else 0.0 - scores, best[:, 1]
+                values[run] = scores if self.sign > 0 else 0.0 - scores
             written = run.stop
             yield written == len(values)
 
@@ -101,7 +132,7 @@ def _sorted_runs(rows: Array) -> Iterator[Array]:
     """The entries of [rows, k, 2] in the order of the results. A step may yield none."""
     if height := STEP_ENTRIES // rows.shape[1]:
         for first in range(0, len(rows), height):
-            yield _best_first(rows[first : first + height]).reshape(-1, 2)
+            yield _best_first(rows[first : first + height])
         return
     pending = [*rows[::-1]]
     while pending:  # Quicksort's partitions, until a run is short enough.
@@ -122,5 +153,11 @@ def _sorted_runs(rows: Array) -> Iterator[Array]:
 
 
 def _best_first(entries: Array) -> Array:
-    order = np.lexsort((entries[..., 1], ~entries[..., 0]))
+    keys, indices = entries[..., 0], entries[..., 1]
+    earlier, later = keys[..., :-1], keys[..., 1:]
+    if (earlier <= later).all():  # As merges and devices leave them.
+        ties = earlier == later
+        if (indices[..., :-1][ties] >= indices[..., 1:][ties]).all():
+            return entries[..., ::-1, :]
+    order = np.lexsort((indices, ~keys))
     return np.take_along_axis(entries, order[..., None], axis=-2)

@@ -31,11 +31,13 @@ class Rows(NamedTuple):
     is_patch: bool = False
 
 
-def pieces_of(table: TensorSpec) -> list[Rows]:
+def pieces_of(table: TensorSpec, most: int | None = None) -> list[Rows]:
+    """Of up to so many bytes. Quantized pieces serve all engines, and so are alike for all."""
+    most = most if most and not table.quantize else PIECE_BYTES
     pieces, row_bytes = [], table.nbytes // table.shape[0]
     for is_patch, counts in ((False, table.runs or table.shape[:1]), (True, table.patches or ())):
         for place, count in enumerate(counts):
-            step = -(-count // -(-count * row_bytes // PIECE_BYTES)) if count else 1
+            step = -(-count // -(-count * row_bytes // most)) if count else 1
             starts = range(0, count, step)
             pieces += [Rows(place, at, min(step, count - at), is_patch) for at in starts]
     return pieces

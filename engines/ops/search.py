@@ -23,6 +23,7 @@ DTYPES_TAKEN = (*FLOATS, "uint8", "int8")
 FILTERS = "only", "skip"
 NO_ROW = -1  # Pads a result, so a filter may hold it too.
 SPARSE = 64  # A list of under one row in so many is quicker to read alone than to merge.
+CENTRE_SAMPLES = 127
 LEAST_MERGED_K = 16  # Requests merge if their k round up to one power of two, or to this.
 
 
@@ -81,6 +82,16 @@ class SearchProblem(Problem):
     def piece(self, n: int, is_kept: bool) -> Self:
         problem, _ = self.excerpt(Window(range(1), range(self.m), range(n)))
         return replace(problem, constant_b=is_kept)
+
+
+def centre_of(rows: Array, metric: str) -> Array:
+    """Medians, which no outlier moves. Any centre gives right answers; a good one, quick ones."""
+    sample = rows[:: max(len(rows) // CENTRE_SAMPLES, 1)].astype(np.float64)
+    if metric == "cosine":
+        with np.errstate(all="ignore"):
+            sample /= np.linalg.norm(sample, axis=1, keepdims=True)
+    medians: Array = np.sort(sample, axis=0)[len(sample) // 2]
+    return np.where(np.isfinite(medians), medians, 0)
 
 
 def _floor(least: float, result: str) -> float:

@@ -131,12 +131,14 @@ def step_for(
         plan = replace(plan, terms=Terms(0.0, launch=HANDING_SECONDS * kernel.engine.hertz))
     if problem.weights_axis != 0:
         return Step(node, request, resolution, plan)
-    cut = parts_of if kernel.engine.shards_weights else pieces_of
-    pieces, plans = cut(request.operands[problem.weights]), {problem.n: plan}
+    table, is_sharded, plans = (
+        request.operands[problem.weights],
+        kernel.engine.shards_weights,
+        {problem.n: plan},
+    )
+    pieces = parts_of(table) if is_sharded else pieces_of(table, kernel.engine.piece_bytes)
     for count in {rows.length for rows in pieces} - {problem.n}:
-        plans[count] = planner.choose(
-            problem.piece(count, plan.prepares or cut is parts_of), (kernel,)
-        )
+        plans[count] = planner.choose(problem.piece(count, plan.prepares or is_sharded), (kernel,))
     return Step(node, request, resolution, plan, [(rows, plans[rows.length]) for rows in pieces])
 
 

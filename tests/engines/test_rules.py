@@ -232,7 +232,12 @@ CASES = [
     ("search.dtype", "b", "int32", other(Search, b=("int32", (9, 4)))),
     ("search.filter.dtype", "only", "integers", other(Search, b=(9, 4), only=(2,))),
     ("search.filter.shape", "skip", "only 9", other(Search, b=(9, 4), skip=("bool", (10,)))),
-    ("search.depth", "b", "scan", other(Search, {"kernel": "screened"}, (70_000,), b=(1, 70_000))),
+    (
+        "search.depth",
+        "b",
+        "scan",
+        other(Search, {"engine": "cpu", "kernel": "screened"}, (70_000,), b=(1, 70_000)),
+    ),
     ("row.dtype", "a", "int8", other(Softmax, a=("int8", (3,)))),
     ("normalize.shape", "weight", "[4]", other(Normalize, weight=(3,))),
     ("softmax.mask", "mask", "0 leaves", other(Softmax, mask=(4,))),

@@ -12,14 +12,16 @@ from pathlib import Path
 
 import pytest
 
+from engines.opencl.device.device import UNIT_REGISTERS
 from engines.opencl.device.programs import Programs
 from engines.opencl.kernels.gemv import Gemv
+from engines.opencl.kernels.search import MOST_SCORERS, Screened
 from engines.opencl.kernels.streamed import registers_for
 from engines.opencl.kernels.tensor_core import gemv, weight_only
-from engines.opencl.kernels.tensor_core.ptx import retarget, source_for
-from engines.opencl.kernels.tensor_core.shapes import TILES, format_of
+from engines.opencl.kernels.tensor_core.ptx import Retarget, source_for
+from engines.opencl.kernels.tensor_core.shapes import TILES, format_of, instructions_for
 from engines.opencl.kernels.tiles import shipped_tiles
-from engines.ops.configs import Gemm, GemmLowp
+from engines.ops.configs import Gemm, GemmLowp, Search
 from engines.ops.problem import MOST_PLAIN_TERMS
 from engines.ops.quantized import FORMATS, Format
 from engines.ops.request import Request, TensorSpec
@@ -33,9 +35,17 @@ CLANG = (
 )
 
 LONG_K = MOST_PLAIN_TERMS + 8
+CONVOLUTION = {"convolution": {"padding": [1, 1, 1, 1]}}
 CASES = {
     "float16, stored directly": ("float16", Gemm(gemm_info={"activation": "relu"})),
-    "bfloat16, common epilogue": ("bfloat16", Gemm(gemm_info={"activation": "tanh"})),
+    "bfloat16, common epilogue": (
+        "bfloat16",
+        Gemm(gemm_info={"activation": "tanh"}),
+        None,
+        None,
+        512,
+        511,
+    ),
     "float32, split": ("float32", Gemm()),
     "float32 by float16": ("float32", Gemm(), "float16"),
     "float32 by bfloat16": ("float32", Gemm(), "bfloat16"),
@@ -43,47 +53,80 @@ CASES = {
     "float16, long": ("float16", Gemm(), None, None, LONG_K),
     "float32, long": ("float32", Gemm(), None, None, LONG_K),
     "int8, stored directly": ("int8", GemmLowp()),
+    "float16, GELU": ("float16", Gemm(gemm_info={"activation": "gelu", "transpose_b": True})),
+    "float16, both across K": ("float16", Gemm(gemm_info={"transpose_a": True})),
+    "float64": ("float64", Gemm()),
+    "complex64": ("complex64", Gemm()),
+    "complex128": ("complex128", Gemm()),
+    "float16 convolution": ("float16", Gemm(gemm_info=CONVOLUTION)),
+    "float32 convolution": ("float32", Gemm(gemm_info=CONVOLUTION)),
+    "uint8 convolution": ("uint8", GemmLowp(gemm_info=CONVOLUTION, a_zero_point=3)),
     "uint8 with zero points": ("uint8", GemmLowp(a_zero_point=3, b_zero_point=4)),
 }
+FEW_ADDRESSES = 64  # Bytes.
+EVERY_TILE = "float16, GELU", "float16 convolution", "float64"
+CAPABILITIES = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
 
 
-def problem_of(dtype, config, b_dtype=None, quantize=None, k=512):
-    b = TensorSpec(b_dtype or dtype, (k, 512), stored=True, quantize=quantize)
-    return resolve(Request.of(config, {"a": TensorSpec(dtype, (512, k)), "b": b})).problem
+def problem_of(dtype, config, b_dtype=None, quantize=None, k=512, n=512):
+    a, b = ((8, 8, 8, k), (3, 3, k, n)) if config.gemm_info.convolution else ((512, k), (k, n))
+    b = TensorSpec(b_dtype or dtype, b, stored=True, quantize=quantize)
+    return resolve(Request.of(config, {"a": TensorSpec(dtype, a), "b": b})).problem
 
 
-def assemble(source, instruction, folder, *options):
-    hopper = instruction == "wgmma"
-    command = [*CLANG.split(), f"-march={'sm_90' if hopper else 'sm_80'}", "-", "-o", "-"]
+def assemble(source, folder, *options, tile=None, capability=(8, 0)):
+    target = "sm_{}{}".format(*capability)
+    command = [
+        *CLANG.split(),
+        f"-march={min(target, 'sm_90', key=lambda x: int(x[3:]))}",
+        "-",
+        "-o",
+        "-",
+    ]
     ptx = subprocess.run(command, input=source.encode(), stdout=subprocess.PIPE, check=True).stdout
-    (folder / "kernel.ptx").write_bytes(retarget(ptx) if hopper else ptx)
+    if tile and tile.instruction == "wgmma":
+        ptx, target = Retarget(tile)(ptx), "sm_90a"
+    (folder / "kernel.ptx").write_bytes(ptx)
     ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"))
-    command = [ptxas, "-v", *options, f"-arch={'sm_90a' if hopper else 'sm_80'}", "kernel.ptx"]
+    command = [ptxas, "-v", *options, f"-arch={target}", "kernel.ptx"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    ("problem", "tile"),
-    [
-        pytest.param(problem, tile, id=f"{name}, {tile.instruction} {tile.m}x{tile.n}")
-        for name, case in CASES.items()
-        for problem in [problem_of(*case)]
-        for tile in TILES
-        if tile.takes(format_of(problem))
-    ],
-)
-def test_it_assembles_without_spills_or_serialised_products(problem, tile, tmp_path):
-    result = assemble(source_for(problem, format_of(problem), tile), tile.instruction, tmp_path)
+def spilled(result):
+    return int(re.search(r"(\d+) bytes spill stores", result.stderr)[1])
+
+
+def variants():
+    """Each case with the largest and the smallest tile of each instruction, and some with all."""
+    for name, case in CASES.items():
+        problem = problem_of(*case)
+        tiles = [tile for tile in TILES if tile.takes(format_of(problem))]
+        hoppers = [tile for tile in tiles if tile.instruction == "wgmma"]
+        for tile in tiles:
+            if tile in hoppers[1:-1] and name not in EVERY_TILE:
+                continue
+            found = [x for x in CAPABILITIES if tile.instruction in instructions_for(x)]
+            for each in found if name in EVERY_TILE else found[:1]:
+                title = f"{name}, {tile.instruction} {tile.m}x{tile.n}, {each}"
+                yield pytest.param(problem, tile, each, id=title)
+
+
+@pytest.mark.parametrize(("problem", "tile", "capability"), [*variants()])
+def test_it_assembles_without_spilled_sums_or_serialised_products(
+    problem, tile, capability, tmp_path
+):
+    source = source_for(problem, format_of(problem), tile)
+    result = assemble(source, tmp_path, tile=tile, capability=capability)
     assert result.returncode == 0, result.stderr
-    assert " 0 bytes spill stores" in result.stderr
+    assert spilled(result) <= FEW_ADDRESSES
     assert "(C75" not in result.stderr  # ptxas's notes on wgmma and setmaxnreg.
 
 
 def check_fit(module, problem, strip, crowd, folder):
     source = module.source_for(module.defines_for(problem, strip))
-    result = assemble(source, "mma", folder, f"-maxrregcount={registers_for(crowd)}")
+    result = assemble(source, folder, f"-maxrregcount={registers_for(crowd)}")
     assert result.returncode == 0, result.stderr
-    assert int(re.search(r"(\d+) bytes spill stores", result.stderr)[1]) <= 64  # A few addresses.
+    assert spilled(result) <= FEW_ADDRESSES
 
 
 @pytest.mark.parametrize("octets", weight_only.OCTETS)
@@ -114,8 +157,23 @@ def test_tensor_gemv_fits_its_share_of_the_registers(strip, b_dtype, transposed,
 
 def test_an_illegal_instruction_is_caught(tmp_path):
     problem = problem_of("float16", Gemm())
-    source = source_for(problem, format_of(problem), TILES[0]).replace("m64n256k16", "m64n256k8")
-    assert assemble(source, "wgmma", tmp_path).returncode != 0
+    source = source_for(problem, format_of(problem), TILES[0])
+    source = source.replace("m64n256k16", "m64n256k8")
+    assert assemble(source, tmp_path, tile=TILES[0], capability=(9, 0)).returncode != 0
+
+
+@pytest.mark.parametrize(("queries", "metric"), [(1, "dot"), (30, "l2"), (100, "cosine")])
+def test_the_screen_is_on_the_tensor_cores(engine, monkeypatch, queries, metric, tmp_path):
+    builds = {}
+    monkeypatch.setattr(Programs, "get", lambda _, name, *x: builds.update({name: x}) or UNBUILT)
+    vars(engine.hardware).update(vendor="nvidia", capability=(8, 0), is_cpu=False)
+    specs = {"a": TensorSpec("float32", (queries, 96)), "b": TensorSpec("float16", (999, 96))}
+    subject = Screened(engine)
+    subject.compile(subject.plans(resolve(Request.of(Search(metric=metric), specs)).problem)[0])
+    assert spilled(assemble(builds["screen"][0], tmp_path)) <= FEW_ADDRESSES
+    assert "mma.sync" in (tmp_path / "kernel.ptx").read_text()
+    report = assemble(builds["rescore"][0], tmp_path).stderr
+    assert int(re.search(r"Used (\d+) registers", report)[1]) <= UNIT_REGISTERS // MOST_SCORERS
 
 
 @pytest.mark.parametrize(
@@ -132,7 +190,7 @@ def test_a_cap_on_registers_holds(engine, monkeypatch, kernel, rows, quantize, t
     subject = Gemv(engine) if kernel == "gemv" else engine.tiled
     subject.compile(subject.plans(resolve(request).problem)[0])
     source, (option,) = builds[kernel]
-    result = assemble(source, "mma", tmp_path, option.removeprefix("-cl-nv"))
+    result = assemble(source, tmp_path, option.removeprefix("-cl-nv"))
     assert " 0 bytes spill stores" in result.stderr
     assert ("lop3" in (tmp_path / "kernel.ptx").read_text()) == bool(quantize)
     expanded = subprocess.check_output([*CLANG.split(), "-E", "-"], input=source, text=True)

@@ -10,7 +10,6 @@ import pytest
 
 from engines.opencl.device.device_copies import DeviceCopy
 from engines.opencl.kernels.packing import Packed
-from engines.operands import tensors as stored_tensors
 from engines.ops.configs import Gemm, Mul
 from engines.ops.request import Request
 from engines.runtime import Runtime
@@ -52,10 +51,8 @@ def test_stored_operands_are_uploaded_and_packed_once(engine, writes, kernel):
     assert isinstance(shelved.form, Packed if "reshaped" in kernel else DeviceCopy)
 
 
-def test_a_query_against_a_resident_table_moves_only_itself_and_its_answer(
-    engine, writes, reads, monkeypatch
-):
-    monkeypatch.setattr(stored_tensors, "PIECE_BYTES", 1000 * 32 * 4)
+def test_a_query_against_a_resident_table_moves_only_itself_and_its_answer(engine, writes, reads):
+    engine.piece_bytes = 1000 * 32 * 4
     query, rows = whole_numbers(a=(3, 32), b=(2900, 32))
     table, pieces = stored(rows, [2500]), 4
     kernels = [each.name for each in engine.kernels if "gemm" in each.operations]

@@ -23,7 +23,7 @@ from engines.operands.operand import Operand, Operands
 from engines.ops.dtypes import Array
 from engines.ops.problem import Box, Window
 from engines.ops.rules import Violation
-from engines.ops.search import FILTERS, SearchProblem
+from engines.ops.search import CENTRE_SAMPLES, FILTERS, SearchProblem, centre_of
 from engines.planner.tiling import balance, ceil_div
 
 MOST_TASK_QUERIES = 96
@@ -31,7 +31,6 @@ QUERIES_BYTES = 4 << 20  # Of a thread's scratch, if so many wide queries would 
 TASKS_PER_THREAD = 16
 WINDOW_TALLNESS = 1 / 1024  # Some dozens of queries hide the reading of the table.
 SURVIVORS_PER_ENTRY = 6  # Rows that pass the screen, for each that enters a ranking.
-CENTRE_SAMPLES = 127
 
 SearchPlan = Plan[SearchProblem, Partition]
 
@@ -139,7 +138,7 @@ class Screened(Scan):
     def _screen_of(self, plan: SearchPlan, operands: Operands) -> Array:
         problem, packing = plan.problem, _packing(plan.problem)
         screen, rows = memory.lasting(packing.size), operands["b"].host.reshape(problem.n, -1)
-        screen[: 8 * problem.depth].view(np.float64)[:] = _centre_of(rows, problem.metric)
+        screen[: 8 * problem.depth].view(np.float64)[:] = centre_of(rows, problem.metric)
         self.pack(plan, packing, Window(range(1), range(1), range(problem.n)), operands, screen)
         return screen
 
@@ -151,13 +150,3 @@ def _packing(problem: SearchProblem) -> Packing:
 
 def _scoring(problem: SearchProblem, pairs: float) -> dict[str, float]:
     return {"score": pairs * Sizes(problem.depth).centre_bytes / ISA.vector_bytes, "call": pairs}
-
-
-def _centre_of(rows: Array, metric: str) -> Array:
-    """Medians, which no outlier moves. Any centre gives right answers; a good one, quick ones."""
-    sample = rows[:: max(len(rows) // CENTRE_SAMPLES, 1)].astype(np.float64)
-    if metric == "cosine":
-        with np.errstate(all="ignore"):
-            sample /= np.linalg.norm(sample, axis=1, keepdims=True)
-    medians: Array = np.sort(sample, axis=0)[len(sample) // 2]
-    return np.where(np.isfinite(medians), medians, 0)

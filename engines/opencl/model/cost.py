@@ -22,6 +22,7 @@ EPILOGUE_DEPTH = 24  # Starting a tile and storing it take about as long as this
 LAUNCH_SHARE = 0.25  # Of what a part adds: one more launch.
 SELECTION_PASSES = 6  # Selecting from scores takes about as long as reading them this often.
 OFFER_SECONDS, CANDIDATE_SECONDS = 5e-5, 2e-7  # The host's, to merge a part's best into a ranking.
+ENTRY_SECONDS = 2e-8  # Likewise, where the best come sorted and need no merge.
 RANKED_TALLNESS = 1 / 1024  # Each window of a row costs the host a merge, so they are wide.
 
 
@@ -82,6 +83,7 @@ class Load(NamedTuple):
     streams: bool = False  # Operands are laid out like the result, so whole rows go together.
     window_commands: int = 0  # Besides those of its parts.
     replays: bool = False  # If the job is one part.
+    bytes_per_score: float = 0.0  # That it holds, if it ranks by itself and so writes no scores.
     stays: bool = False  # Its result is left on the device, for a later step.
 
 
@@ -159,7 +161,11 @@ def _predict(
         merge += count * work.merge
 
     launches, downloaded, offering = load.launches, problem.out_bytes * (not load.stays), 0.0
-    if top_k := problem.top_k:
+    if (top_k := problem.top_k) and load.bytes_per_score:
+        entries, merges = problem.batch * problem.m * top_k, ceil_div(problem.n, part[2]) - 1
+        downloaded *= 1 + merges
+        offering = parts * OFFER_SECONDS + entries * (ENTRY_SECONDS + merges * CANDIDATE_SECONDS)
+    elif top_k:
         size = DTYPES[problem.out_dtype].size
         merge += SELECTION_PASSES * math.prod(whole) * size / rates.memory_bytes_per_second
         candidates = problem.batch * problem.m * ceil_div(problem.n, part[2]) * top_k

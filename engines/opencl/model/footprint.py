@@ -47,9 +47,10 @@ class Footprint(Generic[ProblemT]):
     def largest_window(self, problem: ProblemT, load: Load, fits: bool) -> Shape:
         """Halve the outputs until their results fit, and their operands unless all of them do."""
         limit = self._device.result_bytes
-        if problem.top_k:
+        if problem.top_k and not load.bytes_per_score:
             limit = min(limit, SCORES_BYTES)
-        size = max(DTYPES[problem.out_dtype].size, 4)  # Partial sums and candidates' columns.
+        # Partial sums and candidates' columns take four bytes.
+        size = load.bytes_per_score or max(DTYPES[problem.out_dtype].size, 4)
         shape = batches, rows, columns = problem.batch, problem.m, problem.n
         while shape != (1, 1, 1) and not (
             math.prod(shape) * size <= limit and (fits or self._holds(problem, shape))

@@ -3,6 +3,9 @@
 import math
 from functools import partial
 
+import numpy as np
+
+from engines import memory
 from engines.kernel import AnyPlan
 from engines.opencl.device.device import Device
 from engines.opencl.device.device_copies import DeviceCopy, whole
@@ -64,6 +67,30 @@ class Ranked(Results):
             self._ranking.offer(*offer)
 
 
+class Selected(Results):
+    """The kernel itself writes the best of each row, as a ranking's entries."""
+
+    def __init__(self, problem: Problem, out: Ranking) -> None:
+        super().__init__(problem, out)
+        self._k, self._ranking = problem.top_k, out
+        self._offers: list[tuple[Window, Array]] = []
+
+    def _shape(self, box: Window) -> tuple[int, ...]:
+        return len(box.batches), len(box.rows), min(self._k, len(box.columns)), 2
+
+    def buffer_for(self, pipeline: Pipeline, box: Window) -> Buffer:
+        return pipeline.scratch(8 * math.prod(self._shape(box)))
+
+    def collect(self, pipeline: Pipeline, buffer: Buffer, part: Window, box: Window) -> None:
+        entries = memory.empty(self._shape(box), np.int64)
+        pipeline.read(entries, buffer)
+        self._offers.append((part, entries[:, part.rows.start - box.rows.start :]))
+
+    def deliver(self) -> None:
+        for offer in self._offers:
+            self._ranking.offer_sorted(*offer)
+
+
 def staying_copy(out: Operand, device: Device) -> DeviceCopy:
     """Where a result lies on the device, from where the host fetches it if it must."""
     copy = out.form(device, lambda: DeviceCopy(device.allocate(out.host.nbytes)))
@@ -74,6 +101,8 @@ def staying_copy(out: Operand, device: Device) -> DeviceCopy:
 def results_for(
     plan: AnyPlan, operands: Operands, out: Operand, device: Device, selector: Selector
 ) -> Results:
+    if isinstance(out, Ranking) and plan.detail.load.bytes_per_score:
+        return Selected(plan.problem, out)
     if isinstance(out, Ranking):
         return Ranked(plan.problem, out, selector, operands.get(LIVE))
     return Staying(plan.problem, out, device) if plan.stays else Results(plan.problem, out)

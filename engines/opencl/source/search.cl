@@ -1,59 +1,50 @@
-// `scan`: the merit of each row for each query, in float64. It is NaN for a row that is filtered out.
+// What the launches of `screened` share. cpu/search/screen.py derives their bound.
 //
-// A work-group has THREADS rows and QUERIES queries, and a work-item one row. They pass through
-// local memory DEPTH elements at a time, so that reads are coalesced. Every sum is taken in the
-// order of K, so equal rows score equally.
+//   quantize.cl   rows and queries as bytes, each with the terms of its bound
+//   screen.cl     for each query, the two highest bounds in each block of rows
+//   rescore.cl    the exact scores of the rows whose bounds reach the k-th best score
+//
+// A span is 256 rows. Its block g has the rows g, g + 8, g + 16 and so on.
 //
 //   L2, COSINE   the metric; else it is the dot product
+//   IS_GPU
 
-typedef struct { long a_dtype, b_dtype, depth, only_stride, skip_stride; } Search;
+// It keeps several loads in flight. A CPU does so anyway, and would take long to compile it.
+#if IS_GPU
+#define LOOK_AHEAD _Pragma("unroll 6")
+#else
+#define LOOK_AHEAD ROLLED
+#endif
 
-kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
-void search(const Box box, const Search s, global const void *a, global const void *b,
-            global const uchar *only, global const uchar *skip, global double *out) {
-  local double rows[THREADS][DEPTH + 1], queries[QUERIES][DEPTH];
+#define SPAN 256
+#define BLOCK 32
+#define STEP 64  // Of K, in bytes.
 
-  // Neighbouring groups have the same rows, which the second then finds in a cache.
-  const long strips = (box.rows + QUERIES - 1) / QUERIES, item = get_local_id(0);
-  const long first_query = get_group_id(0) % strips * QUERIES;
-  const long first_row = get_group_id(0) / strips * THREADS;
-  double sums[QUERIES] = {0}, query_squares[QUERIES] = {0}, row_squares = 0;
+// The bound of a row that must be scored, or with a minus, of one that cannot qualify.
+// All others, and all bars, are within half of it.
+#define SURELY 0x1p126f
 
-  for (long first = 0; first < s.depth; first += DEPTH) {
-    barrier(CLK_LOCAL_MEM_FENCE);
-    for (int i = item; i < THREADS * DEPTH; i += THREADS) {
-      const long row = first_row + i / DEPTH, k = first + i % DEPTH;
-      rows[i / DEPTH][i % DEPTH] = row < box.columns && k < s.depth
-          ? load_element(b, s.b_dtype, (box.column + row) * s.depth + k) : 0;
-    }
-    for (int i = item; i < QUERIES * DEPTH; i += THREADS) {
-      const long query = first_query + i / DEPTH, k = first + i % DEPTH;
-      queries[i / DEPTH][i % DEPTH] = query < box.rows && k < s.depth
-          ? load_element(a, s.a_dtype, (box.row + query) * s.depth + k) : 0;
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    for (int k = 0; k < DEPTH; k++) {
-      const double x = rows[item][k];
-      if (COSINE) row_squares += x * x;
-      UNROLL for (int i = 0; i < QUERIES; i++) {
-        const double q = queries[i][k];
-        sums[i] += L2 ? (q - x) * (q - x) : q * x;
-        if (COSINE) query_squares[i] += q * q;
-      }
-    }
-  }
+typedef struct { long depth, only_stride, skip_stride; } Search;
 
-  const long row = first_row + item, column = box.column + row;
-  UNROLL for (int i = 0; i < QUERIES; i++) {
-    const long query = box.row + first_query + i;
-    if (row >= box.columns || first_query + i >= box.rows) continue;
-    double merit = L2 ? -sqrt(sums[i]) : sums[i];
-    if (COSINE) {
-      const double norms = sqrt(row_squares) * sqrt(query_squares[i]), cosine = merit / norms;
-      merit = norms == 0 ? 0 : cosine > 1 ? 1 : cosine < -1 ? -1 : cosine;
-    }
-    const bool is_out = (only && !only[query * s.only_stride + column]) ||
-                        (skip && skip[query * s.skip_stride + column]);
-    out[(first_query + i) * box.columns + row] = is_out ? NAN : merit;
-  }
+#define MASK_PARAMETERS \
+  global const uchar *live, global const uchar *only, global const uchar *skip
+#define MASKS live, only, skip
+
+INLINE bool qualifies(const Box box, const Search s, MASK_PARAMETERS, const long query,
+                      const long row) {
+  return row >= box.column && row < box.column + box.columns && (!live || live[row]) &&
+         (!only || only[query * s.only_stride + row]) &&
+         (!skip || !skip[query * s.skip_stride + row]);
 }
+
+INLINE uint spans_of(const Box box) {
+  return (box.column + box.columns - 1) / SPAN - box.column / SPAN + 1;
+}
+
+// More than float64 can lose of a sum of that many terms, as a share of their size.
+INLINE double double_slack(const long depth) { return (depth + 16) * 0x1p-50; }
+
+// A query in float64 is preceded by what turns a score into the units of its bounds.
+#define CONSTANT 0
+#define UNIT 1
+#define VALUES 2
