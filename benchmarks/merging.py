@@ -9,18 +9,18 @@ import re
 import selectors
 import statistics
 import time
-from typing import Any
+from typing import Any, Self
 
 import httpx
 import numpy as np
 from rich.table import Table
 
 from benchmarks.figures import report
-from benchmarks.sockets import connect, receive, receive_all
+from benchmarks.sockets import connect, posted, receive, receive_all
 from benchmarks.turns import console
 from engines.ops.dtypes import Array
 from service.wire import npy
-from tests.support.bodies import NPY, SAFETENSORS, safetensors_file
+from tests.support.bodies import NPY, SAFETENSORS, encode
 from tests.support.server import serve
 
 CLIENTS = 32
@@ -29,15 +29,18 @@ rng = np.random.default_rng(0)
 
 
 class Caller:
-    """Posts one prepared product over a plain socket, so that no client library is measured."""
+    """Posts one prepared request over a plain socket, so that no client library is measured."""
 
-    def __init__(self, url: str, a: Array, b: str, **fields: Any) -> None:
-        body = safetensors_file({"a": a}, {"b": {"tensor": b}, "engine": "cpu", **fields})
-        head = f"Host: benchmark\r\nContent-Type: {SAFETENSORS}\r\nContent-Length: {len(body)}"
-        self.request = f"POST /v1/gemm HTTP/1.1\r\n{head}\r\n\r\n".encode() + body
+    def __init__(self, url: str, request: bytes) -> None:
+        self.request = request
         self.socket = connect((httpx.URL(url).host, httpx.URL(url).port or 80))
         self.merged = 0
         self._reply = bytearray(1 << 20)
+
+    @classmethod
+    def multiplying(cls, url: str, a: Array, b: str, **fields: Any) -> Self:
+        document = {"b": {"tensor": b}, "engine": "cpu", **fields}
+        return cls(url, posted(f"{url}/v1/gemm", **encode(SAFETENSORS, {"a": a}, document)))
 
     def call(self) -> bytes:
         self.socket.sendall(self.request)
@@ -95,7 +98,7 @@ def merging(size: int, seconds: float, threads: int, rounds: int) -> None:
                 put(http, "weight", weight)
         for _ in range(1 + rounds):  # The first packs and compiles.
             for name, url in urls.items():
-                callers = [Caller(url, a, "weight") for a in rows]
+                callers = [Caller.multiplying(url, a, "weight") for a in rows]
                 runs[name].append(load(callers, seconds))
                 for caller in callers:
                     caller.socket.close()

@@ -47,7 +47,7 @@ def encoder(client: Client) -> Lazy:
         x = norm(f"{layer}.attention.output.LayerNorm", x + mixed)
         hidden = linear(f"{layer}.intermediate.dense", x).activation("gelu")
         x = norm(f"{layer}.output.LayerNorm", x + linear(f"{layer}.output.dense", hidden))
-    return (mask[:, None].astype("float32") @ x)[:, 0].normalize(kind="l2")
+    return (mask[:, None].astype(x.dtype) @ x)[:, 0].normalize(kind="l2")
 
 
 def tokens_of(*texts: str) -> dict[str, np.ndarray]:
