@@ -36,7 +36,8 @@ def output_of(*command, env):
 
 def run_suites(core, cache_dir, *arguments):
     options = "-q", "-x", "-p", "tests.arm.emulated", "-p", "no:cacheprovider", "--engine=cpu"
-    command = ARM / "python", "-m", "pytest", *options, INSTRUCTIONS, *arguments
+    quiet = "-Wignore::pytest.PytestAssertRewriteWarning"  # The plugin imports the harness early.
+    command = ARM / "python", "-m", "pytest", *options, quiet, INSTRUCTIONS, *arguments
     print(output_of(*command, env=emulating(core, cache_dir)))
 
 
