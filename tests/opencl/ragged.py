@@ -102,7 +102,7 @@ def weights(engine):
 
 
 def scales(engine):
-    for kernel, (k, n) in product(["tiled", "gemv"], [(291, 67), (1, 1)]):
+    for kernel, (k, n) in product(["tiled", "gemv"], [(291, 67), (1, 16)]):
         a = scaled("uint8", (3, k), (3, 1), "uint8")
         for dtype, by, points in [
             ("int8", [32, 5], "int8"),

@@ -14,8 +14,8 @@ def direct(problem):
 
 
 def amx(problem):
-    may_round = problem.fast_math and problem.a.dtype == "float32" and not problem.b.quantize
-    return may_round or problem.a.dtype in ("bfloat16", *BYTES)
+    may_round = problem.fast_math and problem.a.dtype == "float32"
+    return not problem.b.quantize and (may_round or problem.a.dtype in ("bfloat16", *BYTES))
 
 
 def has_float32_sums(problem):

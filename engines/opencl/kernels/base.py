@@ -265,8 +265,8 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
 
 
 def check_unquantized_b(problem: GemmProblem, kernel: str) -> Iterator[Violation]:
-    if quantize := problem.b.quantize:
-        message = f"b has quantize {quantize}, which {kernel} cannot read; use tiled or gemv"
+    if form := problem.b.quantize:
+        message = f"b is {form.values} with scales, which {kernel} cannot read; use tiled or gemv"
         yield Violation("b.quantize", "b.quantize", message)
 
 
