@@ -26,9 +26,9 @@ def tensor_core(problem):
     """On Hopper."""
     if problem.a.dtype in BYTES and problem.accumulator == "int32":
         return not (problem.patches and problem.epilogue.b_zero_point)
-    if problem.accumulator in ("float64", "complex128"):
+    if problem.accumulator in ("float64", "complex64", "complex128"):
         return problem.a.dtype == problem.b.dtype
-    return problem.accumulator in ("float32", "complex64") and not problem.b.quantize
+    return problem.accumulator == "float32" and not problem.b.quantize
 
 
 def acl(problem, request):

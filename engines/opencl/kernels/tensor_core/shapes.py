@@ -51,10 +51,10 @@ TF32 = Format("tf32", "tf32", "f32", 4)
 
 def format_of(problem: GemmProblem) -> Format | None:
     a, b, is_long = problem.a.dtype, problem.b.dtype, problem.has_long_sums
-    if problem.b.quantize:
-        return None
+    if problem.b.quantize or (b != a and a != "float32" and problem.accumulator != "int32"):
+        return None  # Only the terms of a split float32 meet a narrower B.
     if a in DOUBLES:
-        return Format("f64", "f64", "f64", 8) if b == a else None
+        return Format("f64", "f64", "f64", 8)
     if a in ("float32", "complex64"):
         # It is the copy engine that rounds to tf32, and it does not load K-sections.
         if problem.fast_math and a == b == "float32" and not problem.patches:
