@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -39,7 +40,11 @@ LAYERS = {  # N and K.
 }
 ROWS = {"M = 1": [1], "M = 4 to 16": [4, 16], "M ≥ 64": [64, 384]}
 TARGETS = {"M = 4 to 16": 1.25, "M ≥ 64": 1.0}
-RESNET_3X3 = [(56, 64), (28, 128), (14, 256), (7, 512)]  # An image's side, and its channels.
+CONVOLUTIONS = {  # An image's side, its channels and their groups; and the target.
+    "ResNet-50's 3×3": ([(56, 64, 1), (28, 128, 1), (14, 256, 1), (7, 512, 1)], 0.9),
+    "ResNeXt-50's grouped": ([(56, 128, 32), (28, 256, 32), (14, 512, 32), (7, 1024, 32)], 0.5),
+    "MobileNet's depthwise": ([(112, 32, 32), (56, 144, 144), (14, 576, 576)], 0.5),
+}
 L3_MULTIPLE = 3
 NARROW = {  # How many times smaller than float32, and the target for how many times as fast.
     "quantize int8": (4, 3), "quantize int4": (7, 5), "int8 by column": (4, 3),
@@ -147,16 +152,16 @@ class Bench:
         report("float32 with bias and GELU", geometric_mean(ratios), 1.1)
 
     def convolutions(self) -> None:
-        config = Gemm.model_validate({"gemm_info": {"convolution": {"padding": [1] * 4}}})
-        ratios = []
-        for count in (1, 8):
-            for side, channels in RESNET_3X3:
-                images = random_array(TensorSpec("float32", (count, side, side, channels)))
-                filters = random_array(TensorSpec("float32", (3, 3, channels, channels)))
-                timers = {"ours": self.ours(config, images, [filters])}
+        for title, (layers, target) in CONVOLUTIONS.items():
+            ratios = []
+            for count, (side, channels, groups) in product((1, 8), layers):
+                info = {"convolution": {"padding": [1] * 4, "groups": groups}}
+                shapes = (count, side, side, channels), (3, 3, channels // groups, channels)
+                images, filters = (random_array(TensorSpec("float32", x)) for x in shapes)
+                timers = {"ours": self.ours(Gemm(gemm_info=info), images, [filters])}
                 seconds = take_turns(timers | {"oneDNN": peers.onednn_convolution(images, filters)})
-                ratios.append(_show(f"3×3 over {list(images.shape)}", seconds))
-        report("ResNet-50's 3×3 convolutions, over oneDNN", geometric_mean(ratios), 0.9)
+                ratios.append(_show(f"3×3 over {list(images.shape)} in {groups} groups", seconds))
+            report(f"{title} convolutions, over oneDNN", geometric_mean(ratios), target)
 
     def batch(self) -> None:
         arrays = {name: random_array(TensorSpec("float32", (10_000, 16, 16))) for name in "ab"}

@@ -82,7 +82,7 @@ def onednn_convolution(images: Array, filters: Array) -> Timer:
     """NHWC, with a margin of one pixel."""
     x = to_torch(images).permute(0, 3, 1, 2)
     weights = to_torch(filters).permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
-    geometry = [1, 1], [1, 1], [1, 1], 1
+    geometry = [1, 1], [1, 1], [1, 1], images.shape[3] // filters.shape[2]
     packed = torch.ops.mkldnn._reorder_convolution_weight(weights, *geometry, list(x.shape))
     convolve = torch.ops.mkldnn._convolution_pointwise
     return timed(lambda: convolve(x, packed, None, *geometry, "none", [], ""))

@@ -28,7 +28,7 @@ class ProductOptions(Options, total=False):
     fixed_format: Literal[False]
     retain_internal_weights: Literal[False]
     has_pad_y: Literal[False]
-    convolution: Mapping[str, Sequence[int] | str] | None
+    convolution: Mapping[str, Sequence[int] | str | int] | None
 
 
 class GemmOptions(ProductOptions, total=False):

@@ -115,7 +115,7 @@ class Actor:
 
     def _plan(self, problem: Problem) -> AnyPlan:
         planner = self._runtime.planner
-        return planner.choose(problem, planner.kernels_for(problem.context.op, "auto"))
+        return planner.choose(problem, planner.kernels_for(problem.family, "auto"))
 
 
 def _operand(array: Array) -> Operand:

@@ -23,12 +23,25 @@ from engines.cpu.direct import Direct
 from engines.cpu.gather import Gather
 from engines.cpu.gemm.kernels import Amx, Hybrid, Interleaved
 from engines.cpu.gemv.kernel import Gemv
+from engines.cpu.grouped import Grouped
 from engines.cpu.host import Host
 from engines.cpu.mul import Elementwise
 from engines.cpu.rowwise import Rowwise
 from engines.cpu.search.kernels import Scan, Screened
 
-KERNELS = (Interleaved, Hybrid, Gemv, Direct, Elementwise, Add, Scan, Screened, Rowwise, Gather)
+KERNELS = (
+    Interleaved,
+    Hybrid,
+    Gemv,
+    Direct,
+    Elementwise,
+    Add,
+    Scan,
+    Screened,
+    Rowwise,
+    Gather,
+    Grouped,
+)
 
 
 class CpuEngine(Host):

@@ -24,6 +24,7 @@ from engines.opencl.kernels.add import Add
 from engines.opencl.kernels.elementwise import Elementwise
 from engines.opencl.kernels.gather import Gather
 from engines.opencl.kernels.gemv import Gemv
+from engines.opencl.kernels.grouped import Grouped
 from engines.opencl.kernels.rowwise import Rowwise
 from engines.opencl.kernels.script import DeviceScript
 from engines.opencl.kernels.search import Screened
@@ -53,6 +54,7 @@ class OpenClEngine(DeviceHost):
         self.elementwise = Elementwise(self)
         others = self.elementwise, Add(self), Screened(self), Rowwise(self), Gather(self)
         self.kernels = tuple(filter(None, (self.tiled, self.gemv, *self.acl_kernels, *others)))
+        self.kernels += (Grouped(self),)
         if instructions := instructions_for(device.capability):
             self.kernels += TensorCore(self, instructions), TensorGemv(self), WeightOnly(self)
         self._unpinned = memory.POOL.source, memory.POOL.idle_limit

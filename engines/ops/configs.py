@@ -126,6 +126,8 @@ class Convolution(Frozen):
     dilation: tuple[Step, Step] = (1, 1)
     filter_layout: Literal["hwio", "oihw"] = "hwio"
     """With `oihw`, `b` is `[N, C, kh, kw]`, as in PyTorch."""
+    groups: Side = 1
+    """Each group of N / groups filters reads its own C / groups channels, and `b` has that many."""
 
 
 class ProductInfo(Frozen):

@@ -79,7 +79,7 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
     unclear = [
         *typing.check("out.dtype.mismatch"),
         *check_parameters(info.activation, ACTIVATION, typing.sums),
-        *_check_order(config, typing.sums),
+        *_check_complex(config, typing.sums),
         *(_check_quantize(b, typing.sums) if b.quantize else ()),
     ]
     try:
@@ -205,9 +205,12 @@ def _lay_out_c(shape: Shape, dtype: str, product: Product, layout: Layout) -> tu
     return stack, batch + rows + columns
 
 
-def _check_order(config: Gemm, sums: str) -> Iterator[Violation]:
+def _check_complex(config: Gemm, sums: str) -> Iterator[Violation]:
     if config.top_k and sums in COMPLEX:
         yield Violation("top_k.dtype", "top_k", f"{sums} has no order; leave top_k out")
+    if (info := config.gemm_info.convolution) and info.groups > 1 and sums in COMPLEX:
+        message = f"the product is {sums}, and a convolution in groups must be real"
+        yield Violation("convolution.groups", "gemm_info.convolution.groups", message)
 
 
 def _check_quantize(b: TensorSpec, sums: str) -> Iterator[Violation]:

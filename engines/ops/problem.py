@@ -32,6 +32,7 @@ from engines.ops.rules import MAX_RANK
 from engines.ops.scalars import Factor
 
 Box = tuple[int, int, int]  # Batches, rows and columns.
+GROUPED = "grouped convolution"  # A family of problems that has kernels of its own.
 LIVE = "live"  # This input is no operand of a request. It comes with the stored `b`.
 
 
@@ -160,6 +161,11 @@ class Problem:
 
     top_k = 0  # If above 0, results are offered to a `Ranking` instead of being written.
     is_copy = False  # Whether the result is its input `a`, which is then handed on as it is.
+
+    @property
+    def family(self) -> str:
+        """What a kernel must list among its `operations`, to be offered this."""
+        return self.context.op
 
     @property
     def sign(self) -> int:
@@ -341,6 +347,15 @@ class GemmProblem(Problem):
         return self.patches.filter_height * self.patches.filter_width if self.patches else 1
 
     @property
+    def groups(self) -> int:
+        """Of a convolution. Each has `k` of the channels, and its share of the columns."""
+        return self.a.columns // self.k if self.patches else 1
+
+    @property
+    def family(self) -> str:
+        return GROUPED if self.groups > 1 else self.context.op
+
+    @property
     def has_long_sums(self) -> bool:
         is_single = self.accumulator in ("float32", "complex64")
         return is_single and self.sections * self.k > MOST_PLAIN_TERMS
@@ -360,9 +375,9 @@ class GemmProblem(Problem):
 
     @property
     def units(self) -> Box:
-        """Images and quantized panels are not cut."""
+        """Images, quantized panels and filters in groups are not cut."""
         pixels = self.patches.out_height * self.patches.out_width if self.patches else 1
-        return 1, pixels, PANEL_COLUMNS if self.b.quantize else 1
+        return 1, pixels, PANEL_COLUMNS if self.b.quantize else self.n if self.groups > 1 else 1
 
     def _cut(
         self, name: str, batches: range | None, rows: range | None, columns: range | None

@@ -118,7 +118,18 @@ def _convolution(a: Shape, b: Shape, info: ProductInfo, convolution: Convolution
     padded = [top + height + bottom, left + width + right]
     span = [(taps_y - 1) * dilation_y + 1, (taps_x - 1) * dilation_x + 1]
     hint = _layout_hint(a, b, is_oihw)
-    if channels != depth:
+    groups = convolution.groups
+    if channels % groups or n % groups:
+        message = f"groups is {groups}; it must divide both C = {channels} and N = {n}"
+        field = "gemm_info.convolution.groups"
+        violations.append(Violation("convolution.groups", field, message))
+    elif groups > 1 and channels != groups * depth:
+        message = (
+            f"each of {groups} groups has {channels // groups} of the channels of a {list(a)}, "
+            f"but b {list(b)} has {depth}; they must agree"
+        )
+        violations.append(Violation("shape.k.mismatch", "b", message + hint))
+    elif channels != groups * depth:
         message = (
             f"a {list(a)} has {channels} channels but b {list(b)} has {depth}; they must agree"
         )
@@ -134,7 +145,7 @@ def _convolution(a: Shape, b: Shape, info: ProductInfo, convolution: Convolution
         height, width, *out, taps_y, taps_x, stride_y, stride_x, dilation_y, dilation_x, top, left
     )
     return Product(
-        (), (images, *out), (n,), channels, patches=patches, violations=tuple(violations)
+        (), (images, *out), (n,), channels // groups, patches=patches, violations=tuple(violations)
     )
 
 
@@ -207,8 +218,11 @@ def lay_out(
         stand_ins = {"a": _zeros_for(left), "b": _zeros_for(right)}
         return Layout(batch, m, n, 1, left, right, stand_ins, zeros=True)
     if product.patches:
-        pixels = Stack(a.dtype, a.shape[0], a.shape[1] * a.shape[2], k)
-        filters, axis = Stack(b.dtype, 1, total_depth(product), n), -1 if b.stored else None
+        pixels = Stack(a.dtype, a.shape[0], a.shape[1] * a.shape[2], a.shape[3])
+        filters, axis = (
+            Stack(b.dtype, 1, total_depth(product), n),
+            -1 if b.stored and k == a.shape[3] else None,
+        )
         layout = Layout(1, m, n, k, pixels, filters, {}, product.patches, b.stored, axis)
         if info.convolution and info.convolution.filter_layout == "oihw":
             return layout._replace(views={"b": LastingView((_from_oihw,))}, weights_axis=None)

@@ -51,6 +51,7 @@ RULES = {
     ),
     "convolution.rank": Rule("request", "`a` is `[batch, H, W, C]` and `b` is `[kh, kw, C, N]`."),
     "convolution.options": Rule("request", "A convolution has no transposes and no 3D fields."),
+    "convolution.groups": Rule("request", "`groups` divides C and N, and is 1 if complex."),
     "convolution.window": Rule("request", "The dilated filter fits inside the padded image."),
     # Tiles of ACL's OpenCL kernels
     "tiles.k0.mismatch": Rule("kernel", "`reshaped`: both sides have the same k0."),

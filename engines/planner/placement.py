@@ -113,7 +113,8 @@ def _plan(
     violations = [*resolution.violations, *excess]
     try:
         engine = engine if config.engine == "auto" else config.engine
-        kernels = planner.kernels_for(config.op, engine, config.kernel)
+        family = problem.family if problem else config.op
+        kernels = planner.kernels_for(family, engine, config.kernel)
         plan = planner.choose(problem, kernels) if problem and not excess else None
     except InvalidRequestError as error:
         violations += map(resolution.rephrase, error.violations)

@@ -159,7 +159,7 @@ def _what_ran(plan: AnyPlan) -> dict[str, Any]:
 
 def _choice(planner: Planner, step: Step) -> dict[str, Any]:
     config, rephrase = step.request.config, step.resolution.rephrase
-    kernels = planner.kernels_for(config.op, config.engine, config.kernel)
+    kernels = planner.kernels_for(step.plan.problem.family, config.engine, config.kernel)
     plans, refusals = survey(step.plan.problem, kernels)
     refused = [
         {"engine": x.engine.name, "kernel": x.name, "violations": describe([*map(rephrase, why)])}

@@ -18,6 +18,7 @@ from engines.runtime import Runtime
 from tests.cpu.amx_emulation import AMX, with_amx
 from tests.cpu.bytewise_support import BYTEWISE, with_bytewise
 from tests.cpu.guards import guarded, guarded_copies
+from tests.engines import test_grouped_conformance as grouped
 from tests.engines.test_gather_conformance import check as check_copy
 from tests.engines.test_rowwise_conformance import check as check_rows
 from tests.support import oracle
@@ -187,3 +188,11 @@ def test_one_byte_too_far_is_caught():
     )
     code = subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
     assert -code in (signal.SIGSEGV, signal.SIGBUS)
+
+
+@pytest.mark.parametrize("sizes", grouped.GROUPS, ids=str)
+def test_convolutions_in_groups(subject, sizes):
+    document, given = grouped.document(sizes[0]), grouped.shapes(*sizes, (1, 3, 23))
+    subject("grouped").gemm(document, **tensors(**given))
+    points = {"a_zero_point": 3, "b_zero_point": [5] * given["b"][-1]}
+    subject("grouped").gemmlowp(document | points, **bytes_pair(*given.values()))

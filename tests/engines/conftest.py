@@ -5,6 +5,7 @@ from tests.support.harness import Subject, open_runtime
 OPERATION_OF_FIXTURE = {
     "float_kernel": "gemm",
     "lowp_kernel": "gemmlowp",
+    "grouped_kernel": "grouped convolution",
     "mul_kernel": "mul",
     "add_kernel": "add",
     "search_kernel": "search",

@@ -99,6 +99,12 @@ CASES = [
         "[7, 3]",
         gemm(info(convolution={"dilation": (3, 1)}), a=IMAGE, b=FILTER),
     ),
+    (
+        "convolution.groups",
+        "gemm_info.convolution.groups",
+        "groups is 7",
+        gemm(info(convolution={"groups": 7}), a=IMAGE, b=FILTER),
+    ),
     ("kernel.tiles", "kernel", "m0 6", gemm({"kernel": {"name": "hybrid", "lhs_info": {"m0": 5}}})),
     ("c.dtype.mismatch", "c", FP8, gemm(c=(FP8, (6, 5)))),
     ("shape.k.mismatch", "b", "K = 7", gemm(b=(7, 5))),

@@ -38,6 +38,10 @@ REQUESTS = [
         (x, {"a": TensorSpec("float16", (8, 9))})
         for x in (Normalize(), Softmax(), View(permute=(1, 0)))
     ),
+    (
+        Gemm(gemm_info={"convolution": {"groups": 4}}),
+        {"a": TensorSpec("float16", (1, 5, 5, 4)), "b": TensorSpec("float16", (3, 3, 1, 4))},
+    ),
     (Mul(), dict.fromkeys("ab", TensorSpec("int16", (9,)))),
 ]
 

@@ -14,6 +14,7 @@ from engines.opencl.kernels.tiles import SMALLEST
 from engines.opencl.output import selection
 from engines.ops.configs import Gemm, Normalize, Search, Softmax, Take, View
 from engines.ops.quantized import FORMATS
+from tests.engines import test_grouped_conformance as grouped
 from tests.engines.test_gather_conformance import check as check_copy
 from tests.engines.test_rowwise_conformance import check as check_rows
 from tests.opencl.support import forced, tiles
@@ -162,6 +163,15 @@ def wide_dtypes(engine):
         np.testing.assert_allclose(run(engine, Gemm(kernel="tiled"), a=a, b=b).result, a @ b)
 
 
+def groups(engine):
+    subject = forced(engine, "grouped")
+    for sizes in [(8, 1, 1), (3, 2, 4), (7, 2, 3)]:
+        document, shapes = grouped.document(sizes[0]), grouped.shapes(*sizes, (2, 3, 3))
+        subject.gemm(document, **tensors(**shapes))
+    points = {"a_zero_point": 3, "b_zero_point": 5}
+    subject.gemmlowp(document | points, **bytes_pair(*shapes.values()))
+
+
 def between_products(engine):
     rowwise, gather = forced(engine, "rowwise"), forced(engine, "gather")
     for dtype, n in [("float16", 1), ("float32", 67), ("float64", 5)]:
@@ -177,7 +187,7 @@ GROUPS = {
     for each in (
         every_tile, floats, integers, acl, elementwise, gemv, weights, scales, weight_only,
         tensor_gemv,
-        top_k, search, wide_dtypes, between_products,
+        top_k, search, wide_dtypes, groups, between_products,
     )
 }  # fmt: skip
 

@@ -47,7 +47,10 @@ def widen(x):
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
-def convolve(a, b, stride=(1, 1), padding=(0, 0, 0, 0), dilation=(1, 1)):
+def convolve(a, b, stride=(1, 1), padding=(0, 0, 0, 0), dilation=(1, 1), groups=1):
+    if groups > 1:
+        pairs = zip(np.split(a, groups, -1), np.split(b, groups, -1), strict=True)
+        return np.concatenate([convolve(*x, stride, padding, dilation) for x in pairs], -1)
     padded = np.pad(a, [(0, 0), padding[:2], padding[2:], (0, 0)])
     span = [(taps - 1) * step + 1 for taps, step in zip(b.shape[:2], dilation, strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(padded, span, axis=(1, 2))

@@ -65,7 +65,9 @@ class Planned:
     def plans(self):
         """The quickest first."""
         config = self.request.config
-        kernels = self.runtime.planner.kernels_for(config.op, config.engine, config.kernel)
+        kernels = self.runtime.planner.kernels_for(
+            self.chosen.problem.family, config.engine, config.kernel
+        )
         return survey(self.chosen.problem, kernels).plans
 
     def start(self, tensors, plan=None, deadline=math.inf):

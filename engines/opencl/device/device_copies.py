@@ -114,7 +114,7 @@ def a_rows(pipeline: Pipeline, problem: GemmProblem, a: Operand, window: Window)
     stack = problem.a
     if problem.patches:
         pixels = _pixels_read(problem.patches, window.rows.stop)
-        return DeviceCopy.of(pipeline, a).fill(pipeline, pixels * problem.k)
+        return DeviceCopy.of(pipeline, a).fill(pipeline, pixels * stack.columns)
     matrix = last_matrix(stack, window.batches)
     return lines(pipeline, a, stack, matrix, window.rows.stop, not stack.transposed)
 
