@@ -47,7 +47,8 @@ def write_tree(root, files):
     ],
 )
 def test_threads_follow_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, files, threads):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    system = linux(tmp_path, monkeypatch, "x86_64", range(64))
+    monkeypatch.setattr("engines.cpu.machine.this_system", lambda: system)
     write_tree(tmp_path, files)
     assert usable_threads(tmp_path) == threads
 
