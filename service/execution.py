@@ -107,10 +107,14 @@ class Executor:
     async def _compute_anywhere(
         self, call: Call, executable: Executable, caller: Caller
     ) -> Outcome:
-        """An engine that fails is set aside, so the next plans are for another if it may."""
+        """An engine that fails is set aside, so the next plans are for another if it may.
+
+        That can also happen between a call's planning and its turn.
+        """
         for _ in self.scheduler.runtime.engines:
             with suppress(DeviceError):
-                return await self._compute(call, executable, caller)
+                if not any(engine.fault for engine in executable.engines):
+                    return await self._compute(call, executable, caller)
             failed, executable = executable, await self.accept(call, caller)
             self.scheduler.faults.check(executable.engines)
             more = max(executable.memory_bytes - failed.memory_bytes, 0)

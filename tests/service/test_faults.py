@@ -17,10 +17,11 @@ A, B = whole_numbers(9, 30), whole_numbers(30, 20)
 
 # The CPU is made to look slow, so that `auto` prefers the device.
 SCRIPT = """
-    import os, pathlib, pyopencl
+    import asyncio, os, pathlib, pyopencl
     from engines.opencl.device.device import Device
     from engines.opencl.device.pipeline import Pipeline
     from service.cli.main import main
+    from service.execution import Executor
     from service.scheduling import opening
 
     def fail(owner, name, switch, error):
@@ -35,6 +36,15 @@ SCRIPT = """
         engine.hertz /= 1000
         return engine
 
+    async def accept_late(*arguments, real=Executor.accept):
+        executable = await real(*arguments)
+        late = pathlib.Path(os.environ["SWITCHES"], "late")
+        if late.exists():
+            late.unlink()
+            await asyncio.sleep(1)
+        return executable
+
+    Executor.accept = accept_late
     fail(Device, "allocate", "out of memory", pyopencl.MemoryError)
     fail(Pipeline, "launch", "lost", pyopencl.RuntimeError)
     fail(pyopencl, "Context", "lost", pyopencl.RuntimeError)
@@ -90,6 +100,16 @@ def test_the_cpu_takes_over_until_the_device_works_again(http, switch):
     switch.unlink()
     until(lambda: not device(http)["fault"])
     assert multiply(http, b) == "opencl"
+
+
+def test_a_call_that_was_planned_before_the_fault_goes_to_the_cpu(http, switch):
+    b = put(http, B, "weight")
+    switch.touch()
+    (late := switch.with_name("late")).touch()
+    with ThreadPoolExecutor() as callers:
+        earlier = callers.submit(multiply, http, b)
+        until(lambda: not late.exists())
+        assert multiply(http, b) == earlier.result() == "cpu"
 
 
 def test_a_job_of_several_steps_outlives_the_fault(http, switch):
