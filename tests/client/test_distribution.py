@@ -19,7 +19,17 @@ def test_the_export_list():
     public -= {"torch"}  # A module, which only its own import adds.
     assert public == set(gemm_client.__all__)
     assert public == {
-        *("Client", "AsyncClient", "Spec", "Step", "Tensor", "TensorInfo", "Appended", "Job"),
+        *(
+            "Client",
+            "AsyncClient",
+            "Scaled",
+            "Spec",
+            "Step",
+            "Tensor",
+            "TensorInfo",
+            "Appended",
+            "Job",
+        ),
         *(
             "Result",
             "Validation",

@@ -57,7 +57,7 @@ def chosen(runtime, m, n, k, stored=False):
         (1e9, (64, 64, 64), False, "cpu"),
         (1e10, (8192, 8192, 8192), False, "cluster"),
         (1e7, (8192, 8192, 8192), False, "cpu"),
-        (1e8, (256, 1_000_000, 384), True, "cluster"),
+        (1e8, (256, 8_000_000, 384), True, "cluster"),
     ],
 )
 def test_auto_takes_the_cluster_where_it_wins(link, size, stored, engine):

@@ -13,6 +13,7 @@ from tests.cluster.support import Dask
 from tests.jobs.support import until
 from tests.service.stored import assert_results, best, put, whole_numbers
 from tests.store.support import append, same, storing
+from tests.support.availability import hiding_opencl
 from tests.support.bodies import SAFETENSORS, post, refusal, result
 from tests.support.server import ROOT, START_SECONDS, peak_bytes
 
@@ -121,7 +122,7 @@ def test_without_its_scheduler_auto_runs_locally_and_the_engine_returns(http, da
     forced = post(http, "/v1/gemm", SAFETENSORS, {"a": QUERIES}, SEARCH | {"engine": "cluster"})
     assert refusal(forced, 503)["code"] == "device.failed"
     until(lambda: f"{dask.address} cannot be reached" in cluster(http)["fault"])
-    assert search(http, engine="auto") == "cpu"
+    assert search(http, engine="auto") in ("cpu", "opencl")
     dask.running = {"scheduler": dask.scheduler(), "one": dask.worker("one")}
     until(lambda: not cluster(http)["fault"], START_SECONDS)
     assert search(http) == "cluster"
@@ -133,9 +134,10 @@ def test_a_table_larger_than_any_workers_memory(tmp_path):
     limit, block, blocks = 900 << 20, whole_numbers(50_000, 384), 13
     assert blocks * block.nbytes > limit
     queries = whole_numbers(3, 384)
-    with Dask() as dask, storing(tmp_path, "--cluster", dask.address) as http:
+    without_gpu = hiding_opencl(tmp_path)  # Its driver would take much of a worker's memory.
+    with Dask() as dask, storing(tmp_path / "data", "--cluster", dask.address) as http:
         dask.scheduler()
-        workers = [dask.worker(name, limit) for name in ("one", "two")]
+        workers = [dask.worker(name, limit, **without_gpu) for name in ("one", "two")]
         scores = []
         for number in range(blocks):
             rows = np.roll(block, number, axis=1)

@@ -118,6 +118,7 @@ def test_a_chains_intermediates_never_cross_the_bus(
     steps = (Gemm(), {"a": "x", "b": "w"}), (Mul(), {"a": 0, "b": 0}), (Gemm(), {"a": 1, "b": "v"})
     given, runtime = {"x": x, "w": w, "v": v}, Runtime([engine])
     job, executable = start_graph(runtime, chain_of(*steps), given)
+    del writes[:], reads[:]  # Those of self-tests.
     result = job.finish()["out"]
     assert (executable.plans[0].launch_count == 1) == bool(window_seconds)
     np.testing.assert_allclose(result, (x @ w) ** 2 @ v, rtol=1e-5)

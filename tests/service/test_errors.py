@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -171,7 +172,6 @@ UNREADABLE = {
     "long, with a trailing comma": (raw(b'{"a": [' + b"1" * 5 + b" " * 10**6 + b",]}"), "JSON"),
     "bad UTF-8": (raw(b'{"engine": "\xff"}'), "0xff"),
     "deep nesting": (raw(b"[" * 100_000), "too deeply"),
-    "deep field": (raw(b'{"alpha": ' + b"[" * 1020 + b"]" * 1020 + b"}"), "too deeply"),
     "endless integer": (raw(b'{"a": ' + b"1" * 5000 + b"}"), "digits"),
     "no boundary": (raw(b"x", MULTIPART), "boundary"),
     "bad part header": (raw(b"--x\r\n{}\r\n", f"{MULTIPART}; boundary=x"), "damaged"),
@@ -197,6 +197,14 @@ UNREADABLE = {
     "wrong offsets": (entry(shape=[2]), "[0, 8]"),
     "negative extent": (entry(shape=[-1]), "a.shape.0 is -1"),
 }
+
+
+def test_a_field_that_only_some_versions_of_python_find_too_deep(http):
+    reply = http.post("/v1/gemm", **raw(b'{"alpha": ' + b"[" * 1020 + b"]" * 1020 + b"}"))
+    if sys.version_info < (3, 12):
+        assert "too deeply" in refusal(reply, 400)["message"]
+    else:
+        assert refusal(reply, 422)
 
 
 @pytest.mark.parametrize("path", ["/v1/gemm", "/v1/gemm/validate"])

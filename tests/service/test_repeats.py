@@ -182,10 +182,10 @@ def test_it_runs_the_chain_that_is_saved_now(http, b):
 @pytest.fixture(scope="module")
 def layer(http):
     """A call that is long enough to wait for company, by its seed, and its result."""
-    put(http, "wide", b := np.random.default_rng(0).integers(-9, 9, (1024, 1024)).astype("f4"))
+    put(http, "wide", b := np.random.default_rng(0).integers(-9, 9, (8192, 1024)).astype("f4"))
 
     def case(seed):
-        a = np.random.default_rng(seed).integers(-9, 9, (1, 1024)).astype(np.float32)
+        a = np.random.default_rng(seed).integers(-9, 9, (1, 8192)).astype(np.float32)
         return request({"a": a}, {"b": {"tensor": "wide"}, "engine": "cpu"}), a @ b
 
     with line(http) as call:

@@ -47,7 +47,7 @@ def hiding_opencl(folder):
     package = Path(find_spec("pyopencl").origin).parent
     ignore = shutil.ignore_patterns("*.icd", "__pycache__")
     shutil.copytree(package, folder / "pyopencl", ignore=ignore, copy_function=os.symlink)
-    return {"OCL_ICD_VENDORS": str(folder), "PYTHONPATH": str(folder)}
+    return {"OCL_ICD_VENDORS": str(folder), "OCL_ICD_FILENAMES": "", "PYTHONPATH": str(folder)}
 
 
 def needs_opencl(item):

@@ -20,6 +20,7 @@ SAFETENSORS = "application/x-safetensors"
 _SAFETENSORS_DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": ml_dtypes.bfloat16,
     "U8": "uint8", "I8": "int8", "I16": "int16", "I32": "int32", "C64": "complex64",
+    "I64": "int64", "U16": "uint16", "U32": "uint32", "U64": "uint64", "BOOL": "bool",
 }  # fmt: skip
 
 
