@@ -6,15 +6,16 @@ the weights take turns, so that none is found in the device's L2.
 
 import argparse
 from functools import partial
+from itertools import zip_longest
 from statistics import geometric_mean
 
 import numpy as np
 import torch
-from rich.table import Table
 
+from benchmarks.figures import report
 from benchmarks.jobs import Planned, operands_of
 from benchmarks.tensor_cores import our_stream, to_torch, torch_stream
-from benchmarks.turns import console, take_turns
+from benchmarks.turns import Timer, console, take_turns
 from engines.calibration.timing import random_array
 from engines.execution.slots import slots_for
 from engines.opencl.engine import open_engines
@@ -27,10 +28,16 @@ from engines.ops.quantized import FORMATS
 from engines.ops.request import Request, TensorSpec
 from engines.runtime import Runtime, default_cache_dir
 
-# N and K, of the feed-forward blocks of Llama 70B and 13B.
-SIZES = [(28672, 8192), (8192, 28672), (13824, 5120), (5120, 13824)]
-WIDE, NARROW = ("float32", "float16", "bfloat16"), (*FORMATS, "float8_e4m3fn")
-ROWS = {"float32": (1, 4, 16, 256), "bfloat16": (1, 4, 16, 32, 64, 256)}  # By the dtype of A.
+# N and K, of layers of Llama 8B, 13B and 70B. In bfloat16 each is twice the size of L2 or more.
+SIZES = [(14336, 4096), (4096, 14336), (13824, 5120), (8192, 8192)]
+WIDE, NARROW = ("float32", "bfloat16"), ("int8", "float8_e4m3fn", "int4")
+ROWS = 1, 4, 16, 64, 256
+TARGETS = {
+    "int4": (2.5, 2.5, 2.5, 1.5),
+    "int8": (1.6,) * 3,
+    "float8_e4m3fn": (1.6,) * 3,
+}  # By ROWS.
+INT4_GROUP = 32
 BLOCK = 128, 128  # Of fp8's scales.
 PAST_L2_BYTES = 150 << 20
 
@@ -44,11 +51,22 @@ def weights_of(matrix: Array, name: str) -> dict[str, Stored]:
     return {key: Stored(x.shape, (Segment(x),)) for key, x in arrays.items()}
 
 
+def torchs_int4(a: torch.Tensor, n: int) -> Timer:
+    k, count = a.shape[1], -(-PAST_L2_BYTES * 2 // (n * a.shape[1]))
+    nibbles = torch.randint(0, 256, (count, n, k // 2), dtype=torch.uint8, device="cuda")
+    packed = [torch._convert_weight_to_int4pack(each, 8) for each in nibbles]
+    scales = torch.rand(count, k // INT4_GROUP, n, 2, dtype=a.dtype, device="cuda")
+    pairs = [*zip(packed, scales, strict=True)]
+    timer = torch_stream(lambda: [torch._weight_int4pack_mm(a, x, INT4_GROUP, y) for x, y in pairs])
+    return lambda: timer() / count
+
+
 def compare(
-    runtime: Runtime, kernel: str | None, rows: Array, weights: dict[str, Stored],
-    theirs: torch.Tensor,
-) -> tuple[str, float, float, float, float]:  # fmt: skip
-    """The kernel, its seconds, its share of the bandwidth, and its speed over both peers."""
+    runtime: Runtime, kernel: str | None, name: str, m: int, weights: dict[str, Stored]
+) -> dict[str, float]:
+    """Its speed over each peer's. A is float32 beside float32 weights, and else bfloat16."""
+    k, n = weights["b"].shape
+    rows = random_array(TensorSpec(name if name in WIDE else "bfloat16", (m, k)))
     fields = {"kernel": kernel, "b_block": BLOCK if "b_scale" in weights else None}
     request = Request.of(BlockScaledGemm.model_validate(fields), {"a": rows, **weights})
     planned = Planned(runtime, request)
@@ -57,14 +75,15 @@ def compare(
     operands = operands_of({"a": rows.astype(plan.problem.a.dtype)})
     copies = [operands | {"b": Operand(b)} for _ in range(-(-PAST_L2_BYTES // b.nbytes))]
     a = to_torch(rows).cuda()
-    timers = {
-        "ours": our_stream(plan, copies),
-        "float32": torch_stream(partial(torch.matmul, a.float(), theirs)),
-        "bfloat16": torch_stream(partial(torch.matmul, a.bfloat16(), theirs.bfloat16())),
-    }
-    ours, wide, narrow = take_turns(timers, 3, 0, settle=0).values()
-    bandwidth = plan.kernel.engine.describe_rates()["memory_bytes_per_second"]
-    return plan.kernel.name, ours, b.nbytes / ours / bandwidth, wide / ours, narrow / ours
+    theirs = torch.randn(n, k, dtype=a.dtype, device="cuda").T
+    timers = {"ours": our_stream(plan, copies)}
+    timers[f"cuBLAS's {rows.dtype}"] = torch_stream(partial(torch.matmul, a, theirs))
+    if name == "int4":
+        timers["torch's int4"] = torchs_int4(a, n)
+    ours = (seconds := take_turns(timers, 3, 0, settle=0)).pop("ours")
+    rate = b.nbytes / ours / 1e12
+    console.print(f"  {m}×{n}×{k}: {plan.kernel.name}, {ours * 1e6:.1f} µs, {rate:.2f} TB/s")
+    return {peer: each / ours for peer, each in seconds.items()}
 
 
 def main() -> None:
@@ -74,24 +93,14 @@ def main() -> None:
     parser.add_argument("--kernel", help="in place of the planner's choice")
     options = parser.parse_args()
     runtime = Runtime(open_engines(default_cache_dir())[:1])
-    figures = "µs", "of bandwidth", "over torch's float32", "bfloat16"
-    table = Table("B", "A", "M", "kernel", *figures, box=None)
     matrices = [random_array(TensorSpec("float32", (k, n))) for n, k in options.size or SIZES]
-    peers = [to_torch(each).cuda() for each in matrices]
     for name in options.weights:
         weights = [weights_of(each, name) for each in matrices]
-        for dtype in ROWS if name in NARROW else ["float32"]:
-            for m in ROWS[dtype]:
-                rows = [random_array(TensorSpec(dtype, (m, len(each)))) for each in matrices]
-                cases = zip(rows, weights, peers, strict=True)
-                found = [compare(runtime, options.kernel, *each) for each in cases]
-                kernels, seconds, shares, *ratios = zip(*found, strict=True)
-                table.add_row(
-                    name, dtype, str(m), ", ".join(dict.fromkeys(kernels)),
-                    " ".join(f"{each * 1e6:.0f}" for each in seconds),
-                    f"{geometric_mean(shares):.0%}", *(f"{geometric_mean(x):.2f}" for x in ratios),
-                )  # fmt: skip
-    console.print(table)
+        for m, target in zip_longest(ROWS, TARGETS.get(name, ())):
+            found = [compare(runtime, options.kernel, name, m, each) for each in weights]
+            for peer, wanted in zip(found[0], (target, target and 1), strict=False):
+                ratio = geometric_mean(each[peer] for each in found)
+                report(f"{name}, M = {m}, over {peer}", ratio, wanted)
 
 
 if __name__ == "__main__":
