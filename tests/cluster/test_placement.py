@@ -40,7 +40,7 @@ def priced(workers, link=1e9):
     square = dict.fromkeys("ab", TensorSpec("float32", (2048, 2048)))
     speed = 2 * 2048**3 / Planned(Runtime([cpu]), Request.of(Gemm(), square)).chosen.seconds
     cluster.rates = costs.Rates(
-        [Abilities([], 1 << 40, {"float32": speed}, 1e9)] * workers, 1e-3, link
+        [Abilities([], 1 << 40, {"float32": speed}, speed / 100)] * workers, 1e-3, link
     )
     cluster.kernels = [Sharded(cluster)]
     return Runtime([cpu, cluster])
