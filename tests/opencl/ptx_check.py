@@ -18,7 +18,7 @@ from engines.opencl.kernels.gemv import Gemv
 from engines.opencl.kernels.search import MOST_SCORERS, Screened
 from engines.opencl.kernels.streamed import registers_for
 from engines.opencl.kernels.tensor_core import gemv, weight_only
-from engines.opencl.kernels.tensor_core.ptx import Retarget, source_for
+from engines.opencl.kernels.tensor_core.ptx import Retarget, has_registers, source_for
 from engines.opencl.kernels.tensor_core.shapes import TILES, format_of, instructions_for
 from engines.opencl.kernels.tiles import shipped_tiles
 from engines.ops.configs import Gemm, GemmLowp, Search
@@ -100,7 +100,7 @@ def variants():
     """Each case with the largest and the smallest tile of each instruction, and some with all."""
     for name, case in CASES.items():
         problem = problem_of(*case)
-        tiles = [tile for tile in TILES if tile.takes(format_of(problem))]
+        tiles = [x for x in TILES if x.takes(format_of(problem)) and has_registers(problem, x)]
         hoppers = [tile for tile in tiles if tile.instruction == "wgmma"]
         for tile in tiles:
             if tile in hoppers[1:-1] and name not in EVERY_TILE:

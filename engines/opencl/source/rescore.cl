@@ -45,8 +45,7 @@ INLINE double3 add_term(const double3 sums, const double q, const element stored
 }
 
 // Every sum is taken in the order of K, so equal rows score equally.
-INLINE long key_of(global const double *restrict query, global const element *restrict row,
-                   const int depth) {
+INLINE long key_of(global const double *query, global const element *row, const int depth) {
   const int units = depth % PER_UNIT ? 0 : depth / PER_UNIT;
   double3 sums = 0;
   LOOK_AHEAD for (int i = 0; i < units; i++) {
@@ -92,9 +91,10 @@ INLINE uint row_of(const Box box, const uint block, const uint place) {
 }
 
 // `all_keys` and `all_rows` are [query][slice][length], with the best k of each first.
-kernel void rescore(const Box box, const Search s, const Lists lists, global const double *wide,
-                    global const element *table, MASK_PARAMETERS, global const float *bounds,
-                    global long *all_keys, global uint *all_rows) {
+kernel void rescore(const Box box, const Search s, const Lists lists,
+                    global const double *restrict wide, global const element *restrict table,
+                    MASK_PARAMETERS, global const float *bounds, global long *all_keys,
+                    global uint *all_rows) {
   const uint item = get_local_id(0), threads = get_local_size(0), length = lists.length;
   const uint query = get_group_id(0) / lists.slices, slice = get_group_id(0) % lists.slices;
   const uint spans = spans_of(box), first = 8 * (spans * (long)slice / lists.slices);

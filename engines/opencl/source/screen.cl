@@ -35,8 +35,8 @@ INLINE int dot_bytes(const uint2 x, const uint2 y) {
   return four.x + four.y + four.z + four.w;
 }
 
-INLINE int4 multiply_bytes(int4 sums, global const uint4 *restrict rows,
-                           global const uint4 *restrict queries, const int part) {
+INLINE int4 multiply_bytes(int4 sums, global const uint4 *rows, global const uint4 *queries,
+                           const int part) {
   const uint g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
   ROLLED for (int i = 0; i < 4; i++) {
     const uint4 x = rows[4 * g + i], even = queries[8 * t + i], odd = queries[8 * t + 4 + i];

@@ -19,7 +19,12 @@ from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import Detail, check_unquantized_b
 from engines.opencl.kernels.tensor_core.division import STARTING_CYCLES, Division, cycles_of, divide
 from engines.opencl.kernels.tensor_core.lines import Layout, Lines, Packers, layouts
-from engines.opencl.kernels.tensor_core.ptx import Retarget, source_for, stores_directly
+from engines.opencl.kernels.tensor_core.ptx import (
+    Retarget,
+    has_registers,
+    source_for,
+    stores_directly,
+)
 from engines.opencl.kernels.tensor_core.self_tested import SelfTested, Variant
 from engines.opencl.kernels.tensor_core.shapes import STEP_BYTES, TILES, Format, Tile, format_of
 from engines.opencl.model.cost import LaunchCost, Load, Shape, groups_of
@@ -111,7 +116,9 @@ class TensorCore(SelfTested[Config]):
     def plans(self, problem: GemmProblem) -> list[TensorPlan]:
         form, whole = format_of(problem), (problem.batch, problem.m, problem.n)
         assert form
-        configs = [_config(problem, form, x) for x in self._usable(form)]
+        configs = [
+            _config(problem, form, x) for x in self._usable(form) if has_registers(problem, x)
+        ]
         configs.sort(key=lambda x: sum(self._work(problem, x, whole)) + self._packing(x)[0])
         offered = configs if problem.context.kernel else configs[:OFFERED_TILES]
         return [self.plan_config(problem, config) for config in offered]

@@ -42,6 +42,11 @@ def stores_directly(problem: GemmProblem, tile: Tile) -> bool:
     return is_plain and (problem.accumulator in DOUBLES) == (problem.out_dtype in DOUBLES)
 
 
+def has_registers(problem: GemmProblem, tile: Tile) -> bool:
+    """Gathering takes so many that the largest tiles have too few left for the common epilogue."""
+    return not problem.patches or tile.m * tile.n <= 128 * 192 or stores_directly(problem, tile)
+
+
 def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
     defines = arguments.epilogue_defines(problem) | {
         "TF32": form.a == "tf32",
