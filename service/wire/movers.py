@@ -17,7 +17,7 @@ from service.store.threads import Pool
 Pieces = list[bytes | memoryview]
 Move = Callable[[socket.socket, memoryview], int]  # `socket.recv_into` or `socket.send`.
 
-LEAST_BYTES = 1 << 20  # For fewer, handing them over takes as long as copying them.
+LEAST_BYTES = 2 << 20  # For fewer, handing them over takes as long as copying them.
 PATIENCE_SECONDS = 0.05
 SLOWEST_BYTES_PER_SECOND = 50e6
 
