@@ -13,8 +13,6 @@ default, and the parser would take it for the end of the request and lose the bo
 
 A caller that stalls is dropped, so that it cannot keep what it has reserved. When connections
 are about to take all file descriptors, those that have been silent longest are dropped early.
-
-A reply to HTTP/1.0, which has no chunks, ends with its connection if its length is not known.
 """
 
 import asyncio
@@ -27,7 +25,6 @@ from typing import Any, cast
 
 import httptools
 from starlette.types import Scope
-from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -36,6 +33,8 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from service.errors import HttpError, problem
 from service.wire import movers
+from service.wire.flow import Flow
+from service.wire.http_1_0 import speak_http_1_0
 from service.wire.movers import MOVERS, Pieces
 
 # Keys of the ASGI scope: the connection, the headers as a dict, and the status once it is sent.
@@ -49,7 +48,6 @@ Answer = Callable[[bytes], Whole | Promise | None]  # Is shown what begins a req
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_ANSWERED_BYTES = 64 << 10  # Of a request that `Answer` is shown.
-LEAST_PROGRESS_BYTES = 4 << 10  # In `stall_seconds`. A trickle holds memory as silence does.
 JOINED_UP_TO_BYTES = 32 << 10  # Of a reply. Below this, a copy costs less than another write.
 DROPPED_SHARE = 1 / 16  # Of too many connections, at once, so that the search for them is rare.
 
@@ -57,7 +55,7 @@ DROPPED_SHARE = 1 / 16  # Of too many connections, at once, so that the search f
 class Connection(HttpToolsProtocol):
     """Its public methods that uvicorn's lacks are about the request that is being answered."""
 
-    flow: "_Flow"
+    flow: Flow
     _answered: RequestResponseCycle  # `cycle` is the latest, which may wait in the pipeline.
 
     def __init__(
@@ -76,7 +74,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow = _Flow(transport, self.loop.time)
+        self.flow = Flow(transport, self.loop.time)
         self._watch()
         if len(self.connections) > self._max_connections:
             self._make_room()
@@ -246,7 +244,7 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         if not self.parser.should_upgrade():
             if self.scope["http_version"] == "1.0":
-                _speak_http_1_0(self.cycle)
+                speak_http_1_0(self.cycle)
             elif self.expect_100_continue:
                 self.flow.pause_reading()  # The caller owes nothing until it is asked to continue.
 
@@ -347,44 +345,9 @@ class Connection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's has.
 
 
-class _Flow(FlowControl):
-    """Keeps the time of the caller's last progress. A pause of ours is not held against it."""
-
-    def __init__(self, transport: asyncio.Transport, clock: Callable[[], float]) -> None:
-        super().__init__(transport)
-        self._clock = clock
-        self.restart_clock()
-
-    def restart_clock(self) -> None:
-        self.progress_at, self.owed_bytes = self._clock(), LEAST_PROGRESS_BYTES
-
-    def resume_reading(self) -> None:
-        if self.read_paused:
-            self.restart_clock()
-            super().resume_reading()
-
-
 def _head(headers: Headers, length: int) -> bytes:
     lines = b"\r\n".join(map(b": ".join, headers))
     return b"HTTP/1.1 200 OK\r\n%b\r\ncontent-length: %d\r\n\r\n" % (lines, length)
-
-
-def _speak_http_1_0(cycle: RequestResponseCycle) -> None:
-    """Uvicorn sends chunks unless it knows the length, so it is told each piece's as it comes."""
-    send, is_unsized = cycle.send, False
-
-    async def send_unchunked(message: Any) -> None:
-        nonlocal is_unsized
-        if message["type"] == "http.response.start":
-            names = {name.lower() for name, _ in message.get("headers", ())}
-            if is_unsized := b"content-length" not in names:
-                cycle.chunked_encoding = False
-        elif is_unsized:
-            cycle.expected_content_length = len(message.get("body", b""))
-        await send(message)
-
-    cycle.send = send_unchunked  # type: ignore[method-assign]
-    cycle.waiting_for_100_continue = False  # Nor has it interim replies.
 
 
 class _Filler(asyncio.BufferedProtocol):
