@@ -1,6 +1,7 @@
 """Puts the application together."""
 
 import asyncio
+import gc
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -76,7 +77,7 @@ def create_app(
 async def _lifespan(
     scheduler: Scheduler, store: Store, jobs: Jobs, api: FastAPI
 ) -> AsyncIterator[None]:
-    chores = _open(scheduler), jobs.serve(), _keep_house(store, jobs)
+    chores = _open(scheduler), jobs.serve(), _keep_house(store, jobs), _free(store, scheduler)
     tasks = [asyncio.create_task(chore) for chore in chores]  # The port answers meanwhile.
     yield
     for task in tasks:
@@ -91,6 +92,17 @@ async def _open(scheduler: Scheduler) -> None:
     except Exception:
         log.exception("The engines could not be opened")
         os._exit(1)  # A graceful exit would wait for the requests that wait for the engines.
+
+
+async def _free(store: Store, scheduler: Scheduler) -> None:
+    """A failed request's traceback holds its tensors in a cycle, and so their disk and copies."""
+    waited = 0
+    while True:
+        await asyncio.sleep(1)
+        waited = waited + 1 if store.outdated else 0
+        if waited > (HOUSEKEEPING_SECONDS if scheduler.is_busy else 1):
+            gc.collect()
+            waited = -HOUSEKEEPING_SECONDS if store.outdated else 0  # A download may have them.
 
 
 async def _keep_house(store: Store, jobs: Jobs) -> None:

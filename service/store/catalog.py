@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
 from engines.memo import Memo, lazy
 from engines.operands.edits import Edits, Patch
+from engines.operands.shelf import Segment
 from engines.operands.tensors import Stored
 from service.errors import HttpError
 from service.store import segments
@@ -76,6 +77,7 @@ class Catalog:
     """Any thread may call this. Two that race both get a version that was current."""
 
     def __init__(self, folder: Folder) -> None:
+        self.outdated = WeakSet[Segment]()  # No current version has them, yet something does.
         self._folder = folder
         self._open: dict[str, Tensor] = {}
         self._watched = WeakKeyDictionary[Tensor, bool]()  # Whether all of its files could be.
@@ -115,15 +117,22 @@ class Catalog:
             return known
         while text is not None:
             try:
-                self._open[name] = tensor = self._load(name, text, known)
-                return tensor
+                return self._replace(name, self._load(name, text, known))
             except HttpError:
-                self._open.pop(name, None)
+                self._replace(name, None)
                 failed, text = text, self._folder.text(name)
                 if text == failed:  # Otherwise a writer has just removed the segments.
                     raise
-        self._open.pop(name, None)
-        return None
+        return self._replace(name, None)
+
+    def _replace(self, name: str, tensor: Tensor | None) -> Tensor | None:
+        old = self._open.get(name) if tensor else self._open.pop(name, None)
+        if tensor:
+            self._open[name] = tensor
+        if old:
+            kept = {file.segment for file in tensor.files} if tensor else set()
+            self.outdated.update({file.segment for file in old.files} - kept)
+        return tensor
 
     def refresh(self, tensors: list[str] | None = None) -> None:
         """Let go of the versions that are no longer current, and so of their disk and forms."""

@@ -36,6 +36,7 @@ class Store:
         self.settings = settings
         self.folder = Folder(settings.data_folder, "tensors")
         self._catalog = Catalog(self.folder)
+        self.outdated = self._catalog.outdated
         self._usage = Usage(self.folder)
         self._has_swept = False
 

@@ -15,7 +15,7 @@ from tests.service.stored import assert_results, best, put, whole_numbers
 from tests.store.support import append, same, storing
 from tests.support.availability import hiding_opencl
 from tests.support.bodies import SAFETENSORS, post, refusal, result
-from tests.support.server import ROOT, START_SECONDS, peak_bytes
+from tests.support.server import ROOT, START_SECONDS, command_after, peak_bytes
 
 TABLE, QUERIES = whole_numbers(100_000, 128), whole_numbers(40, 128)
 SEARCH = {"b": {"tensor": "table"}, "gemm_info": {"transpose_b": True}, "top_k": 5}
@@ -30,7 +30,9 @@ def dask():
 
 @pytest.fixture(scope="module")
 def served(dask, tmp_path_factory):
-    with storing(tmp_path_factory.mktemp("data"), "--cluster", dask.address) as client:
+    """No collection comes by chance, so what a failed request holds shows every time."""
+    folder, command = tmp_path_factory.mktemp("data"), command_after("import gc; gc.disable()")
+    with storing(folder, "--cluster", dask.address, command=command) as client:
         yield client
 
 
@@ -126,6 +128,8 @@ def test_without_its_scheduler_auto_runs_locally_and_the_engine_returns(http, da
     dask.running = {"scheduler": dask.scheduler(), "one": dask.worker("one")}
     until(lambda: not cluster(http)["fault"], START_SECONDS)
     assert search(http) == "cluster"
+    http.delete("/v1/tensors/table")
+    until(lambda: not any(shard_bytes(http).values()), 30)
 
 
 @pytest.mark.linux
