@@ -19,9 +19,11 @@ rng = np.random.default_rng(0)
 
 
 def products(client: Client, size: int) -> None:
-    """No kernel's time depends on the values, so those over the whole range stand for all."""
-    for dtype, target in (("int64", 50), ("int32", 50), ("complex128", 1)):
-        a, b = rng.integers(-(2**63), 2**63, (2, size, size)).astype(dtype)
+    """Values under 2²⁰ sum exactly in float64. Only int64's time depends on the values."""
+    for dtype, bits, target in (
+        ("int64", 20, 50), ("int64", 63, 10), ("int32", 31, 50), ("complex128", 20, 1)
+    ):  # fmt: skip
+        a, b = rng.integers(-(2**bits), 2**bits, (2, size, size)).astype(dtype)
         a, b = (a + 1j * b, b - 1j * a) if dtype == "complex128" else (a, b)
         ours = timed(partial(client.matmul, a, b))
         timers = {"ours": ours, "NumPy": timed(partial(np.matmul, a, b))}
@@ -29,7 +31,8 @@ def products(client: Client, size: int) -> None:
             seconds = take_turns(timers, 5)
         else:  # NumPy takes seconds.
             seconds = take_turns({"ours": ours}, 5) | {"NumPy": timers["NumPy"]()}
-        report(f"{size}³ in {dtype}, over NumPy", seconds["NumPy"] / seconds["ours"], target)
+        name = f"{dtype} under 2^{bits}" if dtype == "int64" else dtype
+        report(f"{size}³ in {name}, over NumPy", seconds["NumPy"] / seconds["ours"], target)
 
 
 def table(client: Client, megabytes: int) -> None:

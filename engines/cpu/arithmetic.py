@@ -21,6 +21,7 @@ from engines.ops.problem import GemmProblem
 AMX_SIDE = 16  # Rows, and words in a row, of a matrix register.
 AMX_VECTORS = 2  # Of a panel: one for each of the registers that hold B.
 NARROW_FROM_STEPS = 512  # A shallower panel stays in L2, padding and all.
+SHORT_INTEGERS = "int32 in uint64"  # The name of an arithmetic that only a tile may choose.
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,9 @@ class Arithmetic:
         def load() -> list[Value]:
             return [self.load_b(row, index) for index in range(vectors)]
 
+        if self.name == SHORT_INTEGERS:
+            yield Term(0, I32, load(), _add_signed_product)
+            return
         if self.name == "uint64":  # In halves, a · b = a₀b₀ + 2³² (a₀b₁ + a₁b₀), modulo 2⁶⁴.
             yield Term(0, I32, load(), _add_low_product)
             yield Term(0, I32, [y & -(2**32) for y in load()], _add_high_product)
@@ -150,6 +154,10 @@ class Term(NamedTuple):
 
 def _add_low_product(total: Value, a: Value, b: Value) -> Value:
     return _in_order(total + (_in_order(a).view(I64) & 2**32 - 1) * (b & 2**32 - 1))
+
+
+def _add_signed_product(total: Value, a: Value, b: Value) -> Value:
+    return _in_order(total + (_in_order(a).view(I64) << 32 >> 32) * (b << 32 >> 32))
 
 
 def _add_high_product(total: Value, a: Value, b: Value) -> Value:

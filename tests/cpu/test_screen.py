@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from engines.cpu.search.layout import Sizes
+from engines.cpu.search.screen import ROW_ZERO
 from engines.ops.configs import Search
 from engines.runtime import Runtime
 from tests.support.harness import open_runtime, stored
@@ -36,6 +38,35 @@ def test_a_row_that_just_meets_the_threshold_is_never_dropped(metric, scale):
             threshold = -least if metric == "l2" else least
             found = search(query, rows, metric=metric, k=len(rows), threshold=threshold)
             assert np.isfinite(found).sum() >= (exact >= exact[row]).sum()
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+@pytest.mark.parametrize("depth", [128, 150, 400])
+def test_a_row_whose_tail_lies_along_the_querys_is_never_dropped(metric, depth):
+    """That is where a stage's bound is met. The other rows are dropped early, and sum to zero."""
+    rng = np.random.default_rng(0)
+    for first in range(0, depth, 16):
+        query = rng.integers(1, 60, depth) * (np.arange(depth) >= first) * 1.0
+        others = rng.standard_normal((70, depth)) * (np.arange(depth) < 3)
+        rows = np.r_[others, [query], -others, [-query]]
+        exact, slack = (each[0, 70] for each in merits(query, rows, metric))
+        threshold = (exact - 2 * slack) * (-1 if metric == "l2" else 1)
+        assert np.isfinite(search(query, rows, metric=metric, k=1, threshold=threshold))
+
+
+def test_it_reads_little_of_rows_that_are_far_from_near_neighbours():
+    """Their later bytes are made to look like the query's, which shows if they are read."""
+    rng, runtime = np.random.default_rng(0), Runtime(open_runtime("cpu").engines)
+    rows = rng.standard_normal((4097, 256), np.float32) * 0.97 ** np.arange(256, dtype="f4")
+    query, table = np.abs(rows[0]), stored(rows[1:])
+    config = Search(kernel="screened", k=len(rows), threshold=float(query @ query))
+    usual = runtime.run(config, a=query, b=table)
+    [kept], sizes = table.segments[0].forms.values(), Sizes(256)
+    panels = kept.form[sizes.centre_bytes :].reshape(-1, sizes.panel_bytes)
+    panels[:, sizes.panel_bytes // 2 :] = 127 + ROW_ZERO
+    table.segments[0].rows[:] = 2 * query
+    read = runtime.run(config, a=query, b=table)
+    assert np.isfinite(usual).sum() <= np.isfinite(read).sum() < 20
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])

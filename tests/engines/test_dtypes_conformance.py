@@ -64,6 +64,21 @@ def test_many_blocks(float_kernel, dtype):
             assert_same(found, a @ b, a, b)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_long_integer_among_short_ones(float_kernel, transposed):
+    rng, info = np.random.default_rng(0), {"transpose_a": transposed}
+    short = rng.choice([-(2**31), -1, 0, 2**31 - 1, 12345], (2, 36, 37))
+    for side, row, k, long in [
+        (0, 0, 0, 5), (0, 5, 36, 2**31), (0, 8, 18, -(2**31) - 1), (1, 0, 0, 2**32),
+        (1, 7, 36, 2**31), (1, 31, 1, -(2**63)),
+    ]:  # fmt: skip
+        (both := short.copy())[side, row, k] = long
+        a, b = both[0], both[1].T.copy()
+        arrays = {"a": a.T.copy() if transposed else a, "b": b}
+        for found in float_kernel.results(Gemm, {"gemm_info": info}, arrays):
+            assert_same(found, a @ b, a, b)
+
+
 def test_whole_factors_and_addends_stay_exact(float_kernel):
     arrays = tensors("int64", a=(7, 9), b=(9, 5), c=(7, 1)) | tensors("int8", bias=(5,))
     a, b, c, bias = arrays.values()

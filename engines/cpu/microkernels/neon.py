@@ -9,6 +9,7 @@ from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.jit.code import I64, Code, Value, Variable, Vector
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.microkernels.contract import STRIP_PITCH
+from engines.cpu.microkernels.long_integers import LongIntegerTile
 from engines.cpu.microkernels.tile import Cursor, Tile, Totals
 from engines.cpu.packing.panels import PackAlong, Packer
 from engines.planner.tiling import round_up
@@ -22,6 +23,8 @@ def tile_for(arithmetic: Arithmetic) -> type[Tile]:
     """For a packed B, on any CPU."""
     if arithmetic.is_mmla:
         return PairTile
+    if arithmetic.name == "uint64":
+        return LongIntegerTile
     return LaneTile if ISA.is_neon and arithmetic.name in BY_LANE else Tile
 
 

@@ -1,7 +1,8 @@
 """What the routines of a search share: their records, and how a screen lies in memory.
 
 screen   the centre, as float64; then a panel for every PANEL_ROWS rows
-  panel    the `Terms` of its rows, one after the other, as float32; then its steps
+  panel    the `Terms` of its rows, one after the other, as float32; their tails; then its steps
+    tails    a byte for each stage of each row, four to a word: see screen.py
     step     four bytes of each row: the row's integers, plus 128 if the CPU wants them unsigned
 
 scratch  for each query a `Query` and its integers; then each query as float64
@@ -13,7 +14,7 @@ from engines.cpu.arithmetic import HAS_BYTE_DOTS, HAS_VNNI
 from engines.cpu.jit.code import CACHE_LINE, Value
 from engines.cpu.jit.native import integers, record_reader
 from engines.cpu.machine import ISA
-from engines.cpu.work import Work
+from engines.cpu.work import Work, field
 from engines.planner.tiling import ceil_div, round_up
 
 # Without VNNI, x86 adds the products of several steps in 16 bits before it widens them.
@@ -29,6 +30,7 @@ STEP_BYTES = 4 * PANEL_ROWS
 STRIP_QUERIES = 6 if HAS_BYTE_DOTS else 4 if ISA.registers == 32 else 3
 # Memory delivers a third more in several distant runs. Each asks for at most a line in a turn.
 STREAMS = max(TURN_STEPS * STEP_BYTES // CACHE_LINE, 4)
+STAGES = 8  # Parts of a row, after any of which it may be dropped.
 MOST_DEPTH = 1 << 16  # Longer sums of bytes could overflow.
 
 
@@ -41,7 +43,8 @@ class Terms(NamedTuple):
     norm: Value  # ‖scale · x̂‖
 
 
-TERMS_BYTES = len(Terms._fields) * STEP_BYTES
+TAILS_AT = len(Terms._fields) * STEP_BYTES
+STEPS_AT = TAILS_AT + STAGES * PANEL_ROWS
 
 
 class Query:
@@ -50,17 +53,24 @@ class Query:
     # The tile's: a word of bits, an int32 to begin sums with, and four float32.
     SURVIVORS, START, BAR, OF_OFFSET, OF_ERROR, OF_NORM = 0, 8, 12, 16, 20, 24
     NORM, CONSTANT, INVERSE_SCALE = 32, 40, 48  # float64
-    INTEGERS = CACHE_LINE
+    UNSETTLED = 56  # In the first record: the strips that outlasted a panel's first test.
+    TAIL_START, OF_TAIL = 64, 96  # For each stage an int32, and a float32.
+    INTEGERS = 2 * CACHE_LINE
 
 
 class SearchWork(Work):
     _fields_ = integers(
-        "padded_k centre_bytes panel_bytes query_bytes wide_at only_stride skip_stride",
+        "padded_k stage_k stages centre_bytes panel_bytes query_bytes wide_at",
+        "only_stride skip_stride",
         "quantize prepare rescore",  # Routines.
     )
 
 
 search_at = record_reader(SearchWork)
+
+
+def search_field(work: Value, name: str) -> Value:
+    return field(work, name, SearchWork)
 
 
 class Sizes(NamedTuple):
@@ -71,12 +81,16 @@ class Sizes(NamedTuple):
         return round_up(self.depth, CHUNK)
 
     @property
+    def stage(self) -> int:
+        return round_up(ceil_div(self.padded, STAGES), CHUNK)
+
+    @property
     def centre_bytes(self) -> int:
         return 8 * self.padded
 
     @property
     def panel_bytes(self) -> int:
-        return TERMS_BYTES + PANEL_ROWS * self.padded
+        return STEPS_AT + PANEL_ROWS * self.padded
 
     @property
     def query_bytes(self) -> int:

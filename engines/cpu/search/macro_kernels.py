@@ -4,12 +4,13 @@ from typing import Any
 
 from engines.cpu.jit.code import I8, I64, Code, Value, Variable, Vector
 from engines.cpu.jit.native import call, compiled, lowest_bit, primitive, read
-from engines.cpu.search.layout import PANEL_ROWS, STREAMS, Query, search_at
+from engines.cpu.search.layout import PANEL_ROWS, STEPS_AT, STREAMS, STRIP_QUERIES, Query, search_at
 from engines.cpu.threads.work_stealing import claim
 from engines.cpu.work import ceil_div, out_address, own_scratch, task_box, task_count
 
-SURVIVORS = Query.SURVIVORS
+SURVIVORS, UNSETTLED = Query.SURVIVORS, Query.UNSETTLED
 LONGEST_PAUSE = 32  # Panels that are scored unscreened, where the screen has been dropping little.
+MOST_DEBT, MOST_CREDIT = 16, 128  # In panels. See `_next_stage`.
 
 
 @primitive
@@ -74,11 +75,21 @@ def _score_panel(
     return scored
 
 
+@compiled
+def _next_stage(stage: int, debt: int, unsettled: int, queries: int) -> tuple[int, int]:
+    """The first test comes later while over a third of the strips outlast it, and else sooner."""
+    strips = ceil_div(queries, STRIP_QUERIES)
+    debt += 3 * unsettled - strips
+    if debt > MOST_DEBT * strips and unsettled:
+        return stage + 1, 0
+    return (max(stage - 1, 0), 0) if debt < -MOST_CREDIT * strips else (stage, debt)
+
+
 def search(address: int, worker: int) -> int:
     """A panel meets all of a task's queries while it is in L1. A task is read in STREAMS runs."""
     work = search_at(address)
     own, tasks, prepared = own_scratch(work, worker), task_count(work), -1
-    streak = pause = 0
+    streak = pause = stage = debt = 0
     while True:
         task = claim(work, worker, tasks)
         if task < 0:
@@ -102,12 +113,12 @@ def search(address: int, worker: int) -> int:
                 continue
             screens, panel = work.tile != 0 and pause == 0, (column, count, allowed)
             if screens:
-                later = (
-                    _panel_of(work, work.packed, first)
-                    + (STREAMS + turn) * work.panel_bytes // STREAMS
-                )
+                wanted = STEPS_AT + min((stage + 1) * work.stage_k, work.padded_k) * PANEL_ROWS
+                later = _panel_of(work, work.packed, first + (step + 1) * PANEL_ROWS)
+                later += stream * wanted // STREAMS
                 start, gap = _panel_of(work, work.packed, column), run * work.panel_bytes
-                call(work.tile, address, start, own, queries, later, gap)
+                call(work.tile, address, start, own, queries, stage, later, gap)
+                stage, debt = _next_stage(stage, debt, read(own + UNSETTLED), queries)
             scored = _score_panel(address, work, own, (first_query, queries), panel, screens)
             if screens:
                 streak = streak + 1 if 4 * scored > 3 * queries * PANEL_ROWS else 0
