@@ -1,6 +1,6 @@
 """`search` over HTTP beside faiss in process; and what filters, edits and appends cost it.
 
-python -m benchmarks.search [--rows 1000000] [--only gaussian|clustered|alike|changes] [--rounds 3]
+python -m benchmarks.search [--rows 1000000] [--only gaussian|clustered|real|alike|changes]
 """
 
 import argparse
@@ -15,11 +15,12 @@ import numpy as np
 import psutil
 from gemm_client import Client, Tensor
 
+from benchmarks.embeddings import token_embeddings
 from benchmarks.figures import report
 from benchmarks.turns import Timer, console, take_turns, timed
 from engines.cpu.arithmetic import HAS_VNNI
 from engines.ops.dtypes import Array
-from tests.support.server import launch
+from tests.support.server import ROOT, launch
 
 WIDTH, K, CHANGED_ROWS = 384, 10, 100
 TARGETS = {1: 8, 64: 3.5 if HAS_VNNI else 2, 1024: 3.5 if HAS_VNNI else 2}  # By queries.
@@ -51,6 +52,19 @@ def clustered(clusters: int, spread: float) -> Draw:
     return draw
 
 
+def embedded(count: int) -> Draw:
+    """MiniLM's unit vectors for that many tokens of docstrings."""
+    if not (path := ROOT / "build" / f"embeddings-{count}.npy").exists():
+        np.save(path, token_embeddings(count))
+    rows, taken = np.load(path), 0
+
+    def draw(count: int) -> Array:
+        nonlocal taken
+        return rows[taken : (taken := taken + count)]
+
+    return draw
+
+
 @contextmanager
 def serving(
     rows: Array, engine: str
@@ -69,6 +83,10 @@ def serving(
         yield client, searching, resident
 
 
+def _mean_of(timers: list[Timer]) -> float:
+    return statistics.mean(timer() for timer in timers)
+
+
 def beside_faiss(name: str, draw: Draw, options: argparse.Namespace) -> None:
     rows = draw(options.rows)
     indexes = {
@@ -84,10 +102,14 @@ def beside_faiss(name: str, draw: Draw, options: argparse.Namespace) -> None:
             queries = draw(count)
             found = client.search(queries[:64], TABLE, K, engine=options.engine)[0]
             np.testing.assert_allclose(found, indexes["flat"].search(queries[:64], K)[0], atol=1e-6)
-            timers = {x: timed(partial(index.search, queries, K)) for x, index in indexes.items()}
-            seconds = take_turns(
-                {"ours": searching(queries), **timers}, 1 if count > 64 else options.rounds
-            )
+            # What a single query costs depends on its neighbours, so several take turns.
+            batches = np.split(np.r_[queries, draw(15)], 16) if count == 1 else [queries]
+            timers = {"ours": [*map(searching, batches)]} | {
+                name: [timed(partial(index.search, each, K)) for each in batches]
+                for name, index in indexes.items()
+            }
+            means = {name: partial(_mean_of, each) for name, each in timers.items()}
+            seconds = take_turns(means, 1 if count > 64 else options.rounds)
             console.print(", ".join(f"{x} {each * 1000:.1f} ms" for x, each in seconds.items()))
             best = min(indexes, key=seconds.__getitem__)
             if count == 64:  # The slower one would take minutes over 1,024.
@@ -154,6 +176,7 @@ def main() -> None:
     parts = {
         "gaussian": partial(beside_faiss, "Gaussian", gaussian),
         "clustered": partial(beside_faiss, "Clustered", clustered(2000, 0.8)),
+        "real": lambda options: beside_faiss("MiniLM's", embedded(options.rows + 10_000), options),
         "alike": alike,
         "changes": changes,
     }

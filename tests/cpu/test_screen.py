@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from engines.cpu.search.layout import Sizes
 from engines.cpu.search.screen import ROW_ZERO
 from engines.ops.configs import Search
 from engines.runtime import Runtime
@@ -61,9 +60,8 @@ def test_it_reads_little_of_rows_that_are_far_from_near_neighbours():
     query, table = np.abs(rows[0]), stored(rows[1:])
     config = Search(kernel="screened", k=len(rows), threshold=float(query @ query))
     usual = runtime.run(config, a=query, b=table)
-    [kept], sizes = table.segments[0].forms.values(), Sizes(256)
-    panels = kept.form[sizes.centre_bytes :].reshape(-1, sizes.panel_bytes)
-    panels[:, sizes.panel_bytes // 2 :] = 127 + ROW_ZERO
+    [screen] = table.segments[0].forms.values()
+    screen.form[screen.size // 2 :] = 127 + ROW_ZERO
     table.segments[0].rows[:] = 2 * query
     read = runtime.run(config, a=query, b=table)
     assert np.isfinite(usual).sum() <= np.isfinite(read).sum() < 20

@@ -14,7 +14,14 @@ from engines.cpu.jit.code import CACHE_LINE
 from engines.cpu.machine import ISA
 from engines.cpu.output.selection import describe_ranking
 from engines.cpu.search import macro_kernels
-from engines.cpu.search.layout import MOST_DEPTH, PANEL_ROWS, STRIP_QUERIES, SearchWork, Sizes
+from engines.cpu.search.layout import (
+    MOST_DEPTH,
+    PANEL_ROWS,
+    STRIP_QUERIES,
+    SearchWork,
+    Sizes,
+    panels_for,
+)
 from engines.cpu.search.scores import PrepareQuery, Rescore
 from engines.cpu.search.screen import QuantizeRow
 from engines.cpu.search.tile import ScreenPanel
@@ -71,7 +78,7 @@ class Scan(CpuKernel[SearchProblem, Partition]):
         work, sizes = self.new_work(SearchWork, plan, macro_kernels.search), Sizes(problem.depth)
         work.k, work.padded_k, work.centre_bytes = problem.depth, sizes.padded, sizes.centre_bytes
         work.stage_k, work.stages = sizes.stage, ceil_div(sizes.padded, sizes.stage)
-        work.panel_bytes, work.query_bytes = sizes.panel_bytes, sizes.query_bytes
+        work.panels, work.query_bytes = panels_for(problem.n), sizes.query_bytes
         work.wide_at = work.task_rows * sizes.query_bytes
         for name, stack in problem.masks:
             if name in FILTERS:

@@ -1,13 +1,16 @@
 """What the routines of a search share: their records, and how a screen lies in memory.
 
-screen   the centre, as float64; then a panel for every PANEL_ROWS rows
-  panel    the `Terms` of its rows, one after the other, as float32; their tails; then its steps
+screen   the centre, as float64; a head for each panel of PANEL_ROWS rows; a plane for each stage
+  head     the `Terms` of its rows, one after the other, as float32; then their tails
     tails    a byte for each stage of each row, four to a word: see screen.py
+  plane    that stage's steps of each panel. So a stage that is not read costs no bandwidth
     step     four bytes of each row: the row's integers, plus 128 if the CPU wants them unsigned
 
 scratch  for each query a `Query` and its integers; then each query as float64
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from engines.cpu.arithmetic import HAS_BYTE_DOTS, HAS_VNNI
@@ -28,8 +31,6 @@ VECTOR_ROWS = ISA.vector_bytes // 4
 PANEL_ROWS = PANEL_VECTORS * VECTOR_ROWS
 STEP_BYTES = 4 * PANEL_ROWS
 STRIP_QUERIES = 6 if HAS_BYTE_DOTS else 4 if ISA.registers == 32 else 3
-# Memory delivers a third more in several distant runs. Each asks for at most a line in a turn.
-STREAMS = max(TURN_STEPS * STEP_BYTES // CACHE_LINE, 4)
 STAGES = 8  # Parts of a row, after any of which it may be dropped.
 MOST_DEPTH = 1 << 16  # Longer sums of bytes could overflow.
 
@@ -44,7 +45,7 @@ class Terms(NamedTuple):
 
 
 TAILS_AT = len(Terms._fields) * STEP_BYTES
-STEPS_AT = TAILS_AT + STAGES * PANEL_ROWS
+HEAD_BYTES = TAILS_AT + STAGES * PANEL_ROWS
 
 
 class Query:
@@ -60,7 +61,7 @@ class Query:
 
 class SearchWork(Work):
     _fields_ = integers(
-        "padded_k stage_k stages centre_bytes panel_bytes query_bytes wide_at",
+        "padded_k stage_k stages centre_bytes panels query_bytes wide_at",
         "only_stride skip_stride",
         "quantize prepare rescore",  # Routines.
     )
@@ -71,6 +72,30 @@ search_at = record_reader(SearchWork)
 
 def search_field(work: Value, name: str) -> Value:
     return field(work, name, SearchWork)
+
+
+def panels_for(rows: int) -> int:
+    """An odd count keeps the planes out of each other's sets of the caches."""
+    return ceil_div(rows, PANEL_ROWS) | 1
+
+
+class Panel:
+    """The one of that number, in the screen at that address."""
+
+    def __init__(self, work: Value, screen: Value, number: Value) -> None:
+        heads, panels = screen + search_field(work, "centre_bytes"), search_field(work, "panels")
+        self._depth, self.stage_k = (search_field(work, x) for x in ("padded_k", "stage_k"))
+        self.head, self.stage_bytes = heads + number * HEAD_BYTES, self.stage_k * PANEL_ROWS
+        self._steps = heads + panels * HEAD_BYTES + number * self.stage_bytes
+        self._stages, self._plane_bytes = search_field(work, "stages"), panels * self.stage_bytes
+
+    @contextmanager
+    def each_stage(self) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """A loop over the number of each, its first element, its end, and its steps."""
+        code, size = self.head.code, self.stage_k
+        with code.loop(0, self._stages) as stage:
+            end = code.least(stage * size + size, self._depth)
+            yield stage, stage * size, end, self._steps + stage * self._plane_bytes
 
 
 class Sizes(NamedTuple):
@@ -89,15 +114,13 @@ class Sizes(NamedTuple):
         return 8 * self.padded
 
     @property
-    def panel_bytes(self) -> int:
-        return STEPS_AT + PANEL_ROWS * self.padded
-
-    @property
     def query_bytes(self) -> int:
         return Query.INTEGERS + round_up(self.padded, CACHE_LINE)
 
     def screen_bytes(self, rows: int) -> int:
-        return self.centre_bytes + ceil_div(rows, PANEL_ROWS) * self.panel_bytes
+        return self.centre_bytes + panels_for(rows) * (
+            HEAD_BYTES + PANEL_ROWS * round_up(self.padded, self.stage)
+        )
 
     def scratch_bytes(self, queries: int) -> int:
         """With room for one more row in float64, for a routine's own use."""

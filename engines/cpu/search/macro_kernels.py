@@ -4,7 +4,7 @@ from typing import Any
 
 from engines.cpu.jit.code import I8, I64, Code, Value, Variable, Vector
 from engines.cpu.jit.native import call, compiled, lowest_bit, primitive, read
-from engines.cpu.search.layout import PANEL_ROWS, STEPS_AT, STREAMS, STRIP_QUERIES, Query, search_at
+from engines.cpu.search.layout import PANEL_ROWS, STRIP_QUERIES, Query, search_at
 from engines.cpu.threads.work_stealing import claim
 from engines.cpu.work import ceil_div, out_address, own_scratch, task_box, task_count
 
@@ -36,11 +36,6 @@ def _allowed(work: Any, query: int, column: int, count: int, rows: int) -> int:
     return rows
 
 
-@compiled
-def _panel_of(work: Any, screen: int, column: int) -> int:
-    return int(screen + work.centre_bytes + column // PANEL_ROWS * work.panel_bytes)
-
-
 def quantize_all(address: int, worker: int) -> int:
     """Fill the screen at `out`, which has its centre already."""
     work = search_at(address)
@@ -51,8 +46,7 @@ def quantize_all(address: int, worker: int) -> int:
             return 0
         _, _, _, _, first, count = task_box(work, task)
         for column in range(first, first + count):
-            terms = _panel_of(work, work.out, column) + column % PANEL_ROWS * 4
-            call(work.quantize, address, work.b + column * work.b_row_stride, work.out, terms, own)
+            call(work.quantize, address, work.b + column * work.b_row_stride, work.out, column, own)
 
 
 @compiled
@@ -86,7 +80,7 @@ def _next_stage(stage: int, debt: int, unsettled: int, queries: int) -> tuple[in
 
 
 def search(address: int, worker: int) -> int:
-    """A panel meets all of a task's queries while it is in L1. A task is read in STREAMS runs."""
+    """A panel meets all of a task's queries while it is in L1."""
     work = search_at(address)
     own, tasks, prepared = own_scratch(work, worker), task_count(work), -1
     streak = pause = stage = debt = 0
@@ -103,21 +97,14 @@ def search(address: int, worker: int) -> int:
                 own + work.worker_bytes - work.centre_bytes,
             )  # fmt: skip
         prepared = first_query
-        run = ceil_div(columns, STREAMS * PANEL_ROWS)  # Panels.
-        for turn in range(STREAMS * run):
-            step, stream = divmod(turn, STREAMS)
-            column = first + (stream * run + step) * PANEL_ROWS
+        for column in range(first, first + columns, PANEL_ROWS):
             count = min(PANEL_ROWS, first + columns - column)
-            allowed = _allowed(work, -1, column, count, ~(-2 << count - 1)) if count > 0 else 0
+            allowed = _allowed(work, -1, column, count, ~(-2 << count - 1))
             if not allowed:
                 continue
             screens, panel = work.tile != 0 and pause == 0, (column, count, allowed)
             if screens:
-                wanted = STEPS_AT + min((stage + 1) * work.stage_k, work.padded_k) * PANEL_ROWS
-                later = _panel_of(work, work.packed, first + (step + 1) * PANEL_ROWS)
-                later += stream * wanted // STREAMS
-                start, gap = _panel_of(work, work.packed, column), run * work.panel_bytes
-                call(work.tile, address, start, own, queries, stage, later, gap)
+                call(work.tile, address, column // PANEL_ROWS, own, queries, stage)
                 stage, debt = _next_stage(stage, debt, read(own + UNSETTLED), queries)
             scored = _score_panel(address, work, own, (first_query, queries), panel, screens)
             if screens:

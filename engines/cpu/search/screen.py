@@ -38,10 +38,11 @@ from engines.cpu.search.layout import (
     ADDS_IN_PAIRS,
     CHUNK,
     GROUP_STEPS,
+    PANEL_ROWS,
     STAGES,
     STEP_BYTES,
-    STEPS_AT,
     TAILS_AT,
+    Panel,
     Query,
     Terms,
     search_field,
@@ -93,15 +94,15 @@ def _tail_sums(work: Value, row: Value, weight: float | None = None) -> tuple[Va
 
 @dataclass(frozen=True)
 class QuantizeRow(Routine):
-    """`terms` is the row's place in the first vector of its panel."""
-
     dtype: str
     metric: Metric
 
     def emit(
-        self, code: Code, work: Value, row: Value, centre: Value, terms: Value, wide: Value
+        self, code: Code, work: Value, row: Value, centre: Value, number: Value, wide: Value
     ) -> None:
-        padded = search_field(work, "padded_k")
+        """The screen begins with its `centre`."""
+        padded, panel = search_field(work, "padded_k"), Panel(work, centre, number // PANEL_ROWS)
+        place = (number & PANEL_ROWS - 1) * 4
         factor = _unit_factor(self.metric, widen_row(row, self.dtype, field(work, "k"), wide))
         peak, squares, along = Total(code), Total(code), Total(code)
         with each_chunk(padded) as at:
@@ -114,22 +115,23 @@ class QuantizeRow(Routine):
         is_sound = (squares.root < GREATEST_TERM / 4) & (magnitude(offset) < GREATEST_TERM)
         scale = (peak.greatest / 127).to(F32).to(F64)
         inverse, error = code.where(scale > 0, 1 / scale, 0), Total(code)
-        with each_chunk(padded) as at:
-            whole = _rounded((x := code.load(WIDE, wide, at)) * inverse, is_sound)
+        with panel.each_stage() as (_, first, end, start), code.loop(first, end, CHUNK) as at:
+            whole = _rounded((x := code.load(WIDE, wide, at * 8)) * inverse, is_sound)
             error.add(x - whole * scale)
-            code.store(whole, wide, at)
+            code.store(whole, wide, at * 8)
             words = (whole.to(I32) + ROW_ZERO).to(I8).view(I32)
+            steps = start + (at - first) * PANEL_ROWS + place
             for step in range(CHUNK // 4):
-                code.store(words.lane(step), terms, STEPS_AT + (at // 32 + step) * STEP_BYTES)
+                code.store(words.lane(step), steps, step * STEP_BYTES)
         tails, total = _tail_sums(work, wide)
         shares = code.lanewise("sqrt", tails / total.greater(code.constant(F64, 1)))
         words = code.lanewise("ceil", shares * 255).to(I32).to(I8).view(I32)
         for word in range(words.lanes):
-            code.store(words.lane(word), terms, TAILS_AT + word * STEP_BYTES)
+            code.store(words.lane(word), panel.head + place, TAILS_AT + word * STEP_BYTES)
         norm = scale * code.lanewise("sqrt", total)
         own = Terms(scale, offset, code.where(is_sound, error.root, float("nan")), norm)
-        for place, term in enumerate(own):
-            code.store(term.to(F32), terms, place * STEP_BYTES)
+        for index, term in enumerate(own):
+            code.store(term.to(F32), panel.head + place, index * STEP_BYTES)
 
 
 def quantize_query(work: Value, metric: Metric, record: Value, wide: Value, rest: Value) -> None:

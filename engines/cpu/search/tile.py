@@ -1,6 +1,5 @@
 """The micro-kernel of a search: a panel of the screen, against strips of queries."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -12,6 +11,7 @@ from engines.cpu.arithmetic import (
     paired_products,
 )
 from engines.cpu.jit.code import (
+    CACHE_LINE,
     F32,
     I8,
     I16,
@@ -27,20 +27,21 @@ from engines.cpu.machine import ISA
 from engines.cpu.search.layout import (
     ADDS_IN_PAIRS,
     GROUP_STEPS,
+    HEAD_BYTES,
     PANEL_ROWS,
     PANEL_VECTORS,
     STEP_BYTES,
-    STEPS_AT,
-    STREAMS,
     STRIP_QUERIES,
     TAILS_AT,
     TURN_STEPS,
     VECTOR_ROWS,
+    Panel,
     Query,
     Terms,
     search_field,
 )
 from engines.cpu.search.screen import ROWS_ARE_SIGNED, SINGLE_SLACK, magnitude
+from engines.cpu.work import field
 
 SUMS = Vector(I32, VECTOR_ROWS)
 
@@ -49,61 +50,54 @@ SUMS = Vector(I32, VECTOR_ROWS)
 class ScreenPanel(Routine):
     """Set the SURVIVORS of `count` queries: a bit for each row that may reach their bar.
 
-    It first tests them after that `stage`, and then after each other while any survives. Meanwhile
-    it fetches as many bytes as the first test reads, in equal runs from `later` on, `gap` apart.
+    It tests them after stage `tested`, and then after each other while any survives.
     """
 
     def emit(
-        self, code: Code, work: Value, panel: Value, queries: Value, count: Value, stage: Value,
-        later: Value, gap: Value,
-    ) -> None:  # fmt: skip
-        stride, depth = search_field(work, "query_bytes"), _end_of(work, stage)
-        # The strips share the fetching, so that none waits for memory. `ahead` is in 256ths.
-        turns = depth // (4 * TURN_STEPS) * ((count + (STRIP_QUERIES - 1)) // STRIP_QUERIES)
-        ahead, pace = (
-            Variable(later << 8),
-            (STEPS_AT + depth * PANEL_ROWS << 8) // (turns * STREAMS),
-        )
-
-        def fetch() -> None:
-            for stream in range(STREAMS):
-                code.prefetch(ahead.value >> 8, gap * stream, level=2)
-            ahead.value += pace
-
-        unsettled = Variable(code.constant(I64, 0))
+        self, code: Code, work: Value, number: Value, queries: Value, count: Value, tested: Value
+    ) -> None:
+        panel = Panel(work, field(work, "packed"), number)
+        stride = search_field(work, "query_bytes")
+        for line in range(0, HEAD_BYTES, CACHE_LINE):
+            code.prefetch(panel.head, HEAD_BYTES + line, level=2)
+        strips, unsettled = (count + (STRIP_QUERIES - 1)) // STRIP_QUERIES, Variable(count * 0)
+        share = code.constant(I64, 256 * PANEL_ROWS) // strips
         heights = {height: height for height in range(1, STRIP_QUERIES + 1)}
-        with code.loop(0, count, STRIP_QUERIES) as first:
+        with code.loop(0, strips) as strip:
+            first = strip * STRIP_QUERIES
             for height in code.cases(code.least(count - first, STRIP_QUERIES), heights):
                 records = [queries + (first + each) * stride for each in range(height)]
-                read = _screen_strip(work, panel, records, stage, fetch)
-                unsettled.value += code.where(read > depth, 1, 0)
+                last = _screen_strip(panel, records, tested, strip, share)
+                unsettled.value += code.where(last > tested, 1, 0)
         code.store(unsettled.value, queries, Query.UNSETTLED)
 
 
-def _end_of(work: Value, stage: Value) -> Value:
-    end = (stage + 1) * search_field(work, "stage_k")
-    return work.code.least(end, search_field(work, "padded_k"))
-
-
 def _screen_strip(
-    work: Value, panel: Value, records: list[Value], first_stage: Value, fetch: Callable[[], None]
+    panel: Panel, records: list[Value], tested: Value, strip: Value, share: Value
 ) -> Value:
-    """Return how many elements of each row it read."""
-    code = work.code
+    """Return the last stage that it read.
+
+    Strips share the fetching of the next panel, so that none waits for memory. Each asks for
+    `share` 256ths of a byte for an element.
+    """
+    code, head = tested.code, panel.head
     starts = [code.load(I32, x, Query.START).splat(VECTOR_ROWS) for x in records]
     sums = [[Variable(start) for _ in range(PANEL_VECTORS)] for start in starts]
-    read, survivors = Variable(code.constant(I64, 0)), Variable(code.constant(I64, -1))
-    with (
-        code.loop(first_stage, search_field(work, "stages")) as stage,
-        code.when(survivors.value.differs(0)),
-    ):
-        with code.loop(read.value, end := _end_of(work, stage), 4 * TURN_STEPS) as turn:
-            fetch()
-            for at in (turn + 4 * step for step in range(0, TURN_STEPS, GROUP_STEPS)):
-                _add_group(sums, records, panel + STEPS_AT + at * PANEL_ROWS, at)
-        found = [_compare(*each, panel, stage) for each in zip(records, sums, strict=True)]
-        read.value, survivors.value = end, reduce(or_, found)
-    return read.value
+    last, survivors = Variable(tested), Variable(code.constant(I64, -1))
+    later = (panel.stage_bytes << 8) + strip * panel.stage_k * share
+    with panel.each_stage() as (stage, first, end, start), code.when(survivors.value.differs(0)):
+        ahead, steps = Variable((start << 8) + later), Variable(start)
+        with code.loop(first, end, 4 * TURN_STEPS) as turn:
+            for line in range(0, TURN_STEPS * STEP_BYTES, CACHE_LINE):
+                code.prefetch(ahead.value >> 8, line, level=2)
+            ahead.value += share * (4 * TURN_STEPS)
+            for step in range(0, TURN_STEPS, GROUP_STEPS):
+                _add_group(sums, records, steps.value + step * STEP_BYTES, turn + 4 * step)
+            steps.value += TURN_STEPS * STEP_BYTES
+        with code.when(stage >= tested):
+            found = [_compare(*each, head, stage) for each in zip(records, sums, strict=True)]
+            last.value, survivors.value = stage, reduce(or_, found)
+    return last.value
 
 
 def _add_group(sums: list[list[Variable]], records: list[Value], steps: Value, at: Value) -> None:
@@ -135,12 +129,12 @@ def _multiply_add(total: Value, rows: list[Value], query: list[Value]) -> Value:
     return total + pairs.pick(range(0, pairs.lanes, 2)) + pairs.pick(range(1, pairs.lanes, 2))
 
 
-def _compare(record: Value, sums: list[Variable], panel: Value, stage: Value) -> Value:
+def _compare(record: Value, sums: list[Variable], head: Value, stage: Value) -> Value:
     code, survivors = record.code, record.code.constant(I64, 0)
     unread = code.load(I32, record, Query.TAIL_START + stage * 4)
     of_tail = code.load(F32, record, Query.OF_TAIL + stage * 4)
     for vector, total in enumerate(sums):
-        terms = panel + vector * ISA.vector_bytes
+        terms = head + vector * ISA.vector_bytes
         places = range(0, TAILS_AT, STEP_BYTES)
         row = Terms(*(code.load(Vector(F32, VECTOR_ROWS), terms, at) for at in places))
         # Each word's lowest byte is then this stage's.
