@@ -245,6 +245,10 @@ class Engine:
             return 1.0
         return 0.0 if (problem.weights, key) in problem.context.forms else 1 / AMORTISED_OVER
 
+    def least_seconds(self, problem: Problem) -> float:
+        """Of its arithmetic alone, on any kernel."""
+        return 0.0
+
     def script(self) -> Script:
         """A new one, if it has a `shortest_script`."""
         raise NotImplementedError

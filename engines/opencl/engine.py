@@ -21,6 +21,7 @@ from engines.opencl.device.launch_list import native_loop
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.acl import AclKernel, Native, Reshaped, ReshapedOnlyRhs
 from engines.opencl.kernels.add import Add
+from engines.opencl.kernels.base import DeviceKernel
 from engines.opencl.kernels.elementwise import Elementwise
 from engines.opencl.kernels.gather import Gather
 from engines.opencl.kernels.gemv import Gemv
@@ -35,6 +36,7 @@ from engines.opencl.kernels.tensor_core.shapes import instructions_for
 from engines.opencl.kernels.tensor_core.weight_only import WeightOnly
 from engines.opencl.kernels.tiled import Tiled
 from engines.opencl.model.cost import Rates
+from engines.ops.problem import Problem
 
 FIRST = "opencl"  # Later devices are "opencl:1" and so on.
 PINNED_IDLE_BYTES = 2 << 30  # Pinning takes longer than multiplying, so more blocks are kept.
@@ -93,6 +95,10 @@ class OpenClEngine(DeviceHost):
 
     def fallback(self, problem: Any) -> Plan[Any, Any]:
         return min(self.tiled.plans(problem), key=lambda each: each.seconds)
+
+    def least_seconds(self, problem: Problem) -> float:
+        peaks = (each.peak for each in self.kernels if isinstance(each, DeviceKernel))
+        return self.rates.least_seconds(problem, max(peaks))
 
     def script(self) -> DeviceScript:
         return DeviceScript(self)

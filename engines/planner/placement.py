@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engines import hurry
 from engines.errors import InvalidRequestError
-from engines.kernel import AnyPlan, Terms
+from engines.kernel import AnyPlan, Engine, Terms
 from engines.operands.ranking import Ranking
 from engines.operands.tensors import Rows, parts_of, pieces_of
 from engines.ops.dtypes import DTYPES
@@ -27,10 +27,7 @@ class Step(NamedTuple):
     resolution: Resolution
     plan: AnyPlan
     pieces: Sequence[tuple[Rows, AnyPlan]] = ()  # Of a table, each with a plan of its own.
-
-    @property
-    def is_empty(self) -> bool:
-        return any(0 in spec.shape for spec in self.resolution.outputs.values())
+    is_empty: bool = False  # Whether it has no results to compute.
 
     @property
     def memory_bytes(self) -> int:
@@ -65,10 +62,15 @@ def place(planner: Planner, graph: Graph, inputs: Specs, max_result_bytes: int) 
     """
     best = _place_on("auto", planner, graph, inputs, max_result_bytes)
     for engine in planner.engines if len(best.steps) > 1 and not best.violations else ():
-        if engine.result_form and not engine.fault:
+        if engine.result_form and not engine.fault and _may_win(engine, best):
             other = _place_on(engine.name, planner, graph, inputs, max_result_bytes)
             best = best if other.violations else min(best, other, key=_seconds)
     return best
+
+
+def _may_win(engine: Engine, best: Placement) -> bool:
+    free = [step.plan.problem for step in best.steps if step.node.config.engine == "auto"]
+    return bool(free) and sum(map(engine.least_seconds, free)) < _seconds(best)
 
 
 def _seconds(placement: Placement) -> float:
@@ -88,7 +90,7 @@ def _place_on(engine: str, planner: Planner, graph: Graph, inputs: Specs, limit:
         resolution, form = earlier.resolution if earlier else resolve(request), None
         try:
             step = alike[key] = earlier or _plan(engine, planner, node, request, resolution, limit)
-            steps.append(step._replace(node=node) if earlier else step)
+            steps.append(Step(node, *step[1:]))
             form = step.plan.kernel.engine.result_form
         except InvalidRequestError as error:
             violations += within(node.field, error.violations)
@@ -130,8 +132,9 @@ def step_for(
     problem, kernel = plan.problem, plan.kernel
     if problem.is_copy and not resolution.picked:  # Nothing runs.
         plan = replace(plan, terms=Terms(0.0, launch=HANDING_SECONDS * kernel.engine.hertz))
+    is_empty = any(0 in spec.shape for spec in resolution.outputs.values())
     if problem.weights_axis != 0:
-        return Step(node, request, resolution, plan)
+        return Step(node, request, resolution, plan, (), is_empty)
     table, is_sharded, plans = (
         request.operands[problem.weights],
         kernel.engine.shards_weights,
@@ -140,7 +143,8 @@ def step_for(
     pieces = parts_of(table) if is_sharded else pieces_of(table, kernel.engine.piece_bytes)
     for count in {rows.length for rows in pieces} - {problem.n}:
         plans[count] = planner.choose(problem.piece(count, plan.prepares or is_sharded), (kernel,))
-    return Step(node, request, resolution, plan, [(rows, plans[rows.length]) for rows in pieces])
+    planned = [(rows, plans[rows.length]) for rows in pieces]
+    return Step(node, request, resolution, plan, planned, is_empty)
 
 
 def _leaving_results(steps: list[Step]) -> list[Step]:

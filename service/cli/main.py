@@ -1,6 +1,7 @@
 """The `gemm-service` command."""
 
 import argparse
+import gc
 import os
 import signal
 from functools import partial
@@ -46,8 +47,11 @@ def serve(settings: Settings) -> None:
     # An ordinary exit would wait for any compile that is under way.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
+    gc.disable()  # Collections take a fifth of the imports' time, and find next to nothing.
     from service.http.server import run
 
+    gc.freeze()
+    gc.enable()
     run(settings)
 
 

@@ -104,10 +104,11 @@ def narrowed(wide: Array, dtype: DType) -> Array | None:
     with np.errstate(over="ignore", invalid="ignore"):
         source = _round_to_odd(wide) if dtype.name in ("bfloat16", *FLOAT8) else wide
         narrow = source.astype(dtype.numpy)
+        if np.isfinite(narrow).all():
+            return narrow
         # float8_e4m3fn has no infinity, and overflows to NaN.
-        overflowed = np.any(np.isinf(narrow) != np.isinf(wide)) or np.any(
-            np.isnan(narrow) > np.isnan(wide)
-        )
+        overflowed = (np.isinf(narrow) != np.isinf(wide)).any()
+        overflowed |= (np.isnan(narrow) > np.isnan(wide)).any()
     return None if overflowed else narrow
 
 

@@ -31,7 +31,10 @@ def dask():
 @pytest.fixture(scope="module")
 def served(dask, tmp_path_factory):
     """No collection comes by chance, so what a failed request holds shows every time."""
-    folder, command = tmp_path_factory.mktemp("data"), command_after("import gc; gc.disable()")
+    folder, command = (
+        tmp_path_factory.mktemp("data"),
+        command_after("import gc; gc.set_threshold(0)"),
+    )
     with storing(folder, "--cluster", dask.address, command=command) as client:
         yield client
 

@@ -100,9 +100,8 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         return True
 
     def estimate(self, problem: ProblemT) -> Sequence[Offer]:
-        rates, floor = self.engine.rates, 0.0
-        if isinstance(problem, GemmProblem):
-            floor = problem.operations / 2 / (self.peak * rates.macs_per_second)
+        rates = self.engine.rates
+        floor = rates.least_seconds(problem, self.peak)
         floor += min(rates.launch_seconds, rates.replay_seconds)
         return [Offer(floor, partial(self.plans, problem))]
 

@@ -11,7 +11,7 @@ from engines.kernel import Terms
 from engines.opencl.device.device import Device
 from engines.operands.ranking import Ranking
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import Input, Problem, Window
+from engines.ops.problem import GemmProblem, Input, Problem, Window
 from engines.planner.tiling import balance, ceil_div, window_shape
 
 Shape = tuple[int, int, int]
@@ -55,6 +55,11 @@ class Rates:
     macs_per_second: float = 1e12  # Of float32, with the best tile.
     paces: dict[str, Pace] = field(default_factory=dict)  # Of float32, by kernel and tile.
     slowdowns: dict[str, float] = field(default_factory=dict)  # Against that, by accumulator.
+
+    def least_seconds(self, problem: Problem, peak: float) -> float:
+        """For a kernel whose rate is at most `peak` times that of the best float32 tile."""
+        is_product = isinstance(problem, GemmProblem)
+        return problem.operations / 2 / (peak * self.macs_per_second) if is_product else 0.0
 
 
 class LaunchCost(NamedTuple):
