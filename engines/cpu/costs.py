@@ -81,6 +81,7 @@ UNITS = {
     "scatter": Unit("merge", 2.0),  # A result of a flipped product, which is stored on its own.
     # With `top_k`: levels of a heap that an offered score passes, and comparisons of the last sort.
     "rank.level": Unit("merge", 24.0),
+    "rank.shared": Unit("transfer", 30.0),  # What a level adds, if other threads use that heap.
     "rank.sort": Unit("merge", 3e9 * COMPARISON_SECONDS),
     # Cache lines that come from L3, and from memory, without arithmetic to hide behind.
     "line.l3": Unit("transfer", 2.0),
@@ -176,9 +177,13 @@ def offering_counts(problem: Problem, rows: int, columns: int, threads: int) -> 
     """For the first `columns` scores of those rows. Threads take turns at a row's heap."""
     if not (k := problem.top_k):
         return {}
-    # In random order, the i-th score is among the best k so far with a chance of k / i.
+    return {"rank.level": rows / min(threads, rows) * _heap_levels(k, columns)}
+
+
+def _heap_levels(k: int, columns: int) -> float:
+    """In random order, the i-th score is among the best k so far with a chance of k / i."""
     offers = columns if columns <= k else k * (1 + math.log(columns / k))
-    return {"rank.level": rows / min(threads, rows) * offers * math.log2(1 + k)}
+    return offers * math.log2(1 + k)
 
 
 def ranking_counts(problem: Problem, threads: int) -> dict[str, float]:
@@ -222,6 +227,9 @@ def window_counts(
         across = 1 if partition.is_flipped else ceil_div(window[2], partition.task[2])
         side_by_side = min(across, ceil_div(threads, window[0]))
         counts["row.border"] = window[0] * window[1] * 2 * (side_by_side - 1) / threads
+        if problem.top_k and side_by_side > 1:
+            rows = math.prod(window) / problem.n
+            counts["rank.shared"] = rows * _heap_levels(problem.top_k, problem.n)
     return counts
 
 

@@ -10,12 +10,13 @@ from engines import memory
 from engines.operands.operand import Operand
 from engines.ops.dtypes import Array
 from engines.ops.problem import Window
+from engines.ops.rules import MAX_EXTENT
 
 NAN_KEY = -(2**63)
 NO_INDEX = 2**63 - 1
 MAGNITUDE = 2**63 - 1
-STEP_ENTRIES = 1 << 15  # That are sorted at once, in about a window's time.
-COMPARISON_SECONDS = 1.2e-8  # In NumPy's sort by two keys.
+STEP_ENTRIES = 1 << 17  # That are sorted at once, in about a window's time.
+COMPARISON_SECONDS = 3e-9  # In NumPy's sort.
 
 
 def keys_of(scores: Array) -> Array:
@@ -34,8 +35,9 @@ def _flip(bits: Array) -> Array:
 
 
 @lru_cache
-def _key_of(score: float) -> int:
-    return int(keys_of(np.array([score]))[0])
+def _empty_entry(floor: float | None) -> Array:
+    key = NAN_KEY if floor is None else keys_of(np.array([floor]))[0]
+    return _pairs(np.array([key, NO_INDEX]))
 
 
 def _pairs(entries: Array) -> Array:
@@ -55,8 +57,7 @@ class Ranking(Operand):
     def __init__(self, batch: int, m: int, k: int, sign: int = 1, floor: float = math.nan) -> None:
         """Its scores are merits: values times `sign`. It takes none under `floor`."""
         super().__init__(memory.empty((batch, m, 1 + k, 2), np.int64))
-        key = NAN_KEY if math.isnan(floor) else _key_of(floor)
-        _pairs(self.host)[...] = _pairs(np.array([key, NO_INDEX]))
+        _pairs(self.host)[...] = _empty_entry(None if math.isnan(floor) else floor)
         self.host[:, :, 0], self.sign = 0, sign
         self.first_index = 0  # Of the problem's first column, where a table comes in pieces.
 
@@ -153,11 +154,19 @@ def _sorted_runs(rows: Array) -> Iterator[Array]:
 
 
 def _best_first(entries: Array) -> Array:
-    keys, indices = entries[..., 0], entries[..., 1]
-    earlier, later = keys[..., :-1], keys[..., 1:]
-    if (earlier <= later).all():  # As merges and devices leave them.
-        ties = earlier == later
-        if (indices[..., :-1][ties] >= indices[..., 1:][ties]).all():
-            return entries[..., ::-1, :]
-    order = np.lexsort((indices, ~keys))
-    return np.take_along_axis(entries, order[..., None], axis=-2)
+    """NumPy sorts by one key five times as fast as by two, so ties get a pass of their own."""
+    keys = entries[..., 0]
+    if (keys[..., :-1] < keys[..., 1:]).all():  # As merges and devices leave them.
+        return entries[..., ::-1, :]
+    keys = (entries := _sorted_by(entries, ~keys))[..., 0]
+    if (differs := keys[..., :-1] != keys[..., 1:]).all():
+        return entries
+    places = np.minimum(entries[..., 1], MAX_EXTENT)
+    places[..., 1:] += differs.cumsum(axis=-1) * (MAX_EXTENT + 1)
+    return _sorted_by(entries, places)
+
+
+def _sorted_by(entries: Array, keys: Array) -> Array:
+    order = keys.argsort()
+    order += np.arange(0, keys.size, keys.shape[-1]).reshape(*keys.shape[:-1], 1)
+    return _pairs(entries).take(order)[..., None].view(np.int64)

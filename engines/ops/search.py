@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -94,6 +94,7 @@ def centre_of(rows: Array, metric: str) -> Array:
     return np.where(np.isfinite(medians), medians, 0)
 
 
+@lru_cache
 def _floor(least: float, result: str) -> float:
     """The least merit that is at least `least` once both are rounded to the result's dtype."""
     with np.errstate(over="ignore"):

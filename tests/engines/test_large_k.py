@@ -29,7 +29,7 @@ def test_the_estimate_and_the_windows_grow_with_k(runtime):
 
 
 @pytest.mark.parametrize(
-    ("rows", "k"), [(1, 1), (3, STEP_ENTRIES), (2, STEP_ENTRIES + 1), (1, 200_000), (700, 100)]
+    ("rows", "k"), [(1, 1), (3, STEP_ENTRIES), (2, STEP_ENTRIES + 1), (1, 400_000), (700, 100)]
 )
 @pytest.mark.parametrize("distinct", [1, 50, 1 << 30])
 def test_sorting_takes_steps_of_a_bounded_size(rows, k, distinct):

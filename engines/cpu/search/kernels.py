@@ -52,11 +52,21 @@ class Scan(CpuKernel[SearchProblem, Partition]):
         return STRIP_QUERIES, 256, WINDOW_TALLNESS
 
     def partitions(self, problem: SearchProblem, window: Box, threads: int) -> Iterator[Partition]:
-        (_, queries, columns), sizes = window, Sizes(problem.depth)
+        """Threads that share queries read the table once, but contend for their rankings."""
+        queries, sizes = window[1], Sizes(problem.depth)
         most = min(MOST_TASK_QUERIES, max(QUERIES_BYTES // sizes.scratch_bytes(1), 1))
         height = balance(queries, most, STRIP_QUERIES if queries > most >= STRIP_QUERIES else 1)
+        if threads == 1 or ceil_div(queries, height) >= 2 * threads:
+            yield from self._divided(problem, window, threads, height, 1)
+            return
+        yield from self._divided(problem, window, threads, height, TASKS_PER_THREAD * threads)
+        yield from self._divided(problem, window, threads, min(ceil_div(queries, threads), most), 1)
+
+    def _divided(
+        self, problem: SearchProblem, window: Box, threads: int, height: int, across: int
+    ) -> Iterator[Partition]:
+        (_, queries, columns), sizes = window, Sizes(problem.depth)
         down = ceil_div(queries, height)
-        across = 1 if threads == 1 or down >= 2 * threads else TASKS_PER_THREAD * threads
         task = 1, height, balance(columns, ceil_div(columns, across), 4 * PANEL_ROWS)
         if (tasks := down * ceil_div(columns, task[2])) >= threads:
             masks = sum(queries if stack.rows > 1 else down for _, stack in problem.masks)
