@@ -108,7 +108,7 @@ bench: $(VENV)/.dev  ## Time the engines, the planner and the wire beside their 
 	$(BIN)/python -m benchmarks.cluster
 
 image: $(VENV)/.dev  ## Build the image with buildah, run it and check its answers (as root)
-	$(BIN)/python -m deploy.check_image
+	$(BIN)/python -m deploy.check_image $(ARGS)
 
 docs: $(VENV)/.dev  ## Write docs/rules.md from the code's tables, and those of docs/performance.md
 	$(BIN)/python -m benchmarks.figures

@@ -122,13 +122,19 @@ def beside_faiss(name: str, draw: Draw, options: argparse.Namespace) -> None:
 
 
 def alike(options: argparse.Namespace) -> None:
-    """Rows within 0.01% of a few centres. The plain scan is `gemm` with `top_k`."""
+    """Rows within 0.01% of a few centres. With an alpha, `top_k` is a plain scan."""
     for clusters in (1, 10):
         draw = clustered(clusters, 1e-4)
         with serving(draw(options.rows), options.engine) as (client, searching, _):
             for queries in map(draw, (1, 64)):
                 plain = partial(
-                    client.top_k, queries, TABLE, K, transpose_b=True, engine=options.engine
+                    client.top_k,
+                    queries,
+                    TABLE,
+                    K,
+                    transpose_b=True,
+                    alpha=2,
+                    engine=options.engine,
                 )
                 seconds = take_turns(
                     {"ours": searching(queries), "plain": timed(plain)}, options.rounds

@@ -1,7 +1,8 @@
 """Build the image and put it to work, with neither a Docker engine nor a registry.
 
 Run `python -m deploy.check_image` as root, with buildah and debootstrap installed. The base is a
-minimal Debian with Python, which is made once and kept in buildah's storage.
+minimal Debian with Python, which is made once and kept in buildah's storage. To build for
+another machine, name its architecture, as in `arm64`, and have QEMU registered with binfmt_misc.
 """
 
 import json
@@ -22,12 +23,13 @@ import numpy as np
 from gemm_client import Client
 
 ROOT = Path(__file__).parents[1]
-BASE, IMAGE = "localhost/gemm-base", "localhost/gemm-service"
+ARCHITECTURE = (sys.argv[1:] or ["amd64" if platform.machine() == "x86_64" else "arm64"])[0]
+BASE, IMAGE = f"localhost/gemm-base-{ARCHITECTURE}", "localhost/gemm-service"
 BUILDAH = ["buildah", "--storage-driver", "vfs"]
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 USER_ID = 54321  # Not the image's own, and not in its /etc/passwd.
-START_SECONDS = 300
-ENGINES = ("cpu", "opencl") if platform.machine() == "x86_64" else ("cpu",)  # Where PoCL installs.
+START_SECONDS = 900  # Emulation is slow.
+ENGINES = ("cpu", "opencl") if ARCHITECTURE == "amd64" else ("cpu",)  # Where PoCL installs.
 
 
 def buildah(*arguments: str) -> str:
@@ -45,12 +47,15 @@ def container_of(image: str) -> Iterator[str]:
 
 def make_base(folder: Path) -> None:
     options = ["--foreign", "--variant=minbase", "--include=python3,python3-venv,ca-certificates"]
-    subprocess.run(["debootstrap", *options, "bookworm", folder], check=True)
+    subprocess.run(
+        ["debootstrap", f"--arch={ARCHITECTURE}", *options, "bookworm", folder], check=True
+    )
     subprocess.run(["chroot", folder, "/debootstrap/debootstrap", "--second-stage"], check=True)
     subprocess.run(["chroot", folder, "apt-get", "clean"], check=True)
     with container_of("scratch") as container:
         buildah("add", container, str(folder), "/")
-        buildah("config", "--env", "PATH=/usr/sbin:/usr/bin:/sbin:/bin", container)
+        path = "PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+        buildah("config", "--arch", ARCHITECTURE, "--env", path, container)
         buildah("commit", "--format", "docker", container, BASE)
 
 
@@ -58,6 +63,7 @@ def build() -> None:
     # pip trusts what the host trusts, in case it reaches its index through a proxy.
     trust = ["--volume", f"{CERTIFICATES}:{CERTIFICATES}:ro"]
     options = ["--pull-never", "--format", "docker", "--build-arg", f"BASE={BASE}", *trust]
+    options += ["--platform", f"linux/{ARCHITECTURE}"]
     subprocess.run([*BUILDAH, "build", *options, "--tag", IMAGE, ROOT], check=True)
 
 

@@ -48,6 +48,7 @@ from engines.ops.scaled import (
     scalings_of,
     suit_integer_units,
 )
+from engines.ops.search import as_search
 from engines.ops.shapes import batch_runs, broadcasts_to, significant, to_rank
 
 MOST_COPIED_ELEMENTS = 4096  # Of a matrix of B. The kernel for such small ones needs one dtype.
@@ -139,6 +140,9 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
     )  # fmt: skip
     outputs = product.outputs(out, config.top_k)
     resolution = Resolution(tuple(misfits), outputs, problem, views, recipes=recipes)
+    is_bare = alpha == 1 and activation == "identity" and specs.keys() == {"a", "b"}
+    if config.top_k and is_bare and layout.weights_axis == 0 and not (views or info.transpose_a):
+        resolution = resolution._replace(equivalent=as_search(request, config.top_k, out))
     is_widened = a.dtype == "float64" != specs["a"].dtype
     return resolution._replace(rephrase=_blame_widening) if is_widened else resolution
 

@@ -24,6 +24,7 @@ FILTERS = "only", "skip"
 NO_ROW = -1  # Pads a result, so a filter may hold it too.
 SPARSE = 64  # A list of under one row in so many is quicker to read alone than to merge.
 CENTRE_SAMPLES = 127
+LEAST_SEARCHED_ROWS = 2048  # Under this, a screen would not repay `top_k` the pricing of it.
 LEAST_MERGED_K = 16  # Requests merge if their k round up to one power of two, or to this.
 
 
@@ -42,6 +43,11 @@ class SearchProblem(Problem):
     top_k: int = 0
     sparsity: int = 1  # At most one row in so many qualifies.
     constant_b: bool = False
+    is_product: bool = False  # It is gemm's `top_k`, which has no threshold and ranks NaN last.
+
+    @property
+    def family(self) -> str:
+        return Search.op
 
     @property
     def depth(self) -> int:
@@ -77,7 +83,7 @@ class SearchProblem(Problem):
         return -1 if self.metric == "l2" else 1
 
     def floor(self, scalars: Array) -> float:
-        return _floor(Scalars(*scalars.tolist()).low, self.result)
+        return math.nan if self.is_product else _floor(Scalars(*scalars.tolist()).low, self.result)
 
     def piece(self, n: int, is_kept: bool) -> Self:
         problem, _ = self.excerpt(Window(range(1), range(self.m), range(n)))
@@ -143,6 +149,20 @@ def _resolve(request: Request, config: Search) -> Resolution:
     )  # fmt: skip
     outputs = {"values": TensorSpec(result, shape), "indices": TensorSpec("int64", shape)}
     return Resolution((), outputs, problem, views)
+
+
+def as_search(request: Request, k: int, result: str) -> Problem | None:
+    """For the `top_k` of `a` by the transpose of `b`, if that is a large stored table of floats."""
+    a, b = request.operands["a"], request.operands["b"]
+    is_table = b.stored and len(b.shape) == 2 and b.shape[0] >= LEAST_SEARCHED_ROWS
+    if not is_table or b.quantize or 0 in a.shape or not {a.dtype, b.dtype} <= {*FLOATS}:
+        return None
+    (n, depth), m = b.shape, math.prod(a.shape[:-1])
+    masks = ((LIVE, Stack("bool", 1, 1, n)),) if b.is_edited else ()
+    stacks = Stack(a.dtype, 1, m, depth), Stack(b.dtype, 1, n, depth)
+    return SearchProblem(
+        1, m, n, Context.of(request), *stacks, masks, "dot", result, k, 1, True, True
+    )
 
 
 def _sparsity(specs: Mapping[str, TensorSpec]) -> int:

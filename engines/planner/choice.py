@@ -1,18 +1,21 @@
 """The cheapest plan for one problem. Offers are priced from the lowest floor up."""
 
 from collections.abc import Hashable, Sequence
-from operator import itemgetter
+from contextlib import suppress
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from engines import hurry
 from engines.errors import InvalidRequestError
 from engines.kernel import PLAN_BYTES, AnyPlan, Engine, Kernel
 from engines.memo import Memo
-from engines.ops.configs import KernelInfo
+from engines.ops.configs import Config, KernelInfo
+from engines.ops.operation import Resolution
 from engines.ops.problem import Problem
 from engines.ops.rules import Violation, one_of, ranked
 
 Kernels = tuple[Kernel[Any, Any], ...]
+Family = tuple[Problem, Kernels]
 
 REMEMBERED_PLAN_BYTES = 8 << 20
 
@@ -38,6 +41,34 @@ class Planner:
         if key not in self._kernels:
             self._kernels[key] = _allowed_kernels(self.engines, *key)
         return self._kernels[key]
+
+    def families(self, resolution: Resolution, config: Config, engine: str) -> list[Family]:
+        """Each of its problems that some kernel is allowed to solve. Raises InvalidRequestError."""
+        problem, other, found = resolution.problem, resolution.equivalent, []
+        with suppress(InvalidRequestError):
+            if other:
+                found = [(other, self.kernels_for(other.family, engine, config.kernel))]
+        try:
+            kernels = self.kernels_for(
+                problem.family if problem else config.op, engine, config.kernel
+            )
+        except InvalidRequestError:
+            if not found:
+                raise
+            return found
+        return [(problem, kernels), *found] if problem else []
+
+    def choose_among(self, families: Sequence[Family]) -> AnyPlan | None:
+        """Raises the first one's InvalidRequestError, if none has a plan."""
+        plans, errors = [], []
+        for family in families:
+            try:
+                plans.append(self.choose(*family))
+            except InvalidRequestError as error:
+                errors.append(error)
+        if errors and not plans:
+            raise errors[0]
+        return min(plans, key=attrgetter("seconds"), default=None)
 
     def choose(self, problem: Problem, kernels: Kernels) -> AnyPlan:
         """The first plan of `survey`, found without pricing most. Raises InvalidRequestError."""

@@ -110,14 +110,13 @@ def _place_on(engine: str, planner: Planner, graph: Graph, inputs: Specs, limit:
 def _plan(
     engine: str, planner: Planner, node: Node, request: Request, resolution: Resolution, limit: int
 ) -> Step:
-    config, problem = node.config, resolution.problem
+    config, plan = node.config, None
     excess = [*_check_size(resolution.outputs, limit)]
     violations = [*resolution.violations, *excess]
     try:
         engine = engine if config.engine == "auto" else config.engine
-        family = problem.family if problem else config.op
-        kernels = planner.kernels_for(family, engine, config.kernel)
-        plan = planner.choose(problem, kernels) if problem and not excess else None
+        families = planner.families(resolution, config, engine)
+        plan = None if excess else planner.choose_among(families)
     except InvalidRequestError as error:
         violations += map(resolution.rephrase, error.violations)
     if violations or not plan:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -159,11 +160,12 @@ def _what_ran(plan: AnyPlan) -> dict[str, Any]:
 
 def _choice(planner: Planner, step: Step) -> dict[str, Any]:
     config, rephrase = step.request.config, step.resolution.rephrase
-    kernels = planner.kernels_for(step.plan.problem.family, config.engine, config.kernel)
-    plans, refusals = survey(step.plan.problem, kernels)
+    surveys = [survey(*each) for each in planner.families(step.resolution, config, config.engine)]
+    plans = sorted([plan for each in surveys for plan in each.plans], key=attrgetter("seconds"))
     refused = [
         {"engine": x.engine.name, "kernel": x.name, "violations": describe([*map(rephrase, why)])}
-        for x, why in refusals.items()
+        for each in surveys
+        for x, why in each.refusals.items()
     ]
     return {"chosen": _candidate(step.plan), "candidates": [*map(_candidate, plans), *refused]}
 

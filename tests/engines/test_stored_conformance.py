@@ -8,7 +8,7 @@ import pytest
 from engines.ops.configs import Gemm, GemmLowp
 from tests.support import oracle
 from tests.support.edits import edited
-from tests.support.harness import bytes_pair, stored, tensors
+from tests.support.harness import Subject, bytes_pair, open_runtime, stored, tensors
 
 TABLE = {"gemm_info": {"transpose_b": True}}
 SIZES = [
@@ -127,6 +127,24 @@ def test_top_k_breaks_ties_by_index(float_kernel, m, n, top_k):
     scores = oracle.gemm(TABLE, **x)[0].astype(np.float32)
     for b in (x["b"], stored(x["b"], (1, n // 2 + 1))):
         check_ranking(float_kernel, Gemm, TABLE, x | {"b": b}, scores, top_k)
+
+
+@pytest.mark.parametrize("name", ["screened", "scan"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_top_k_of_a_large_table_is_a_search(name, dtype):
+    """Unlike `search` itself, it ranks NaN last, and has no threshold."""
+    subject = Subject(open_runtime("cpu"), "cpu", name)
+    a, b = small_integers(dtype, a=(2, 2, 24), b=(2100, 24)).values()
+    a[1, 0, 3], b[[5, 2000], 1], b[7, 2], a[0, 1] = np.nan, np.nan, np.inf, -abs(a[0, 1])
+    b[100:, 0], a[0, 1, 0] = 40, -2  # Nearly all of one query's scores are negative.
+    scores = oracle.gemm(TABLE, a, b)[0]
+    for k in (1, 150, 2100):
+        check_ranking(subject, Gemm, TABLE, {"a": a, "b": stored(b, (900,))}, scores, k, a.dtype)
+    table, rows, deleted = edited(b[10:].repeat(2, 0)[:2500], np.random.default_rng(0))
+    live = np.delete(np.arange(2500), deleted)
+    _, places = oracle.top_k(oracle.gemm(TABLE, a[0], rows)[0][:, live], 9)
+    for job in subject.jobs(Gemm, TABLE | {"top_k": 9}, {"a": a[0], "b": table}):
+        assert (job.results["indices"] == live[places]).all()
 
 
 def test_top_k_over_windows_batches_and_blocks_of_k(float_kernel):

@@ -50,7 +50,7 @@ class Rescore(_OfSearch):
         if self.metric == "cosine":
             norms = squares.root * code.load(F64, record, Query.NORM)
             merit = code.where(norms.equals(0), 0, code.clip(merit / norms, -1, 1))
-        with code.when(merit >= worst_of(heap)):
+        with code.when(~(merit < worst_of(heap))):
             offer_scores(work, heap, merit.splat(1), column, code.constant(I64, 1))
         if self.screens:
             set_bar(work, self.metric, record, worst_of(heap))

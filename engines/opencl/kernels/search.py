@@ -76,6 +76,9 @@ class Screened(DeviceKernel[SearchProblem, Config]):
         self._row_threads = min(self._query_threads, WARP)
 
     def validate(self, problem: SearchProblem) -> Iterator[Violation]:
+        if problem.is_product:
+            message = "screened drops rows that score NaN, and so takes no top_k; use search"
+            yield Violation("kernel.unknown", "kernel.name", message)
         yield from self.check_float64(True)
         yield from self.footprint(Config(1, 0)).check(problem)
 
