@@ -12,7 +12,7 @@ from service.scheduling.budget import Reservation
 from service.scheduling.groups import Group, Share
 from service.scheduling.merging import Merger
 from service.scheduling.outcome import Outcome
-from service.scheduling.scheduler import Scheduler, Start, Watcher, here_or_aside
+from service.scheduling.scheduler import BRIEF_SECONDS, Scheduler, Start, Watcher, here_or_aside
 from service.store.conditions import Conditions
 from service.store.manifest import Manifest
 from service.store.snapshot import Snapshot
@@ -124,7 +124,10 @@ class Executor:
     async def _compute(self, call: Call, executable: Executable, caller: Caller) -> Outcome:
         scheduler, begin = self.scheduler, partial(Job.start, executable, call.graph, call.inputs)
         start = partial(begin, caller.deadline)
-        if job := scheduler.run_inline(executable, start):
+        job = scheduler.run_inline(executable, start)
+        if not job and executable.seconds <= BRIEF_SECONDS and await _is_alone(caller):
+            job = scheduler.run_inline(executable, start, is_alone=True)
+        if job:
             return Outcome(job.results, executable, job.seconds)
         async with caller.while_wanted():
             if caller.watcher:  # A job waits as long as it takes, and has its own progress.
@@ -138,3 +141,11 @@ class Executor:
                 scheduler.admit(executable)
             job = await scheduler.run(executable, start, caller.watcher)
         return Outcome(job.results, executable, job.seconds)
+
+
+async def _is_alone(caller: Caller) -> bool:
+    """Requests that came with it are first given a turn. One that may read the disk never is."""
+    if caller.watcher or (caller.snapshot and caller.snapshot.unverified):
+        return False
+    await asyncio.sleep(0)
+    return caller.reservation.held == caller.reservation.budget.held
