@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from engines.execution.recipes import recipe_slot
-from engines.operands.excerpts import part_of
+from engines.operands.excerpts import columns_of, part_of
 from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import Shelf
 from engines.operands.tensors import Rows, Stored, StoredOperand
@@ -107,12 +107,10 @@ class PieceSlot:
         if self._is_masked:
             own[LIVE] = Operand(table.live(rows, self._first_column))
         for name, cut in self._cuts.items():
-            if numbers is None:
-                own[name] = part_of(operands[name], cut)
-            else:
-                own[name] = Operand(
-                    operands[name].fetched().reshape(cut.stack.shape).take(numbers, 2)
-                )
+            whole = operands[name]
+            own[name] = (
+                part_of(whole, cut) if numbers is None else columns_of(whole, cut.stack, numbers)
+            )
         return own, numbers
 
 

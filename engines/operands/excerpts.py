@@ -2,9 +2,12 @@
 
 from typing import Generic, Self, TypeVar, cast
 
+import numpy as np
+
 from engines import memory
 from engines.operands.operand import Operand, Operands
-from engines.ops.problem import Box, Cut, Problem, Window
+from engines.ops.dtypes import Array
+from engines.ops.problem import Box, Cut, Problem, Stack, Window
 
 ProblemT = TypeVar("ProblemT", bound=Problem)
 
@@ -43,7 +46,10 @@ def part_of(operand: Operand, cut: Cut) -> Operand:
     latest.clear()
     stack, batches, *axes = cut
     rows, columns = (slice(x.start, x.stop) if x else slice(None) for x in axes)
-    part = operand.fetched().reshape(stack.shape)[:, rows, columns]
+    if stack.listed:
+        part = operand.fetched().reshape(1, stack.rows, -1)[:, rows] - (columns.start or 0)
+    else:
+        part = operand.fetched().reshape(stack.shape)[:, rows, columns]
     if batches:
         part = part[[stack.matrix_of(batch) for batch in batches]]
     if not part.flags.c_contiguous:
@@ -51,3 +57,11 @@ def part_of(operand: Operand, cut: Cut) -> Operand:
         part[...] = strided
     latest[cut] = Operand(part)
     return latest[cut]
+
+
+def columns_of(operand: Operand, stack: Stack, numbers: Array) -> Operand:
+    """Those with these numbers, which ascend."""
+    if not stack.listed:
+        return Operand(operand.fetched().reshape(stack.shape).take(numbers, 2))
+    places = numbers.searchsorted(lists := operand.fetched().reshape(stack.rows, -1))
+    return Operand(np.sort(np.where(numbers.take(places, mode="clip") == lists, places, -1)))

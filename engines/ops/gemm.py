@@ -142,7 +142,7 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
     resolution = Resolution(tuple(misfits), outputs, problem, views, recipes=recipes)
     is_bare = alpha == 1 and activation == "identity" and specs.keys() == {"a", "b"}
     if config.top_k and is_bare and layout.weights_axis == 0 and not (views or info.transpose_a):
-        resolution = resolution._replace(equivalent=as_search(request, config.top_k, out))
+        resolution = resolution._replace(equivalent=as_search(request, config.top_k, outputs))
     is_widened = a.dtype == "float64" != specs["a"].dtype
     return resolution._replace(rephrase=_blame_widening) if is_widened else resolution
 

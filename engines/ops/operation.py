@@ -56,8 +56,8 @@ class Resolution(NamedTuple):
     picked: Mapping[str, range | tuple[str, Callable[[Array], Array]]] = {}
     limits: Mapping[str, int] = {}  # For operands that number rows, how many there are.
     recipes: Mapping[str, Recipe] = {}  # In place of views.
-    # A problem of another family, with the same inputs and results. The quicker one is solved.
-    equivalent: Problem | None = None
+    # Another way to the same results, for other kernels. The one with the quicker plan is taken.
+    equivalent: "Resolution | None" = None
 
 
 def dtype_of_others(operation: "Operation", lent: Lender, *_: object) -> str:

@@ -74,6 +74,9 @@ class Stack(NamedTuple):
     runs: tuple[BatchRun, ...] = ()
     transposed: bool = False
     quantize: Format | None = None  # Then it is one float32 matrix, not transposed.
+    # If above 0 it is a mask, held as so many ascending int64 for each row: the columns that are
+    # set. They may repeat, and those outside it mean nothing.
+    listed: int = 0
 
     def matrix_of(self, batch: int) -> int:
         return sum(batch // run.inner % run.length * run.stride for run in self.runs)
@@ -86,7 +89,7 @@ class Stack(NamedTuple):
     def nbytes(self) -> int:
         if self.quantize:
             return self.quantize.nbytes(self.rows, self.columns)
-        return self.matrices * self.rows * self.columns * DTYPES[self.dtype].size
+        return self.matrices * self.rows * (self.listed or self.columns) * DTYPES[self.dtype].size
 
 
 class Patches(NamedTuple):

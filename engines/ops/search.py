@@ -1,4 +1,4 @@
-"""Exact search: its rules, its filters, and the problem that a request stands for."""
+"""Exact search: its rules, and the problem that a request stands for."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from engines.errors import InvalidRequestError
 from engines.memo import lazy
 from engines.ops.configs import Metric, Search
-from engines.ops.dtypes import DTYPES, FLOATS, Array
+from engines.ops.dtypes import FLOATS, Array
+from engines.ops.filters import FILTERS, NO_ROW, check_filter, mask_of, sorted_lists
 from engines.ops.operation import Layer, Lender, Merging, Operation, Resolution, whole_dtype_of
 from engines.ops.problem import LIVE, Box, Context, Input, Problem, Stack, Window
 from engines.ops.request import Arrays, Request, TensorSpec
@@ -20,8 +20,6 @@ from engines.ops.scalars import Scalars
 from engines.ops.shapes import check_out_shape
 
 DTYPES_TAKEN = (*FLOATS, "uint8", "int8")
-FILTERS = "only", "skip"
-NO_ROW = -1  # Pads a result, so a filter may hold it too.
 SPARSE = 64  # A list of under one row in so many is quicker to read alone than to merge.
 CENTRE_SAMPLES = 127
 LEAST_SEARCHED_ROWS = 2048  # Under this, a screen would not repay `top_k` the pricing of it.
@@ -32,7 +30,7 @@ LEAST_MERGED_K = 16  # Requests merge if their k round up to one power of two, o
 class SearchProblem(Problem):
     """The best `top_k` of n rows for each of m queries, by their scores in float64.
 
-    A row qualifies if its byte is set in `only` and `live`, and clear in `skip`.
+    A row qualifies if it is set in `only` and `live`, and clear in `skip`.
     """
 
     a: Stack
@@ -52,6 +50,10 @@ class SearchProblem(Problem):
     @property
     def depth(self) -> int:
         return self.a.columns
+
+    @property
+    def lists(self) -> set[str]:
+        return {name for name, stack in self.masks if stack.listed}
 
     @lazy
     def inputs(self) -> Mapping[str, Input]:
@@ -125,7 +127,7 @@ def _resolve(request: Request, config: Search) -> Resolution:
     filters = {name: specs[name] for name in FILTERS if name in specs}
     result = config.out.dtype or ("float64" if b.dtype == "float64" else "float32")
     if violations := (
-        *(x for each in filters.items() for x in _check_filter(*each, queries, count)),
+        *(x for each in filters.items() for x in check_filter(*each, queries, count)),
         *check_out_shape(config.out, shape),
         *_check_result(result),
     ):
@@ -142,27 +144,41 @@ def _resolve(request: Request, config: Search) -> Resolution:
     for name, spec in filters.items():
         masks[name] = Stack("bool", 1, m if len(spec.shape) > 1 else 1, n)
         if spec.dtype != "bool" or spec.shape[-1] != n:
-            views[name] = partial(_mask_of, name, count)
+            views[name] = partial(mask_of, name, count)
     problem = SearchProblem(
         1, m, n, Context.of(request), left, right, (*masks.items(),), config.metric, result,
         config.k, _sparsity(specs), b.stored and not is_void,
     )  # fmt: skip
     outputs = {"values": TensorSpec(result, shape), "indices": TensorSpec("int64", shape)}
-    return Resolution((), outputs, problem, views)
+    resolution = Resolution((), outputs, problem, views)
+    if not (lengths := _short_lists(specs)) or not math.prod(queries):
+        return resolution
+    masks |= {x: masks[x]._replace(dtype="int64", listed=max(y, 1)) for x, y in lengths.items()}
+    views = views | {name: partial(sorted_lists, name, count) for name in lengths}
+    listed = Resolution((), outputs, replace(problem, masks=(*masks.items(),)), views)
+    return resolution._replace(equivalent=listed)
 
 
-def as_search(request: Request, k: int, result: str) -> Problem | None:
+def _short_lists(specs: Mapping[str, TensorSpec]) -> dict[str, int]:
+    """The lengths of the filters that may stay lists. As masks, they would outweigh the search."""
+    lists = {x: specs[x].shape for x in FILTERS if x in specs and specs[x].dtype != "bool"}
+    lengths = {x: math.prod(y[-1:]) for x, y in lists.items() if x == "only" or len(y) > 1}
+    return {x: y for x, y in lengths.items() if max(y, 1) * SPARSE <= specs["b"].shape[0]}
+
+
+def as_search(request: Request, k: int, outputs: Mapping[str, TensorSpec]) -> Resolution | None:
     """For the `top_k` of `a` by the transpose of `b`, if that is a large stored table of floats."""
     a, b = request.operands["a"], request.operands["b"]
     is_table = b.stored and len(b.shape) == 2 and b.shape[0] >= LEAST_SEARCHED_ROWS
     if not is_table or b.quantize or 0 in a.shape or not {a.dtype, b.dtype} <= {*FLOATS}:
         return None
     (n, depth), m = b.shape, math.prod(a.shape[:-1])
-    masks = ((LIVE, Stack("bool", 1, 1, n)),) if b.is_edited else ()
-    stacks = Stack(a.dtype, 1, m, depth), Stack(b.dtype, 1, n, depth)
-    return SearchProblem(
-        1, m, n, Context.of(request), *stacks, masks, "dot", result, k, 1, True, True
-    )
+    problem = SearchProblem(
+        1, m, n, Context.of(request), Stack(a.dtype, 1, m, depth), Stack(b.dtype, 1, n, depth),
+        ((LIVE, Stack("bool", 1, 1, n)),) if b.is_edited else (), "dot", outputs["values"].dtype,
+        k, constant_b=True, is_product=True,
+    )  # fmt: skip
+    return Resolution((), outputs, problem)
 
 
 def _sparsity(specs: Mapping[str, TensorSpec]) -> int:
@@ -171,21 +187,6 @@ def _sparsity(specs: Mapping[str, TensorSpec]) -> int:
         return 1
     most = max(specs["b"].shape[0] // max(math.prod(only.shape[-1:]), 1), 1)
     return 1 << most.bit_length() - 1
-
-
-def _mask_of(name: str, count: int, given: Array) -> Array:
-    """For a table of `count` rows. Raises InvalidRequestError."""
-    lines = given.reshape(math.prod(given.shape[:-1]), math.prod(given.shape[-1:]))
-    mask = np.zeros((len(lines), max(count, 1)), bool)
-    if given.dtype == bool:
-        mask[:, : lines.shape[1]] = lines
-        return mask
-    if wrong := lines[(lines < NO_ROW) | (lines >= count)][:1].tolist():
-        message = f"{name} holds {wrong[0]}, but b has {count} rows, which are numbered from 0"
-        raise InvalidRequestError([Violation("search.filter.range", name, message)])
-    line, place = np.nonzero(lines != NO_ROW)
-    mask[line, lines[line, place]] = True
-    return mask
 
 
 def _check_operands(a: TensorSpec, b: TensorSpec) -> Iterator[Violation]:
@@ -200,22 +201,6 @@ def _check_operands(a: TensorSpec, b: TensorSpec) -> Iterator[Violation]:
     elif a.shape and a.shape[-1] != b.shape[1]:
         message = f"the queries a are {a.shape[-1]} wide, but the rows of b are {b.shape[1]} wide"
         yield Violation("shape.k.mismatch", "b", message)
-
-
-def _check_filter(
-    name: str, spec: TensorSpec, queries: Sequence[int], count: int
-) -> Iterator[Violation]:
-    is_mask = spec.dtype == "bool"
-    if not is_mask and (spec.dtype not in DTYPES or DTYPES[spec.dtype].kind != "integer"):
-        message = f"{name} is {spec.dtype}; give row numbers as integers, or a mask as bool"
-        yield Violation("search.filter.dtype", name, message)
-    elif [*spec.shape[:-1]] not in ([], queries) or (is_mask and not spec.shape):
-        each = f", or one for each query as {[*queries, 'any']}".replace("'", "") * bool(queries)
-        message = f"{name} has shape {list(spec.shape)}; give one list{each}"
-        yield Violation("search.filter.shape", name, message)
-    elif is_mask and spec.shape[-1] > count:
-        message = f"{name} is a mask of {spec.shape[-1]} rows, but b has only {count}"
-        yield Violation("search.filter.shape", name, message)
 
 
 def _check_result(result: str) -> Iterator[Violation]:
@@ -251,10 +236,10 @@ class _Merging(Merging):
 
     def fill(self, request: Request, own: Arrays, shares: Arrays) -> None:
         for allowed in shares.values():
-            mask_of = partial(_mask_of, count=request.operands["b"].shape[0])
-            allowed[...] = mask_of("only", given=own["only"]) if "only" in own else True
+            mask = partial(mask_of, count=request.operands["b"].shape[0])
+            allowed[...] = mask("only", given=own["only"]) if "only" in own else True
             if "skip" in own:
-                allowed &= ~mask_of("skip", given=own["skip"])
+                allowed &= ~mask("skip", given=own["skip"])
 
     def narrowed(self, config: Search, results: Arrays) -> Arrays:
         values, indices = (results[x][:, : config.k] for x in ("values", "indices"))
@@ -275,6 +260,7 @@ def _queries_of(request: Request) -> int:
 def _stacks(request: Request) -> bool:
     specs = request.operands
     is_worthwhile = 0 not in specs["b"].shape and _sparsity(specs) < SPARSE
+    is_worthwhile &= not _short_lists(specs)
     return is_worthwhile and request.config.out.shape is None
 
 

@@ -1,9 +1,8 @@
 """The cheapest plan for one problem. Offers are priced from the lowest floor up."""
 
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
-from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
 
 from engines import hurry
 from engines.errors import InvalidRequestError
@@ -15,7 +14,7 @@ from engines.ops.problem import Problem
 from engines.ops.rules import Violation, one_of, ranked
 
 Kernels = tuple[Kernel[Any, Any], ...]
-Family = tuple[Problem, Kernels]
+Way = tuple[Resolution, Kernels]
 
 REMEMBERED_PLAN_BYTES = 8 << 20
 
@@ -42,33 +41,30 @@ class Planner:
             self._kernels[key] = _allowed_kernels(self.engines, *key)
         return self._kernels[key]
 
-    def families(self, resolution: Resolution, config: Config, engine: str) -> list[Family]:
-        """Each of its problems that some kernel is allowed to solve. Raises InvalidRequestError."""
-        problem, other, found = resolution.problem, resolution.equivalent, []
-        with suppress(InvalidRequestError):
-            if other:
-                found = [(other, self.kernels_for(other.family, engine, config.kernel))]
-        try:
-            kernels = self.kernels_for(
-                problem.family if problem else config.op, engine, config.kernel
-            )
-        except InvalidRequestError:
-            if not found:
-                raise
-            return found
-        return [(problem, kernels), *found] if problem else []
-
-    def choose_among(self, families: Sequence[Family]) -> AnyPlan | None:
-        """Raises the first one's InvalidRequestError, if none has a plan."""
-        plans, errors = [], []
-        for family in families:
+    def ways(self, resolution: Resolution, config: Config, engine: str) -> list[Way]:
+        """It and its equivalent, if any kernel is allowed for them. Raises InvalidRequestError."""
+        ways, errors = [], []
+        for each in filter(None, (resolution, resolution.equivalent)):
             try:
-                plans.append(self.choose(*family))
+                family = each.problem.family if each.problem else config.op
+                ways.append((each, self.kernels_for(family, engine, config.kernel)))
             except InvalidRequestError as error:
                 errors.append(error)
-        if errors and not plans:
+        if not ways:
             raise errors[0]
-        return min(plans, key=attrgetter("seconds"), default=None)
+        return ways
+
+    def choose_among(self, ways: Sequence[Way]) -> tuple[Resolution, AnyPlan]:
+        """Each must have a problem. If none has a plan, it raises the first one's error."""
+        chosen, errors = [], []
+        for resolution, kernels in ways:
+            try:
+                chosen.append((resolution, self.choose(cast(Problem, resolution.problem), kernels)))
+            except InvalidRequestError as error:
+                errors.append(error)
+        if not chosen:
+            raise errors[0]
+        return min(chosen, key=lambda each: each[1].seconds)
 
     def choose(self, problem: Problem, kernels: Kernels) -> AnyPlan:
         """The first plan of `survey`, found without pricing most. Raises InvalidRequestError."""

@@ -115,8 +115,9 @@ def _plan(
     violations = [*resolution.violations, *excess]
     try:
         engine = engine if config.engine == "auto" else config.engine
-        families = planner.families(resolution, config, engine)
-        plan = None if excess else planner.choose_among(families)
+        ways = planner.ways(resolution, config, engine)
+        if resolution.problem and not excess:
+            resolution, plan = planner.choose_among(ways)
     except InvalidRequestError as error:
         violations += map(resolution.rephrase, error.violations)
     if violations or not plan:

@@ -17,6 +17,7 @@ from engines.kernel import AnyPlan, Packer
 from engines.ops.dtypes import ALL_DTYPES, Array
 from engines.ops.request import TensorSpec
 from engines.ops.rules import Violation
+from engines.ops.table import resolve
 from engines.planner.choice import Planner, survey
 from engines.planner.placement import Step
 from service.errors import CODES, HttpError, describe, json_response
@@ -160,12 +161,14 @@ def _what_ran(plan: AnyPlan) -> dict[str, Any]:
 
 def _choice(planner: Planner, step: Step) -> dict[str, Any]:
     config, rephrase = step.request.config, step.resolution.rephrase
-    surveys = [survey(*each) for each in planner.families(step.resolution, config, config.engine)]
+    ways = planner.ways(resolve(step.request), config, config.engine)
+    surveys = [survey(way.problem, kernels) for way, kernels in ways if way.problem]
     plans = sorted([plan for each in surveys for plan in each.plans], key=attrgetter("seconds"))
+    refusals = {x: why for each in surveys for x, why in each.refusals.items()}
+    refusals = {x: why for x, why in refusals.items() if all(x is not y.kernel for y in plans)}
     refused = [
         {"engine": x.engine.name, "kernel": x.name, "violations": describe([*map(rephrase, why)])}
-        for each in surveys
-        for x, why in each.refusals.items()
+        for x, why in refusals.items()
     ]
     return {"chosen": _candidate(step.plan), "candidates": [*map(_candidate, plans), *refused]}
 

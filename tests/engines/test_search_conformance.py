@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from engines.errors import InvalidRequestError
 from engines.ops.configs import Search
+from engines.ops.request import Request, TensorSpec
 from tests.support.edits import edited
-from tests.support.harness import stored, tensors
+from tests.support.harness import open_runtime, stored, tensors
 from tests.support.neighbours import assert_neighbours
+from tests.support.plans import Planned
 
 METRICS = "dot", "cosine", "l2"
 
@@ -126,6 +128,35 @@ def test_filters(search_kernel, filters):
     a, b = tensors(a=(7, 19), b=(500, 19)).values()
     for table in (None, (stored(b, (70, 401)), ())):
         check(search_kernel, {"k": 6}, a, b, table, **filters)
+
+
+@settings(max_examples=20)
+@given(seed=st.integers(0, 999), only=st.sampled_from([None, (6,), (4, 9)]), skips=st.booleans())
+def test_short_lists_on_edited_tables(search_kernel, seed, only, skips):
+    """They repeat, meet each other and the patches, and lie at the edges of pieces and windows."""
+    rng = np.random.default_rng(seed)
+    b = rng.integers(-2, 3, (700, 9)).astype(np.float32)
+    table, b, deleted = edited(b, rng, cuts=(100, 130))
+    pool = [-1, 0, 99, 100, 255, 256, 699, *deleted[:2], *(x.numbers[0] for x in table.patches)]
+    filters = {"only": rng.choice(pool, only)} if only else {}
+    filters |= {"skip": rng.choice(pool, (4, 3))} if skips or not only else {}
+    kernel = replace(search_kernel, window_shape=(1, 3, 256) if seed % 2 else None)
+    check(
+        kernel,
+        {"metric": "l2", "k": 700 if seed % 3 else 2},
+        b[pool[-4:]],
+        b,
+        (table, deleted),
+        **filters,
+    )
+
+
+def test_lists_for_each_query_take_no_memory_for_each_row():
+    table = TensorSpec("float32", (10**7, 32), stored=True, runs=(10**7,))
+    for name in ("only", "skip"):
+        specs = {"a": TensorSpec("float32", (1000, 32)), "b": table}
+        request = Request.of(Search(), specs | {name: TensorSpec("int64", (1000, 50))})
+        assert Planned(open_runtime("cpu"), request).executable.memory_bytes < 10**7
 
 
 @pytest.mark.parametrize("number", [-2, 500, 2**40])

@@ -29,9 +29,10 @@ from engines.cpu.threads.launch import Finder
 from engines.kernel import Plan
 from engines.operands.operand import Operand, Operands
 from engines.ops.dtypes import Array
+from engines.ops.filters import FILTERS
 from engines.ops.problem import Box, Window
 from engines.ops.rules import Violation
-from engines.ops.search import CENTRE_SAMPLES, FILTERS, SearchProblem, centre_of
+from engines.ops.search import CENTRE_SAMPLES, SearchProblem, centre_of
 from engines.planner.tiling import balance, ceil_div
 
 MOST_TASK_QUERIES = 96
@@ -69,7 +70,11 @@ class Scan(CpuKernel[SearchProblem, Partition]):
         down = ceil_div(queries, height)
         task = 1, height, balance(columns, ceil_div(columns, across), 4 * PANEL_ROWS)
         if (tasks := down * ceil_div(columns, task[2])) >= threads:
-            masks = sum(queries if stack.rows > 1 else down for _, stack in problem.masks)
+            masks = sum(
+                queries if stack.rows > 1 else down
+                for _, stack in problem.masks
+                if not stack.listed
+            )
             counts = {**self._counts(problem, queries, columns, down), "merge": masks * columns / 8}
             share = busiest_share(tasks, threads)
             counts = {name: count * share for name, count in counts.items()}
@@ -80,6 +85,8 @@ class Scan(CpuKernel[SearchProblem, Partition]):
 
     def _counts(self, problem: SearchProblem, queries: int, columns: int, passes: int) -> Counts:
         rows, row_bytes = columns / problem.sparsity, problem.b.nbytes / problem.n
+        if problem.sparsity > 1 and dict(problem.masks)["only"].rows > 1:
+            passes = min(queries, passes * problem.sparsity)
         lines = line_counts(self.engine.caches, problem.b.nbytes, passes * rows * row_bytes)
         return lines | _scoring(problem, queries * (rows + 1))
 
@@ -92,7 +99,8 @@ class Scan(CpuKernel[SearchProblem, Partition]):
         work.wide_at = work.task_rows * sizes.query_bytes
         for name, stack in problem.masks:
             if name in FILTERS:
-                setattr(work, f"{name}_stride", problem.n * (stack.rows > 1))
+                setattr(work, f"{name}_stride", stack.nbytes // stack.rows * (stack.rows > 1))
+                setattr(work, f"{name}_listed", stack.listed)
         work.prepare = compiler.routine(PrepareQuery(problem.a.dtype, problem.metric, self.screens))
         work.rescore = compiler.routine(Rescore(problem.b.dtype, problem.metric, self.screens))
         describe_ranking(work, problem.top_k, compiler)
@@ -105,6 +113,8 @@ class Screened(Scan):
     name, screens = "screened", True
 
     def validate(self, problem: SearchProblem) -> Iterator[Violation]:
+        if "only" in problem.lists:
+            yield Violation("kernel.unknown", "kernel.name", "screened reads only as a mask")
         if problem.depth > MOST_DEPTH:
             message = f"the rows are {problem.depth} wide; screened takes {MOST_DEPTH}, so use scan"
             yield Violation("search.depth", "b", message)

@@ -62,7 +62,7 @@ class Query:
 class SearchWork(Work):
     _fields_ = integers(
         "padded_k stage_k stages centre_bytes panels query_bytes wide_at",
-        "only_stride skip_stride",
+        "only_stride skip_stride only_listed skip_listed",
         "quantize prepare rescore",  # Routines.
     )
 

@@ -25,12 +25,35 @@ def _lanes_set(builder: Any, address: Any, count: Any) -> Any:
 
 
 @compiled
+def _bisect(numbers: int, length: int, least: int) -> int:
+    """How many of an ascending list are less than so much."""
+    low, high = 0, length
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if read(numbers + 8 * middle) < least else (low, middle)
+    return low
+
+
+@compiled
+def _skipped(work: Any, query: int, column: int, count: int) -> int:
+    skip, rows = work.skip + query * work.skip_stride, 0
+    if not work.skip_listed:
+        return _lanes_set(skip + column, count)
+    for place in range(_bisect(skip, work.skip_listed, column), work.skip_listed):
+        lane = read(skip + 8 * place) - column
+        if lane >= count:
+            break
+        rows |= 1 << lane
+    return rows
+
+
+@compiled
 def _allowed(work: Any, query: int, column: int, count: int, rows: int) -> int:
     """Those of a panel's `rows` that pass the query's filters. Query −1 has the shared ones."""
-    if work.only and (query >= 0) == (work.only_stride > 0):
+    if work.only and not work.only_listed and (query >= 0) == (work.only_stride > 0):
         rows &= _lanes_set(work.only + query * work.only_stride + column, count)
     if work.skip and (query >= 0) == (work.skip_stride > 0):
-        rows &= ~_lanes_set(work.skip + query * work.skip_stride + column, count)
+        rows &= ~_skipped(work, query, column, count)
     if work.live and query < 0:
         rows &= _lanes_set(work.live + column, count)
     return rows
@@ -50,6 +73,28 @@ def quantize_all(address: int, worker: int) -> int:
 
 
 @compiled
+def _rescore(address: int, work: Any, own: int, place: int, query: int, row: int) -> None:
+    record, wide = own + place * work.query_bytes, own + work.wide_at + place * work.centre_bytes
+    heap = out_address(work, 0, query, 0)
+    call(work.rescore, address, work.b + row * work.b_row_stride, record, wide, heap, row)
+
+
+@compiled
+def _score_list(
+    address: int, work: Any, own: int, place: int, query: int, first: int, stop: int
+) -> None:
+    """Those rows of the query's `only` that lie in a task."""
+    only = work.only + query * work.only_stride
+    for entry in range(_bisect(only, work.only_listed, first), work.only_listed):
+        row = read(only + 8 * entry)
+        if row >= stop:
+            break
+        if row >= first and _allowed(work, query, row, 1, _allowed(work, -1, row, 1, 1)):
+            _rescore(address, work, own, place, query, row)
+        first = row + 1  # So that one which repeats is scored once.
+
+
+@compiled
 def _score_panel(
     address: int, work: Any, own: int, queries: tuple[int, int], panel: tuple[int, int, int],
     screens: bool,
@@ -62,9 +107,7 @@ def _score_panel(
         if rows:
             rows = _allowed(work, query, column, count, rows)
         while rows:
-            found, wide = column + lowest_bit(rows), own + work.wide_at + place * work.centre_bytes
-            row, heap = work.b + found * work.b_row_stride, out_address(work, 0, query, 0)
-            call(work.rescore, address, row, record, wide, heap, found)
+            _rescore(address, work, own, place, query, column + lowest_bit(rows))
             rows, scored = rows & rows - 1, scored + 1
     return scored
 
@@ -97,6 +140,10 @@ def search(address: int, worker: int) -> int:
                 own + work.worker_bytes - work.centre_bytes,
             )  # fmt: skip
         prepared = first_query
+        if work.only_listed:
+            for place in range(queries):
+                _score_list(address, work, own, place, first_query + place, first, first + columns)
+            continue
         for column in range(first, first + columns, PANEL_ROWS):
             count = min(PANEL_ROWS, first + columns - column)
             allowed = _allowed(work, -1, column, count, ~(-2 << count - 1))

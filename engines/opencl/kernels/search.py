@@ -13,9 +13,10 @@ from engines.opencl.model.cost import LaunchCost, Load, Shape
 from engines.operands.operand import Operand, Operands
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES
+from engines.ops.filters import FILTERS
 from engines.ops.problem import LIVE, Window
 from engines.ops.rules import Violation
-from engines.ops.search import FILTERS, SearchProblem, centre_of
+from engines.ops.search import SearchProblem, centre_of
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div, round_up
 
@@ -76,8 +77,8 @@ class Screened(DeviceKernel[SearchProblem, Config]):
         self._row_threads = min(self._query_threads, WARP)
 
     def validate(self, problem: SearchProblem) -> Iterator[Violation]:
-        if problem.is_product:
-            message = "screened drops rows that score NaN, and so takes no top_k; use search"
+        if problem.is_product or problem.lists:
+            message = "screened ranks no NaN and reads no lists, so it takes search, with masks"
             yield Violation("kernel.unknown", "kernel.name", message)
         yield from self.check_float64(True)
         yield from self.footprint(Config(1, 0)).check(problem)
