@@ -52,7 +52,7 @@ class Measured(Protocol):
 def measure_rates(engine: Measured) -> Rates:
     device, tiled = engine.hardware, engine.tiled
     tiles = [tile for tile in tiled.tiles if tile.fits(device, "float32")]
-    depth = 256 if device.is_cpu else 1024
+    depth, speeds = 256 if device.is_cpu else 1024, list[float]()
 
     def run_tile(
         tile: Tile, crowd: int, dtype: str = "float32", transposed: bool = False
@@ -73,6 +73,7 @@ def measure_rates(engine: Measured) -> Rates:
 
     def pace(alone: Timing, crowded: Timing) -> Pace:
         steps = depth + EPILOGUE_DEPTH
+        speeds.extend(map(_macs_per_second, (alone, crowded)))
         return Pace(alone.phases.kernel / steps, crowded.phases.kernel / steps / CROWD)
 
     crowded = {tile: run_tile(tile, CROWD) for tile in tiles}
@@ -113,12 +114,15 @@ def measure_rates(engine: Measured) -> Rates:
         command_seconds=max(_time_replay(engine, 1 + STEPS) - replay, 0.0) / STEPS,
         elements_per_second=elements / _time_mul(engine.elementwise, elements),
         packed_per_second=packed / packing_seconds,
-        macs_per_second=max(
-            job.plan.problem.operations / 2 / job.phases.kernel for job in crowded.values()
-        ),
+        macs_per_second=max(map(_macs_per_second, crowded.values())),
+        most_macs_per_second=max(speeds),
         paces=paces,
         slowdowns=slowdowns,
     )
+
+
+def _macs_per_second(job: Timing) -> float:
+    return job.plan.problem.operations / 2 / job.phases.kernel
 
 
 def are_outrun(engine: Measured, rates: Rates) -> bool:

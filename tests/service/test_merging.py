@@ -78,7 +78,8 @@ def together(monkeypatch):
 
         try:
             tasks = [asyncio.create_task(run(call)) for call in calls]
-            await asyncio.sleep(0)
+            for _ in range(2):  # In its first turn, a brief call looks whether it is alone.
+                await asyncio.sleep(0)
             for place in leaving:
                 tasks[place].cancel()
             await asyncio.sleep(0)

@@ -52,7 +52,7 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
     """A subclass builds its programs, and enqueues the commands of one part of a window."""
 
     engine: DeviceHost
-    peak: ClassVar[float] = 4  # Its rate is at most so many times that of the best float32 tile.
+    peak: ClassVar[float] = 4  # Its rate is at most so many times the best that was measured.
 
     def __init__(self, engine: DeviceHost) -> None:
         self.engine = engine

@@ -53,13 +53,16 @@ class Rates:
     elements_per_second: float = 1e10  # Of element-wise products.
     packed_per_second: float = 1e10  # Elements.
     macs_per_second: float = 1e12  # Of float32, with the best tile.
+    most_macs_per_second: float = 1e12  # Likewise, with any kernel that is timed.
     paces: dict[str, Pace] = field(default_factory=dict)  # Of float32, by kernel and tile.
     slowdowns: dict[str, float] = field(default_factory=dict)  # Against that, by accumulator.
 
     def least_seconds(self, problem: Problem, peak: float) -> float:
-        """For a kernel whose rate is at most `peak` times that of the best float32 tile."""
-        is_product = isinstance(problem, GemmProblem)
-        return problem.operations / 2 / (peak * self.macs_per_second) if is_product else 0.0
+        """For a kernel whose rate is at most `peak` times the best that was measured."""
+        if not isinstance(problem, GemmProblem):
+            return 0.0
+        slowdown = min(self.slowdowns.get(problem.accumulator, 1), 1)
+        return problem.operations / 2 * slowdown / (peak * self.most_macs_per_second)
 
 
 class LaunchCost(NamedTuple):
