@@ -122,7 +122,7 @@ def measure_rates(engine: Measured) -> Rates:
 
 
 def _macs_per_second(job: Timing) -> float:
-    return job.plan.problem.operations / 2 / job.phases.kernel
+    return float(job.plan.problem.operations / 2 / job.phases.kernel)
 
 
 def are_outrun(engine: Measured, rates: Rates) -> bool:

@@ -1,24 +1,21 @@
 """The functions that activations are made of, on vectors.
 
-float32 has polynomials that are good to a few units in the last place; where the normal
-distribution is under 0.001, its error is under 1e-9 instead. float64 calls the C library lane by
-lane. Both pass NaN through.
+They are polynomials that are good to a few units in the last place, and pass NaN through. Where
+float32's normal distribution is under 0.001, its error is under 1e-9 instead. That of float64 calls
+the C library lane by lane.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from engines.cpu.jit.code import F32, F64, I32, Code, Value, Vector
+from engines.cpu.jit.code import F32, F64, I32, I64, Code, Type, Value, Vector
 from engines.cpu.machine import ISA
 from engines.ops.activations import TAIL_END, normal_tail, tail_exponent
 
-LN2_HIGH = 355 / 512  # So few bits that its multiples are exact.
-# Below this, e^x counts as 0. Subnormal numbers, here or in what follows, take Intel's cores
-# a hundred times as long.
-LEAST_EXPONENT = -80
 PIECES = 16  # Of a table, which is one AVX-512 register.
 PIECE_WIDTH = 15 / 32  # Its multiples are exact. The last piece is under 6e-12, and counts as 0.
 ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
@@ -47,7 +44,16 @@ def _horner(x: Value, coefficients: Sequence[Value | float]) -> Value:
     return total
 
 
-class DoubleMath:
+class Math:
+    """Of float64."""
+
+    bits: Type = I64  # An integer of the same size.
+    fraction_bits, bias = 52, 1023
+    ln2_high = round(math.log(2) * 2**32) / 2**32  # So few bits that its multiples are exact.
+    # Below this, e^x counts as 0. Subnormal numbers, here or in what follows, take Intel's cores
+    # a hundred times as long.
+    least_exponent = -707
+
     def __init__(self, code: Code) -> None:
         self.code = code
 
@@ -61,59 +67,63 @@ class DoubleMath:
         return self.code.lanewise("sqrt", x)
 
     def exp(self, x: Value) -> Value:
-        return self._from_libm("exp", x)
-
-    def expm1(self, x: Value) -> Value:
-        return self._from_libm("expm1", x)
-
-    def log1p(self, x: Value) -> Value:
-        return self._from_libm("log1p", x)
-
-    def tanh(self, x: Value) -> Value:
-        return self._from_libm("tanh", x)
-
-    def normal_cdf(self, x: Value) -> Value:
-        return self._from_libm("erfc", x * -math.sqrt(0.5)) * 0.5
-
-    def _from_libm(self, name: str, x: Value) -> Value:
-        builder, result = self.code.builder, x.ir
-        for lane in map(I32, range(x.lanes)):
-            argument = Value(self.code, builder.extract_element(x.ir, lane))
-            result = builder.insert_element(result, self.code.call(name, F64, argument).ir, lane)
-        return Value(self.code, result)
-
-
-class SingleMath(DoubleMath):
-    def _reduce(self, x: Value) -> tuple[Value, Value]:
-        """Return (n, q) with e^x = 2^n · (1 + q). Only the low bits of n count."""
-        shifted = self.code.lanewise("fmuladd", x, math.log2(math.e), ROUNDER)
-        n = shifted - ROUNDER
-        r = self.code.lanewise("fmuladd", n, -LN2_HIGH, x)
-        r = self.code.lanewise("fmuladd", n, LN2_HIGH - math.log(2), r)
-        tail = _fit(lambda t: sum(t**i / math.factorial(i + 2) for i in range(12)), -0.35, 0.35, 4)
-        return shifted.view(I32), self.code.lanewise("fmuladd", r * r, _horner(r, tail), r)
-
-    @staticmethod
-    def _power_of_two(n: Value) -> Value:
-        return (n + 127 << 23).view(F32)
-
-    def exp(self, x: Value) -> Value:
-        n, q = self._reduce(self.code.clip(x, LEAST_EXPONENT, 89))
+        overflowing = math.ceil((self.bias + 1) * math.log(2))
+        n, q = self._reduce(self.code.clip(x, self.least_exponent, overflowing))
         # Half of the power first, so that the top of the range reaches infinity.
-        return self.where(x < LEAST_EXPONENT, 0, (q + 1) * self._power_of_two(n - 1) * 2)
+        return self.where(x < self.least_exponent, 0, (q + 1) * self._power_of_two(n - 1, x) * 2)
 
     def expm1(self, x: Value) -> Value:
-        n, q = self._reduce(self.code.clip(x, -30, 0))
-        scale = self._power_of_two(n)
+        """Of at most 0."""
+        n, q = self._reduce(self.code.clip(x, -self.fraction_bits, 0))
+        scale = self._power_of_two(n, x)
         return self.code.lanewise("fmuladd", scale, q, scale - 1)
 
     def log1p(self, x: Value) -> Value:
+        """Of 0 to 1."""
         s = x / (x + 2)  # ln(1 + x) = 2 atanh s
-        return s * _horner(s * s, _fit(lambda u: 2 * math.atanh(u**0.5) / u**0.5, 0, 1 / 9, 4))
+        return s * _horner(s * s, self._atanh_series())
 
     def tanh(self, x: Value) -> Value:
         e = self.expm1(self.abs(x) * -2)
         return self.code.lanewise("copysign", e / (e + 2), x)
+
+    def normal_cdf(self, x: Value) -> Value:
+        builder, lanes = self.code.builder, (x * -math.sqrt(0.5)).ir
+        for lane in map(I32, range(x.lanes)):
+            argument = Value(self.code, builder.extract_element(lanes, lane))
+            lanes = builder.insert_element(lanes, self.code.call("erfc", F64, argument).ir, lane)
+        return Value(self.code, lanes) * 0.5
+
+    def _exp_series(self) -> list[float]:
+        """Of (e^r − 1 − r) / r², for r within ln 2 / 2."""
+        return [1 / math.factorial(i + 2) for i in range(12)]
+
+    def _atanh_series(self) -> list[float]:
+        """Of 2 atanh s / s, by s² up to 1/9."""
+        return [2 / (2 * i + 1) for i in range(17)]
+
+    def _reduce(self, x: Value) -> tuple[Value, Value]:
+        """Return (n, q) with e^x = 2^n · (1 + q). Only the low bits of n count."""
+        rounder, ln2_low = 1.5 * 2**self.fraction_bits, Decimal(2).ln() - Decimal(self.ln2_high)
+        shifted = self.code.lanewise("fmuladd", x, math.log2(math.e), rounder)
+        n = shifted - rounder
+        r = self.code.lanewise("fmuladd", n, -self.ln2_high, x)
+        r = self.code.lanewise("fmuladd", n, -float(ln2_low), r)
+        q = self.code.lanewise("fmuladd", r * r, _horner(r, self._exp_series()), r)
+        return shifted.view(self.bits), q
+
+    def _power_of_two(self, n: Value, like: Value) -> Value:
+        return (n + self.bias << self.fraction_bits).view(like.element)
+
+
+class SingleMath(Math):
+    bits, fraction_bits, bias, ln2_high, least_exponent = I32, 23, 127, 355 / 512, -80
+
+    def _exp_series(self) -> list[float]:
+        return _fit(Polynomial(super()._exp_series()), -0.35, 0.35, 4)
+
+    def _atanh_series(self) -> list[float]:
+        return _fit(Polynomial(super()._atanh_series()), 0, 1 / 9, 4)
 
     def normal_cdf(self, x: Value) -> Value:
         tail = self._normal_tail(self.abs(x))
@@ -123,7 +133,7 @@ class SingleMath(DoubleMath):
         exponent = _horner(self.where(z > TAIL_END, TAIL_END, z), tail_exponent())
         shifted = exponent + ROUNDER
         fraction = _horner(exponent - (shifted - ROUNDER), [1, *_fit(_exp2_slope, -0.5, 0.5, 5)])
-        return self.where(z > TAIL_END, 0, fraction * self._power_of_two(shifted.view(I32)))
+        return self.where(z > TAIL_END, 0, fraction * self._power_of_two(shifted.view(I32), z))
 
 
 class TableMath(SingleMath):
@@ -147,7 +157,7 @@ class TableMath(SingleMath):
         return first.pick(range(index.lanes), *second)
 
 
-def math_for(x: Value) -> DoubleMath:
+def math_for(x: Value) -> Math:
     if x.element != F32:
-        return DoubleMath(x.code)
+        return Math(x.code)
     return TableMath(x.code) if ISA.name == "avx512" else SingleMath(x.code)
