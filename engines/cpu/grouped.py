@@ -6,7 +6,7 @@ one vector, and a shuffle gives each lane a channel of its own group. For a dept
 shuffle is the identity.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,10 +16,10 @@ from engines.cpu.costs import busiest_share, epilogue_counts, line_counts
 from engines.cpu.jit.code import F64, I32, I64, Code, Type, Value, Variable, Vector, size_of
 from engines.cpu.jit.compiler import Routine
 from engines.cpu.jit.elements import STORAGE, broadcast_as, lanes_of, load_as
-from engines.cpu.jit.native import call, compiled, integers, read, record_reader, write
+from engines.cpu.jit.native import call, integers, record_reader
 from engines.cpu.machine import ISA
 from engines.cpu.output.epilogue import describe_epilogue, epilogue_routine, run_epilogue
-from engines.cpu.packing.patches import describe_patches, find_padding, point_at_rows
+from engines.cpu.packing.patches import describe_patches, find_padding
 from engines.cpu.threads.launch import Finder
 from engines.cpu.threads.work_stealing import claim
 from engines.cpu.work import Work, field, own_scratch, scalar, task_box, task_count
@@ -35,8 +35,8 @@ TASK_STRIPS, TASK_COLUMNS = 16, 512
 
 class GroupedWork(Work):
     _fields_ = integers(
-        "a_size sections convolving strip_rows", *Patches._fields,
-        "group_columns tile_groups tile_columns sums_stride sums_at",
+        "a_size sections convolving", *Patches._fields,
+        "group_columns tile_groups tile_columns sums_stride sums_at point",
     )  # fmt: skip
 
 
@@ -56,7 +56,7 @@ class GroupedTile(Routine):
     has_long_sums: bool  # Then they are made in float64.
     zero_points: tuple[bool, bool]
     vectors: int
-    groups: int = 1  # With more, there is one vector, and each has so many channels and columns.
+    groups: int = 1  # Of a vector. With more, each has so many channels and columns.
     channels: int = 0
     columns: int = 0
 
@@ -68,10 +68,10 @@ class GroupedTile(Routine):
         dtypes = problem.a.dtype, problem.b.dtype, problem.accumulator
         tile, columns = cls(*dtypes, problem.has_long_sums, points, 1), problem.n // problem.groups
         if (groups := min(tile.lanes // columns, 2 * tile.lanes // problem.k)) > 1:
-            return replace(tile, groups=groups, channels=problem.k, columns=columns)
-        return replace(
-            tile, vectors=ceil_div(balance(columns, MOST_VECTORS * tile.lanes), tile.lanes)
-        )
+            tile = replace(tile, groups=groups, channels=problem.k, columns=columns)
+            columns = problem.n if groups * columns == tile.lanes else 1
+        vectors = ceil_div(balance(columns, MOST_VECTORS * tile.lanes), tile.lanes)
+        return replace(tile, vectors=vectors)
 
     @property
     def element(self) -> Type:
@@ -83,7 +83,7 @@ class GroupedTile(Routine):
 
     @property
     def width(self) -> int:
-        return self.groups * self.columns or self.vectors * self.lanes
+        return self.vectors * (self.groups * self.columns or self.lanes)
 
     def emit(
         self, code: Code, work: Value, table: Value, first: Value, column: Value, columns: Value,
@@ -115,12 +115,13 @@ class GroupedTile(Routine):
         points = field(work, "b_zero_point")
         b_points = [load_as(I32, "int32", lanes, points, *x) if of_b else None for x in places]
 
-        def add(step: Value, factors: Iterator[Value]) -> None:
-            ys = [load_as(element, self.b, lanes, filters + step * row_bytes, *x) for x in places]
-            ys = [y - point if point else y for y, point in zip(ys, b_points, strict=True)]
-            for row, x in zip(totals, factors, strict=True):
-                for total, y in zip(row, ys, strict=True):
-                    total.value = _multiply_add(x - a_point if a_point else x, y, total.value)
+        def add(step: Value, vectors: Sequence[int], factors: Iterator[Value]) -> None:
+            row = filters + step * row_bytes
+            ys = {j: load_as(element, self.b, lanes, row, *places[j]) for j in vectors}
+            ys = {j: y - point if (point := b_points[j]) else y for j, y in ys.items()}
+            for sums, x in zip(totals, factors, strict=True):
+                for j, y in ys.items():
+                    sums[j].value = _multiply_add(x - a_point if a_point else x, y, sums[j].value)
 
         with code.loop(0, field(work, "sections", GroupedWork)) as section:
             entries = table + section * (8 * STRIP_ROWS)
@@ -128,13 +129,15 @@ class GroupedTile(Routine):
             if self.groups == 1:
                 with code.loop(0, k) as channel:
                     broadcast = partial(broadcast_as, element, self.a, lanes, offset=channel * size)
-                    add(section * k + channel, map(broadcast, pixels))
+                    add(section * k + channel, range(self.vectors), map(broadcast, pixels))
             else:
-                held = [self._channels_of(x, counts[0]) for x in pixels]
                 groups = [min(lane // self.columns, self.groups - 1) for lane in range(lanes)]
-                for place in range(self.channels):
-                    order = [group * self.channels + place for group in groups]
-                    add(section * k + place, (x.pick(order) for x in held))
+                for j, count in enumerate(counts):
+                    skipped = j * self.groups * self.channels * size
+                    held = [self._channels_of(x + skipped, count) for x in pixels]
+                    for place in range(self.channels):
+                        order = [group * self.channels + place for group in groups]
+                        add(section * k + place, [j], (x.pick(order) for x in held))
 
     def _channels_of(self, pixel: Value, columns: Value | None) -> Value:
         """Those of the groups that so many columns are of."""
@@ -150,30 +153,37 @@ def _multiply_add(x: Value, y: Value, total: Value) -> Value:
     return x.code.lanewise("fmuladd", x, y, total) if x.real else x * y + total
 
 
-@compiled
-def _point_at_strip(work: Any, table: int, row: int, height: int) -> None:
-    """Rows past the last repeat it."""
-    point_at_rows(work, table, work.a, row, height, 0, work.sections, 0)
-    for i in range(height, STRIP_ROWS):
-        point_at_rows(work, table + 8 * i, work.a, row + height - 1, 1, 0, work.sections, 0)
+@dataclass(frozen=True)
+class PointAtPixels(Routine):
+    """Like `point_at_rows`, a tap at a time: with few channels, that would take the longest.
 
-
-@compiled
-def _slide(work: Any, table: int, row: int) -> bool:
-    """From the strip before, if both lie in one line and reach neither of its margins.
-
-    With few channels, finding each pixel anew would take longer than multiplying it.
+    Rows past the strip's `height` read padding.
     """
-    x, span = row % work.out_width, (work.filter_width - 1) * work.dilation_x
-    left = (x - STRIP_ROWS) * work.stride_x - work.left
-    right = (x + STRIP_ROWS - 1) * work.stride_x - work.left + span
-    if left < 0 or right >= work.width or x + STRIP_ROWS > work.out_width:
-        return False
-    step, padding = STRIP_ROWS * work.stride_x * work.a_row_stride, work.padding
-    for place in range(STRIP_ROWS * work.sections):
-        start = read(table + 8 * place)
-        write(table + 8 * place, start if start == padding else start + step)
-    return True
+
+    def emit(self, code: Code, work: Value, table: Value, row: Value, height: Value) -> None:
+        at = Patches(*(field(work, name, GroupedWork) for name in Patches._fields))  # type: ignore[arg-type]
+        a, padding, pixel_bytes = (field(work, x) for x in ("a", "padding", "a_row_stride"))
+        image = (line := row // at.out_width) // at.out_height
+        x, y, corners = row - line * at.out_width, line - image * at.out_height, []
+        for _ in range(STRIP_ROWS):
+            top, left = y * at.stride_y - at.top, x * at.stride_x - at.left
+            start = a + ((image * at.height + top) * at.width + left) * pixel_bytes
+            corners.append((top, left, start))
+            x = code.where(ends_line := x.equals(at.out_width - 1), 0, x + 1)
+            y = code.where(ends_line, y + 1, y)
+            y, image = (
+                code.where(y < at.out_height, y, 0),
+                image + code.where(y < at.out_height, 0, 1),
+            )
+        tops, lefts, starts = (code.vector_of(each) for each in zip(*corners, strict=True))
+        entry, is_row = Variable(table), code.lanes_below(height, STRIP_ROWS)
+        with code.loop(0, at.filter_height * at.dilation_y, at.dilation_y) as down:
+            is_in_line = is_row & (tops + down >= 0) & (tops + down < at.height)
+            with code.loop(0, at.filter_width * at.dilation_x, at.dilation_x) as across:
+                is_inside = is_in_line & (lefts + across >= 0) & (lefts + across < at.width)
+                pixels = starts + (down * at.width + across) * pixel_bytes
+                code.store(code.where(is_inside, pixels, padding), entry.value)
+                entry.value += 8 * STRIP_ROWS
 
 
 def _macro_kernel(address: int, worker: int) -> int:
@@ -188,8 +198,7 @@ def _macro_kernel(address: int, worker: int) -> int:
         origin = first - first % width if is_shared else first  # Where the sums begin.
         for row in range(first_row, first_row + rows, STRIP_ROWS):
             height = min(STRIP_ROWS, first_row + rows - row)
-            if row == first_row or not _slide(work, table, row):
-                _point_at_strip(work, table, row, height)
+            call(work.point, address, table, row, height)
             column, group = origin, origin // width
             while column < first + columns:
                 stop = work.n if is_shared else (group + 1) * width
@@ -214,9 +223,10 @@ class Grouped(CpuKernel[GemmProblem, Partition]):
         width = problem.n // problem.groups
         across = columns / (tile.width if tile.groups > 1 else width / ceil_div(width, tile.width))
         tiles, steps = ceil_div(rows, STRIP_ROWS) * across, problem.sections * problem.k
+        loads = tile.vectors * 2 if tile.groups > 1 else 1  # Of A, for each pixel and step.
         counts = epilogue_counts(problem, rows * columns / tile.lanes) | {
-            "direct.mac": tiles * STRIP_ROWS * steps * (tile.vectors + 1),
-            "gather": 3 * rows * problem.sections * ceil_div(columns, task[2]),
+            "direct.mac": tiles * STRIP_ROWS * steps * (tile.vectors + loads),
+            "gather": (rows * problem.sections / 2 + 4 * rows) * ceil_div(columns, task[2]),
             "merge": 2 * tiles * STRIP_ROWS * tile.vectors,
             "call": tiles,
         }
@@ -231,14 +241,17 @@ class Grouped(CpuKernel[GemmProblem, Partition]):
         problem, compiler, tile = plan.problem, self.engine.compiler, GroupedTile.of(plan.problem)
         work = self.new_work(GroupedWork, plan, _macro_kernel)
         work.a_size, work.sum_size = (DTYPES[x].size for x in (tile.a, tile.accumulator))
-        work.k, work.sections, work.strip_rows = problem.k, problem.sections, STRIP_ROWS
+        work.k, work.sections = problem.k, problem.sections
         work.group_columns = problem.n // problem.groups
-        work.tile_groups, work.tile_columns = tile.groups, tile.width
+        work.tile_groups, work.tile_columns = (
+            tile.width // tile.columns if tile.columns else 1,
+            tile.width,
+        )
         work.sums_at, work.sums_stride = (
             _table_bytes(problem),
             _sums_stride(problem, plan.detail.task),
         )
-        work.tile = compiler.routine(tile)
+        work.tile, work.point = map(compiler.routine, (tile, PointAtPixels()))
         describe_patches(work, problem.patches, problem.a)
         describe_epilogue(work, problem, compiler)
         work.epilogue = work.epilogue or compiler.routine(epilogue_routine(problem))

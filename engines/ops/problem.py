@@ -97,7 +97,7 @@ class Patches(NamedTuple):
 
     Row (image, y, x) has one section for each filter tap (ky, kx): the channels of the pixel at
     (y · stride_y + ky · dilation_y − top, x · stride_x + kx · dilation_x − left). Outside the
-    image it reads the scalar `fill`.
+    image it reads the scalar `fill`. A section that is longer than a pixel goes on into the next.
     """
 
     height: int
@@ -352,7 +352,7 @@ class GemmProblem(Problem):
     @property
     def groups(self) -> int:
         """Of a convolution. Each has `k` of the channels, and its share of the columns."""
-        return self.a.columns // self.k if self.patches else 1
+        return max(self.a.columns // self.k, 1) if self.patches else 1
 
     @property
     def family(self) -> str:

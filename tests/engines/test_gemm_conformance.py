@@ -205,6 +205,9 @@ def test_convolution(float_kernel, dtype):
         ((1, 5, 4, 1101), (2, 2, 1101, 19), {"padding": (0, 1, 1, 0)}),
         ((1, 12, 12, 67), (7, 7, 67, 5), {"padding": (3, 3, 3, 3), "stride": (2, 2)}),
         ((2, 1, 1, 1), (1, 1, 1, 1), {"padding": (2, 2, 2, 2)}),
+        # A row of taps that passes both margins, and one that a block of K ends within.
+        ((2, 3, 2, 4), (2, 7, 4, 9), {"padding": (1, 0, 8, 9), "dilation": (2, 1)}),
+        ((1, 3, 9, 700), (1, 7, 700, 3), {"padding": (0, 0, 5, 6), "stride": (1, 2)}),
     ]
     for a, b, convolution in cases:
         info = {"convolution": convolution} | (

@@ -13,6 +13,7 @@ from tests.support.plans import Planned
 
 # Groups, and the channels and filters of each: depthwise, narrow, ragged, and over a tile.
 GROUPS = [(36, 1, 1), (19, 1, 1), (9, 1, 2), (5, 4, 4), (7, 5, 3), (3, 40, 1), (2, 3, 70)]
+GROUPS += [(147, 1, 1), (83, 2, 1), (21, 3, 8)]  # Several tiles, of several vectors.
 
 
 def shapes(groups, channels, filters, images=(2, 5, 4), taps=(3, 2)):

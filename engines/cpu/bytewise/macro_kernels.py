@@ -94,7 +94,7 @@ def _multiply_strip(
     section, _, first, k = k_range(work, k_index)
     table, strip, vectors = own + TABLE_AT, own + work.strips_at, ceil_div(rows, LANES)
     steps, pitch = ceil_div(k, work.depth), work.strip_bytes // STEP_BYTES // vectors * STEP_BYTES
-    point_at_rows(work, table, a, row, rows, section, 1, first)
+    point_at_rows(work, table, a, row, rows, (section, 1, first, k), 0)
     for index in range(vectors):
         count = min(LANES, rows - index * LANES)
         call(work.pack_a, table + 8 * index * LANES, count, k, strip + index * pitch, 0)

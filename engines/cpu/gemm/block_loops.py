@@ -119,9 +119,8 @@ def _open_strip(work: Any, own: int, row: int, height: int) -> None:
     block, tile = block_at(own), tile_at(own)
     tile.rows, tile.b, block.unfinished = min(height, block.row + block.rows - row), block.b, 0
     tile.sums = block.sums + (row - block.row) * tile.sums_stride * block.sums_wait
-    point_at_rows(
-        work, tile.a_table, block.a, row, tile.rows, block.section, block.sections, block.first
-    )
+    terms = block.section, block.sections, block.first, block.k
+    point_at_rows(work, tile.a_table, block.a, row, tile.rows, terms, own + work.margins_at)
 
 
 @compiled

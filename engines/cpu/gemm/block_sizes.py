@@ -75,6 +75,7 @@ class Layout(NamedTuple):
     strip_bytes: int
     strips_per_pack: int
     sums_in_out: bool
+    margins_at: int
     strips_at: int
     slot_at: int
     sums_at: int
@@ -326,13 +327,16 @@ class Blocks:
         yield from sharings
 
     def layout(self, sharing: Sharing, window: Box) -> Layout:
-        """A worker's scratch is [records][table][packed strips][slot][sums][totals]."""
+        """A worker's scratch is [records][table][margins][packed strips][slot][sums][totals]."""
         rows, columns, depth = sharing.task[1], sharing.columns, self.depth
         arithmetic = self.arithmetic
         width, height = arithmetic.panel_columns, arithmetic.strip_rows
         strips = TRANSPOSED_STRIPS if self.problem.a.transposed and not arithmetic.is_amx else 1
         strip_bytes = self.strip_bytes * self.packs_a
-        strips_at = round_up(TABLE_AT + 8 * max(depth.sections * height, width), CACHE_LINE)
+        margins_at = round_up(TABLE_AT + 8 * max(depth.sections * height, width), CACHE_LINE)
+        margins = height * depth.sections * depth.elements * bool(self.problem.patches)
+        size = max(DTYPES[x].size for x in (self.problem.a.dtype, arithmetic.a))
+        strips_at = round_up(margins_at + margins * size, CACHE_LINE)
         slot_at = strips_at + strips * strip_bytes
         slot_panels = 0 if sharing.block_columns else 1 if self.in_place else columns // width
         sums_at = slot_at + slot_panels * self.panel_bytes
@@ -346,7 +350,7 @@ class Blocks:
             columns, sharing.pack_columns, sharing.task[2] // sharing.grain, sharing.grain,
             depth.elements, depth.sections, depth.blocks,
             self.slice_blocks, self.packed_blocks, self.splits, self.split_blocks, self.panel_bytes,
-            strip_bytes, strips, self.sums_in_out, strips_at, slot_at, sums_at, totals_at,
-            round_up(totals_at + totals * arithmetic.sum_bytes, 2 * CACHE_LINE),
+            strip_bytes, strips, self.sums_in_out, margins_at, strips_at, slot_at, sums_at,
+            totals_at, round_up(totals_at + totals * arithmetic.sum_bytes, 2 * CACHE_LINE),
             SHARED_AT + shared_bytes,
         )  # fmt: skip

@@ -6,7 +6,7 @@ the matrix unit, packs a strip unless its rows are whole cache lines.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import ClassVar
@@ -45,11 +45,11 @@ from engines.cpu.microkernels.neon import PackPairs, tile_for
 from engines.cpu.output.epilogue import describe_epilogue, subtraction_for
 from engines.cpu.output.long_sums import CarryRow
 from engines.cpu.packing.panels import PackAcross, PackRows, choose_b_packer
-from engines.cpu.packing.patches import describe_patches
+from engines.cpu.packing.patches import describe_patches, with_taps_joined
 from engines.cpu.packing.staging import staged_stack, staging_counts
 from engines.cpu.threads.launch import Finder
 from engines.cpu.work import Work
-from engines.kernel import WINDOW_SECONDS, Launch, Packer, Plan, Tiling
+from engines.kernel import WINDOW_SECONDS, Launch, Offer, Packer, Plan, Tiling
 from engines.memo import lazy
 from engines.operands.operand import Operand, Operands
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
@@ -118,6 +118,12 @@ class _Blocked(CpuKernel[GemmProblem, Blocking], Packer):
         depth = blocks.arithmetic.depth
         a = {"a": Tiling(self.strip_rows, depth)} if self.packs_a else {}
         return a if blocks.in_place else a | {"b": Tiling(blocks.arithmetic.panel_columns, depth)}
+
+    def estimate(self, problem: GemmProblem) -> Sequence[Offer]:
+        if problem.patches:  # Pixels that are padded to whole words no longer lie side by side.
+            is_padded = any(problem.k % each.depth for each in self._arithmetics(problem))
+            problem = problem if is_padded and not self.packs_a else with_taps_joined(problem)
+        return super().estimate(problem)
 
     def least_cycles(self, problem: GemmProblem) -> float:
         rates, arithmetics = self.engine.rates, self._arithmetics(problem)

@@ -15,7 +15,7 @@ class BlockedWork(Work):
         # Tasks, blocks and tiles.
         "task_grain block_columns pack_columns section_block split_blocks",
         "strip_rows strip_bytes strips_per_pack tile_panels epilogue_columns sums_in_out",
-        "strips_at slot_at sums_at totals_at",  # Offsets in a worker's scratch.
+        "margins_at strips_at slot_at sums_at totals_at",  # Offsets in a worker's scratch.
         # Zero points: which sums they need, and ones in the dtypes of A and B to take them with.
         "needs_row_sums needs_column_sums a_ones b_ones",
         "block_loop pack_a pack_b subtract_zero_points carry release_amx",  # Routines.

@@ -4,7 +4,7 @@ Addresses are 64-bit integers, and integers are signed. A scalar or a Python num
 vector is broadcast to it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
@@ -200,6 +200,12 @@ class Code:
         if isinstance(kind, Vector) and not isinstance(number, list):
             number = [number] * kind.count
         return Value(self, kind(number))
+
+    def vector_of(self, lanes: Sequence[Value]) -> Value:
+        vector = Vector(lanes[0].type, len(lanes))(None)
+        for place, lane in enumerate(lanes):
+            vector = self.builder.insert_element(vector, lane.ir, I32(place))
+        return Value(self, vector)
 
     def alike(self, x: Value | float, y: Value | float) -> tuple[Value, Value]:
         """Bring two operands to one type. Two Python numbers become int64."""

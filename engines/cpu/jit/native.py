@@ -103,6 +103,12 @@ def clear(builder: Any, address: Any, size: Any) -> None:
 
 
 @primitive
+def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    pointers = (builder.inttoptr(each, I8.as_pointer()) for each in (target, source))
+    cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@primitive
 def write(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, _word(builder, address))
 
