@@ -1,4 +1,4 @@
-"""A small call that differs from an earlier one only in its tensors' values.
+"""A small call that differs from an earlier one only in its tensors' values, or in its factors.
 
 Its HTTP head and its safetensors header have been parsed, admitted and validated before, so they
 are the key to its call and to the form of its reply. What may have changed is looked at again: the
@@ -11,7 +11,7 @@ If that cannot be done, or if anything goes wrong, the request is treated as if 
 import asyncio
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -38,6 +38,7 @@ from service.wire import safetensors
 from service.wire.call import Call
 from service.wire.connection import HEADERS, RECEIVED, Promise, Whole
 from service.wire.decoders import CALL_BYTES, EXPANSION, REMEMBERED_BYTES
+from service.wire.factors import Factors
 from service.wire.reply import BINARY, binary_reply
 from service.wire.sources import Finder
 
@@ -94,9 +95,7 @@ class Repeats:
     def __init__(self, executor: Executor, observer: Observer) -> None:
         self._executor, self._scheduler, self._observer = executor, executor.scheduler, observer
         self._known = Memo[_Known](REMEMBERED_BYTES)
-        self._notes = Memo[Any](
-            REMEMBERED_BYTES
-        )  # Like an epoch's, on calls that read no stored tensor.
+        self._notes = Memo[Any](REMEMBERED_BYTES)  # Like an epoch's, for calls without one.
         self._arrived: list[tuple[_Repeat, Promise]] = []  # In this turn of the event loop.
 
     def remember(self, scope: Scope, call: Call, media_type: str) -> None:
@@ -117,19 +116,25 @@ class Repeats:
             layout, call._replace(inputs={}), reads_store, media_type, scope["path"], given_id
         )
         saved_bytes = call.graph.nbytes if call.graph.nodes[1:] else 0  # Its text may be elsewhere.
-        self._known.keep(head, known, CALL_BYTES + EXPANSION * len(head) + saved_bytes)
+        self._known.keep(head, known, size := CALL_BYTES + EXPANSION * len(head) + saved_bytes)
+        if factors := _factors_of(request, body_start, data_start):
+            self._known.keep(factors.rest, known, size)
 
     def answer(self, request: bytes) -> Whole | Promise | None:
-        arrival, (_, data_start) = time.perf_counter(), _starts(request)
-        known = self._known.get(head := request[:data_start])
+        arrival, (body_start, data_start) = time.perf_counter(), _starts(request)
+        key: Hashable = request[:data_start]
+        factors = None if key in self._known else _factors_of(request, body_start, data_start)
+        known = self._known.get(key := factors.rest if factors else key)
         if known and len(request) == data_start + known.layout.data_bytes:
             try:
-                return self._answer(known, request[data_start:], arrival)
+                return self._answer(known, factors, request[data_start:], arrival)
             except Exception:  # Perhaps it reads a saved chain that has been replaced.
-                del self._known[head]
+                del self._known[key]
         return None
 
-    def _answer(self, known: _Known, data: bytes, arrival: float) -> Whole | Promise | None:
+    def _answer(
+        self, known: _Known, factors: Factors | None, data: bytes, arrival: float
+    ) -> Whole | Promise | None:
         call, attached = known.call, known.layout.tensors_in(data)
         snapshot = Snapshot(self._executor.store)
         if not (found := self._find(known, attached, snapshot)):
@@ -140,9 +145,11 @@ class Repeats:
         inputs = {name: find(attached, snapshot.get) for name, find in found.finders.items()}
         inputs |= found.stored
         deadline = arrival + (call.timeout_ms or math.inf) / 1000
-        start = partial(Job.start, executable, call.graph, inputs, deadline)  # type: ignore[arg-type]
+        graph = factors.put_into(call.graph) if factors else call.graph
+        start = partial(Job.start, executable, graph, inputs, deadline)  # type: ignore[arg-type]
         repeat = _Repeat(found, inputs, start, size, arrival, time.perf_counter())
-        if executable.seconds <= TINY_SECONDS or call.timeout_ms:  # A deadline takes a task.
+        # A deadline takes a task, and other factors another group.
+        if executable.seconds <= TINY_SECONDS or call.timeout_ms or factors:
             return self._compute(repeat, is_alone=False)
         loop = asyncio.get_running_loop()
         if not self._arrived:
@@ -243,6 +250,11 @@ class Repeats:
         headers.append(self._observer.identify(known.given_id))
         self._observer.record("POST", known.path, known.path, 200, now - arrival, phases)
         return headers, pieces
+
+
+def _factors_of(request: bytes, body_start: int, data_start: int) -> Factors | None:
+    header = request[body_start + safetensors.PREFIX_BYTES : data_start]
+    return Factors.of(request[:body_start], header, len(request) - body_start)
 
 
 def _starts(request: bytes) -> tuple[int, int]:

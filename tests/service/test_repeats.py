@@ -91,6 +91,32 @@ def test_each_repeat_has_its_own_values_id_and_count(http, accept):
     assert not after["gemm_memory_held_bytes",]
 
 
+def test_other_factors_are_obeyed_and_judged(http):
+    arrays = pair(1) | {"c": np.full((5, 5), 3, np.float32)}
+    product, marks = arrays["a"] @ arrays["b"], []
+    with line(http) as call:
+        until_repeated(call, request(arrays, {"alpha": 0.5, "beta": 2.5}))
+        for alpha, beta in [(1.5, -0.25), (-1234567.5, 0.125), (2, 0), (1, 4), (0, 1.5), (3, 5)]:
+            reply = call(request(arrays, {"alpha": alpha, "beta": beta}))
+            np.testing.assert_allclose(result(reply), alpha * product + 3 * beta, rtol=1e-6)
+            marks.append("was-repeat" in reply.headers)
+        assert any(marks[:2])
+        for wrong in (1e39, True, "x", None):
+            assert call(request(arrays, {"alpha": wrong, "beta": 2.5})).status_code == 422
+
+
+def test_a_whole_factor_keeps_integers_whole_and_another_does_not(http):
+    arrays = {name: x.astype(np.int32) for name, x in pair(2).items()}
+    with line(http) as call:
+        until_repeated(call, request(arrays, {"alpha": 2}))
+        for alpha in (7, 0.5, 3.0, 1.5, 2**31):
+            expected = (arrays["a"] @ arrays["b"]) * (
+                np.int32(alpha) if alpha in (3, 7) else float(alpha)
+            )
+            reply = call(request(arrays, {"alpha": alpha}))
+            np.testing.assert_array_equal(result(reply), expected, strict=True)
+
+
 def test_a_given_id_comes_back(http):
     with line(http) as call:
         assert (
