@@ -20,11 +20,12 @@ import numpy as np
 from rich.table import Table
 
 from benchmarks.figures import report
+from benchmarks.server import serve
 from benchmarks.sockets import Connection, posted
 from benchmarks.turns import console
 from engines.ops.dtypes import DTYPES, Array
 from tests.support.bodies import JSON, SAFETENSORS, described, encode, safetensors_file
-from tests.support.server import ROOT, serve
+from tests.support.server import ROOT
 
 TURN_SECONDS = 0.03
 TRANSPOSED = {"transpose_b": True}

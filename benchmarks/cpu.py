@@ -19,6 +19,7 @@ from benchmarks.figures import report
 from benchmarks.jobs import Planned
 from benchmarks.peak import peak_timer
 from benchmarks.peers import give_numpy_its_best, installed_peers, numpy_product
+from benchmarks.server import serve
 from benchmarks.turns import Timer, console, take_turns, timed
 from engines.calibration.timing import random_array
 from engines.cpu.arithmetic import HAS_BFLOAT16, HAS_VNNI
@@ -28,7 +29,6 @@ from engines.ops.configs import Config, Gemm, GemmInfo, GemmLowp, Mul
 from engines.ops.dtypes import Array
 from engines.ops.request import Request, TensorSpec
 from engines.runtime import Runtime, default_cache_dir
-from tests.support.server import serve
 
 SQUARES = [(size, size, size) for size in (256, 512, 1024, 2048)]
 ALEXNET = [

@@ -12,8 +12,8 @@ import numpy as np
 from gemm_client import Client
 
 from benchmarks.figures import report
+from benchmarks.server import serve
 from benchmarks.turns import take_turns, timed
-from tests.support.server import serve
 
 rng = np.random.default_rng(0)
 

@@ -19,11 +19,12 @@ import psutil
 from rich.table import Table
 
 from benchmarks.figures import report
+from benchmarks.server import launch
 from benchmarks.turns import console
 from engines.ops.dtypes import Array
 from service.wire import npy
 from tests.support.bodies import NPY, SAFETENSORS, encode
-from tests.support.server import ROOT, launch
+from tests.support.server import ROOT
 
 WIDTH = 384
 SEARCH = {"b": {"tensor": "table"}, "gemm_info": {"transpose_b": True}, "top_k": 10}

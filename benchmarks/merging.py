@@ -16,12 +16,12 @@ import numpy as np
 from rich.table import Table
 
 from benchmarks.figures import report
+from benchmarks.server import serve
 from benchmarks.sockets import connect, posted, receive, receive_all
 from benchmarks.turns import console
 from engines.ops.dtypes import Array
 from service.wire import npy
 from tests.support.bodies import NPY, SAFETENSORS, encode
-from tests.support.server import serve
 
 CLIENTS = 32
 
@@ -89,8 +89,8 @@ def merging(size: int, seconds: float, threads: int, rounds: int) -> None:
     weight = rng.standard_normal((size, size), np.float32)
     rows = rng.standard_normal((CLIENTS, 1, size), np.float32)
     with (
-        serve("--threads", threads) as on,
-        serve("--threads", threads, "--merge-rows", 0) as off,
+        serve(threads=threads) as on,
+        serve("--merge-rows", 0, threads=threads) as off,
     ):
         urls, runs = {"on": on, "off": off}, {"on": [], "off": []}
         for url in urls.values():

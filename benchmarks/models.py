@@ -16,11 +16,11 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoModel
 
 from benchmarks.figures import report
+from benchmarks.server import serve
 from benchmarks.turns import console, take_turns, timed
 from engines.cpu.machine import usable_threads
 from engines.ops.dtypes import Array
 from examples.text_search import MODEL, encoder
-from tests.support.server import serve
 
 TARGETS = {(1, 16): 1.0, (32, 128): 1.2}  # By sentences and tokens.
 CALLERS = 16

@@ -18,13 +18,14 @@ from gemm_client import Client
 
 from benchmarks.figures import report
 from benchmarks.floors import empty_route
+from benchmarks.server import launch, serve
 from benchmarks.turns import console, take_turns, timed
 from benchmarks.wire import Caller, squares
 from service.settings import RESIDENT_BYTES
 from tests.jobs.support import submit
 from tests.service.stored import put, whole_numbers
 from tests.support.bodies import JSON, MULTIPART, SAFETENSORS, begun, encode, long_job
-from tests.support.server import launch, peak_bytes, serve
+from tests.support.server import peak_bytes
 
 CAP = 2 << 30
 OVERLOAD = 10

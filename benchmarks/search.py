@@ -17,10 +17,11 @@ from gemm_client import Client, Tensor
 
 from benchmarks.embeddings import token_embeddings
 from benchmarks.figures import report
+from benchmarks.server import launch
 from benchmarks.turns import Timer, console, take_turns, timed
 from engines.cpu.arithmetic import HAS_VNNI
 from engines.ops.dtypes import Array
-from tests.support.server import ROOT, launch
+from tests.support.server import ROOT
 
 WIDTH, K, CHANGED_ROWS = 384, 10, 100
 TARGETS = {1: 8, 64: 3.5 if HAS_VNNI else 2, 1024: 3.5 if HAS_VNNI else 2}  # By queries.

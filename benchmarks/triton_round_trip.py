@@ -19,9 +19,10 @@ from gemm_client import Client
 from rich.table import Table
 
 from benchmarks.figures import report
+from benchmarks.server import serve
 from benchmarks.triton_task import checked_round_trip
 from benchmarks.turns import console, take_turns
-from tests.support.server import ROOT, free_port, serve
+from tests.support.server import ROOT, free_port
 
 THREADS = "2"
 # How many times faster we mean to be, by size: with our own client, and with Triton's.
@@ -83,7 +84,7 @@ def main() -> None:
     prepare(folder)
 
     times = {}
-    with serve("--threads", THREADS) as url, Client(url) as client, triton(folder, url) as theirs:
+    with serve(threads=int(THREADS)) as url, Client(url) as client, triton(folder, url) as theirs:
         for size in TARGETS:
             ours = partial(checked_round_trip, partial(client.gemm, engine="cpu"), size)
             timers = {f"Triton, {each}": partial(theirs, each, size) for each in ("HTTP", "gRPC")}

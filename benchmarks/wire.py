@@ -17,10 +17,11 @@ from gemm_client import AsyncClient, Client
 
 from benchmarks.figures import report
 from benchmarks.floors import PlainCaller, empty_route, plain_server
+from benchmarks.server import serve
 from benchmarks.sockets import Connection, posted
 from benchmarks.turns import Timer, awaited, take_turns, timed
 from tests.support.bodies import JSON, MULTIPART, SAFETENSORS, encode
-from tests.support.server import serve
+from tests.support.server import serve as serve_uncalibrated
 
 SMALL = 16
 LARGE_BYTES = 10_000_000
@@ -114,7 +115,8 @@ def starts() -> None:
         env = dict.fromkeys(("GEMM_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH"), cache)
         for start, target in (("first", 15), ("next", 5)):
             started, request = time.perf_counter(), {"a": [[1, 2], [3, 4]], "b": [[5, 6], [7, 8]]}
-            with serve(env=env, until="/healthz") as url, httpx.Client(timeout=600) as http:
+            starting = serve_uncalibrated(env=env, until="/healthz")
+            with starting as url, httpx.Client(timeout=600) as http:
                 http.post(f"{url}/v1/gemm", json=request).raise_for_status()
                 answered = time.perf_counter() - started
                 http.get(f"{url}/v1/engines")  # It waits for them all.
