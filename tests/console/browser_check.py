@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.support import OWN_NAME, REBOUND_NAME, cells, file, multiply, visit
+from tests.console.support import OWN_NAME, REBOUND_NAME, cells, file, go_to, multiply, visit
 from tests.jobs.support import finished, submit, submit_long
 from tests.store.support import put
 from tests.support.bodies import JSON, NPY, npy_file, result, safetensors_file
@@ -83,7 +83,7 @@ def test_a_file_a_heat_map_and_snippets_that_run(page, tmp_path):
 
 
 def test_plan(page):
-    page.get_by_role("link", name="Plan").click()
+    go_to(page, "Plan")
     expect(page.get_by_text("gives 256 × 512 · float32")).to_be_visible()
     page.get_by_label("Shape of A").fill("37x23")
     expect(page.locator("form")).to_contain_text("K = 23")
@@ -112,7 +112,7 @@ def test_the_drawn_layout_is_the_documented_one(page):
 
 
 def test_tensors(page, http):
-    page.get_by_role("link", name="Tensors").click()
+    go_to(page, "Tensors")
     checkpoint = safetensors_file({"fc.weight": np.eye(4, dtype="f4")})
     files = [file("<i>w (1).npy", npy_file(np.eye(3))), file("model.safetensors", checkpoint)]
     page.locator("[type=file]").set_input_files(files)
@@ -127,7 +127,7 @@ def test_tensors(page, http):
 
 
 def test_live(page, http):
-    page.get_by_role("link", name="Live").click()
+    go_to(page, "Live")
     expect(page.get_by_role("group", name="Engines")).to_contain_text("opencl")
     job = submit_long(http)
     expect(page.get_by_role("group", name="Jobs")).to_contain_text("running")
@@ -146,7 +146,7 @@ def test_cancel_just_after_the_end_keeps_the_result(browser, http, size):
     late = http.get(job).json() | {"state": "running"}
     with visit(browser, str(http.base_url), ["409"], viewport=size) as page:
         page.route("**/v1/jobs", lambda route: route.fulfill(json={"jobs": [late]}))
-        page.get_by_role("link", name="Live").click()
+        go_to(page, "Live")
         with page.expect_response(lambda reply: reply.request.method != "GET") as clicked:
             page.get_by_role("button", name="Cancel").click()
         assert clicked.value.status == 409
@@ -243,7 +243,7 @@ def test_every_view_fits_a_phone(browser, http, scheme, text):
     size = {"width": 360, "height": 740}
     with visit(browser, str(http.base_url), viewport=size, color_scheme=scheme) as page:
         for view in ("Plan", "Tensors", "Live", "Try"):
-            page.get_by_role("link", name=view).click()
+            go_to(page, view)
             expect(page.locator("table, .candidate, .dropzone").first).to_be_visible()
             assert page.locator("html").evaluate("page => page.scrollWidth") <= size["width"]
         expect(page.locator("body")).to_have_css("color", f"rgb({text})")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.support import cells, file, multiply, visit
+from tests.console.support import cells, file, go_to, multiply, visit
 from tests.jobs.support import submit, submit_long, until
 from tests.store.support import put
 from tests.support.bodies import npy_file
@@ -23,10 +23,6 @@ def region(page, name):
 
 def open_a(page, given):
     page.get_by_role("group", name="Operand A").locator("[type=file]").set_input_files(given)
-
-
-def go_to(page, view):
-    page.get_by_role("link", name=view, exact=True).click()
 
 
 def test_no_false_zeros_and_cells_that_leave_whole(page):

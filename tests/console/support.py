@@ -26,6 +26,12 @@ def visit(browser, url, allowed=(), **options):
     assert [each for each in requests if not each.removeprefix("blob:").startswith(url)] == []
 
 
+def go_to(page, view):
+    """The click returns before `hashchange`, while the old view's elements still match."""
+    page.get_by_role("link", name=view, exact=True).click()
+    expect(page).to_have_title(f"{view} · gemm-service")
+
+
 def cells(page):
     return page.locator(".matrix tbody td")
 
