@@ -24,6 +24,13 @@ NPY = npy_file(ONE)
 BYTE = {"dtype": "uint8", "data": [[1]]}
 GOOD = {"gemm": {"a": [[1]], "b": [[1]]}, "gemmlowp": {"a": BYTE, "b": BYTE}}
 STAGE = "gemm_info.output_stage"
+FALSE_ONLY = [
+    "is_a_reshaped",
+    "is_b_reshaped",
+    "fixed_format",
+    "has_pad_y",
+    "retain_internal_weights",
+]
 
 
 def stage(**fields):
@@ -40,6 +47,9 @@ BROKEN_RULES = [
     ("gemm", {"Bias": [1]}, "field.unknown", "Bias", "did you mean bias?"),
     ("gemm", {"transpose_b": True}, "field.unknown", "transpose_b", "gemm_info.transpose_b?"),
     ("gemm", {"gemm_info": {"transposeB": True}}, "field.unknown", "gemm_info.transposeB", "_b?"),
+    ("gemm", {"trans_b": True}, "field.unknown", "trans_b", "gemm_info.transpose_b?"),
+    *(("gemm", {"gemm_info": {flag: True}}, "field.value", f"gemm_info.{flag}", "only false")
+      for flag in FALSE_ONLY),
     ("gemm", {"repeat": 2}, "field.unknown", "repeat", "not a known field"),
     ("gemm", {"b": {"file": "w"}}, "field.unknown", "b.file", "dtype, shape or data"),
     ("gemm", {"alpha": "two"}, "field.value", "alpha", "'two'"),
@@ -101,6 +111,13 @@ def test_a_broken_rule(http, op, change, code, field, words):
     assert words in violation["message"]
     verdict = http.post(f"/v1/{op}/validate", content=body).json()
     assert (verdict["valid"], verdict["violations"]) == (False, reply.json()["violations"])
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_acls_flags_that_ask_for_what_is_done_anyway(http, once):
+    flags = dict.fromkeys(FALSE_ONLY, False) | {"reshape_b_only_on_first_run": once}
+    reply = http.post("/v1/gemm", json={"a": [[1, 2]], "b": [[3], [4]], "gemm_info": flags})
+    assert reply.json()["out"]["data"] == [[11]]
 
 
 def test_all_violations_are_listed_with_the_deciding_one_first(http):
