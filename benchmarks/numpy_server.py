@@ -7,7 +7,7 @@ import numpy as np
 
 from engines.kernel import AnyPlan, Engine, Kernel, Launch, Offer, Plan, Terms
 from engines.ops.configs import KernelInfo
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 from service.cli.main import main
 from service.scheduling import opening
 

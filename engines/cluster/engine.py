@@ -14,7 +14,8 @@ from engines.kernel import Engine, Kernel, Launch, Offer, Phases, Plan, Terms, W
 from engines.operands.operand import Operand, Operands
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GROUPED, Context, Problem, Window
+from engines.ops.gemm_problem import GROUPED
+from engines.ops.problem import Context, Problem, Window
 from engines.ops.table import OPERATIONS
 
 WINDOWS_IN_FLIGHT = 2  # For each worker, so that it has the next when it finishes one.

@@ -16,7 +16,7 @@ from engines.cpu.jit.elements import STORAGE, times_i, widen
 from engines.cpu.machine import ISA, TILE_ROWS
 from engines.memo import lazy
 from engines.ops.dtypes import COMPLEX, DTYPES
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 
 AMX_SIDE = 16  # Rows, and words in a row, of a matrix register.
 AMX_VECTORS = 2  # Of a panel: one for each of the registers that hold B.

@@ -15,7 +15,8 @@ from engines.cpu.machine import Caches
 from engines.cpu.output.epilogue import TRANSCENDENTAL, only_copies
 from engines.kernel import Terms
 from engines.operands.ranking import COMPARISON_SECONDS
-from engines.ops.problem import Box, FloatEpilogue, GemmProblem, Problem
+from engines.ops.gemm_problem import FloatEpilogue, GemmProblem
+from engines.ops.problem import Box, Problem
 from engines.planner.tiling import ceil_div, largest_share
 
 Counts = Mapping[str, float]

@@ -28,7 +28,8 @@ from engines.cpu.work import (
 )
 from engines.kernel import Plan
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import Box, GemmProblem
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Box
 from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, round_up
 

@@ -6,7 +6,8 @@ The epilogue writes each row of sums down a column of the result.
 
 from dataclasses import replace
 
-from engines.ops.problem import FloatEpilogue, GemmProblem, IntegerEpilogue, Stack
+from engines.ops.gemm_problem import FloatEpilogue, GemmProblem, IntegerEpilogue
+from engines.ops.problem import Stack
 
 MOST_COLUMNS = 12  # More fill a tile's vectors well enough.
 FEWEST_ROWS = 8  # As columns, fewer would be read one at a time.

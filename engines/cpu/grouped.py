@@ -25,7 +25,8 @@ from engines.cpu.threads.work_stealing import claim
 from engines.cpu.work import Work, field, own_scratch, scalar, task_box, task_count
 from engines.kernel import Plan
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GROUPED, Box, GemmProblem, IntegerEpilogue, Patches
+from engines.ops.gemm_problem import GROUPED, GemmProblem, IntegerEpilogue, Patches
+from engines.ops.problem import Box
 from engines.planner.tiling import balance, ceil_div, round_up
 
 STRIP_ROWS = 6

@@ -12,7 +12,7 @@ from engines.kernel import Plan
 from engines.opencl.calibration import in_one_window, product_of
 from engines.opencl.engine import OpenClEngine
 from engines.opencl.kernels.tiles import Tile, save_tuned, shipped_tiles
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 from engines.planner.tiling import round_up
 
 SIDES, DEPTHS, ITEM_SIDES = (32, 64, 128, 256), (8, 16, 32), (4, 8)

@@ -9,15 +9,9 @@ import numpy as np
 from engines.errors import InvalidRequestError
 from engines.ops.configs import Gemm
 from engines.ops.dtypes import COMPLEX, DTYPES, FLOAT8, FLOATS, HALVES
+from engines.ops.gemm_problem import FloatEpilogue, GemmProblem, IntegerEpilogue, Phrasing
 from engines.ops.operation import LastingView, Layer, Lender, Operation, Recipe, Resolution
-from engines.ops.problem import (
-    Context,
-    FloatEpilogue,
-    GemmProblem,
-    IntegerEpilogue,
-    Phrasing,
-    Stack,
-)
+from engines.ops.problem import Context, Stack
 from engines.ops.product import (
     Layout,
     Product,

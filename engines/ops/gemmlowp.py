@@ -7,9 +7,10 @@ import numpy as np
 from engines.errors import InvalidRequestError
 from engines.ops.configs import GemmLowp
 from engines.ops.dtypes import DTYPES, Array
+from engines.ops.gemm_problem import GemmProblem, IntegerEpilogue
 from engines.ops.operation import Layer, Lender, Operation, Resolution
 from engines.ops.output_stage import channel_parameters, check_stage, stage_kind, stage_scalars
-from engines.ops.problem import Context, GemmProblem, IntegerEpilogue
+from engines.ops.problem import Context
 from engines.ops.product import (
     Product,
     can_stack,

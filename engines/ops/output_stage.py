@@ -7,7 +7,7 @@ import numpy as np
 
 from engines.ops.configs import FixedPointStage, FloatStage, IntegerStage, OutputStage
 from engines.ops.dtypes import DTYPES, Array
-from engines.ops.problem import StageKind
+from engines.ops.gemm_problem import StageKind
 from engines.ops.rules import Violation
 from engines.ops.scalars import Scalars
 

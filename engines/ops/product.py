@@ -9,8 +9,9 @@ import numpy as np
 from engines.errors import InvalidRequestError
 from engines.ops.configs import Convolution, Gemm, GemmLowp, ProductConfig, ProductInfo
 from engines.ops.dtypes import DTYPES, Array
+from engines.ops.gemm_problem import Patches
 from engines.ops.operation import LastingView
-from engines.ops.problem import Patches, Stack
+from engines.ops.problem import Stack
 from engines.ops.quantized import FORMATS
 from engines.ops.request import Request, Shape, TensorSpec
 from engines.ops.rules import Violation

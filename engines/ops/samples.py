@@ -1,7 +1,7 @@
 """Requests that the engines make of themselves, to calibrate and to test."""
 
 from engines.ops.configs import Gemm, GemmLowp, Mul
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 from engines.ops.quantized import FormatName
 from engines.ops.request import Request, TensorSpec
 from engines.ops.table import resolve

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from engines.ops.configs import BlockScaledGemm, Gemm
-from engines.ops.problem import MOST_PLAIN_TERMS
+from engines.ops.gemm_problem import MOST_PLAIN_TERMS
 from engines.ops.request import Request
 from engines.ops.scaled import MOST_INTEGER_TERMS
 from engines.ops.table import resolve

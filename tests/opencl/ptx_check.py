@@ -22,7 +22,7 @@ from engines.opencl.kernels.tensor_core.ptx import Retarget, has_registers, sour
 from engines.opencl.kernels.tensor_core.shapes import TILES, format_of, instructions_for
 from engines.opencl.kernels.tiles import shipped_tiles
 from engines.ops.configs import Gemm, GemmLowp, Search
-from engines.ops.problem import MOST_PLAIN_TERMS
+from engines.ops.gemm_problem import MOST_PLAIN_TERMS
 from engines.ops.quantized import FORMATS, Format
 from engines.ops.request import Request, TensorSpec
 from engines.ops.table import resolve

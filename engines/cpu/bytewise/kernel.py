@@ -35,7 +35,8 @@ from engines.kernel import Packer, Plan, Tiling
 from engines.memo import lazy
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import Array
-from engines.ops.problem import Box, GemmProblem
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Box
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import balance, ceil_div, round_up

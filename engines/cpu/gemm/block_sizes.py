@@ -17,7 +17,8 @@ from engines.cpu.output.split_k import SplitK
 from engines.cpu.threads.work_stealing import SHARED_AT
 from engines.memo import lazy
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import BLOCK_STEPS, Box, GemmProblem, IntegerEpilogue
+from engines.ops.gemm_problem import BLOCK_STEPS, GemmProblem, IntegerEpilogue
+from engines.ops.problem import Box
 from engines.planner.tiling import balance, ceil_div, round_up
 
 FEWEST_PANELS = 4  # That a block has room for, so that a strip is fetched for several tiles.

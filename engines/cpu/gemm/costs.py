@@ -17,7 +17,8 @@ from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.microkernels.fetching import IS_WIDE
 from engines.cpu.output.epilogue import subtraction_for
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import Box, GemmProblem
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Box
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div, round_up
 

@@ -54,7 +54,8 @@ from engines.memo import lazy
 from engines.operands.operand import Operand, Operands
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
-from engines.ops.problem import Box, GemmProblem, Stack
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Box, Stack
 from engines.ops.rules import Violation
 from engines.planner.tiling import balance, ceil_div, window_shape
 

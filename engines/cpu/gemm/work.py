@@ -2,7 +2,7 @@
 
 from engines.cpu.jit.native import integers, record_reader
 from engines.cpu.work import Work
-from engines.ops.problem import Patches
+from engines.ops.gemm_problem import Patches
 
 
 class BlockedWork(Work):

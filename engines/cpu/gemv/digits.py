@@ -24,7 +24,7 @@ from engines.cpu.jit.elements import load_as
 from engines.cpu.machine import ISA
 from engines.cpu.microkernels.fetching import IS_WIDE
 from engines.cpu.packing.weights import AHEAD_BYTES, LANES
-from engines.ops.problem import BLOCK_STEPS
+from engines.ops.gemm_problem import BLOCK_STEPS
 from engines.ops.quantized import FORMATS, NIBBLE_ZERO, PANEL_COLUMNS
 
 INT4 = FORMATS["int4"]

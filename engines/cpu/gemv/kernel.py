@@ -41,7 +41,8 @@ from engines.cpu.packing.staging import staged_stack, staging_counts
 from engines.kernel import Plan
 from engines.ops.configs import KernelInfo, LhsInfo
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import Box, GemmProblem, IntegerEpilogue
+from engines.ops.gemm_problem import GemmProblem, IntegerEpilogue
+from engines.ops.problem import Box
 from engines.ops.quantized import PANEL_COLUMNS
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading

@@ -45,7 +45,7 @@ from engines.cpu.work import (
     task_count,
 )
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import BLOCK_STEPS
+from engines.ops.gemm_problem import BLOCK_STEPS
 
 STREAM_ROWS = 4 if ISA.registers > 16 else 2
 SKEW_BYTES = 320  # Between rows of sums, or they and B's rows may all meet in one set of L1.

@@ -11,7 +11,7 @@ from engines.cpu.jit.code import CACHE_LINE, Value
 from engines.cpu.machine import TILE_ROWS
 from engines.cpu.microkernels.tile import Cursor, Tile, Totals
 from engines.cpu.packing.panels import PREFETCH_ROWS
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 
 MOST_STRIPS = 4
 ALIASED_ROW_BYTES = 8192  # Rows of a multiple of this share so few sets of L2 that a block is lost.

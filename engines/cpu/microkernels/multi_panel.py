@@ -15,7 +15,7 @@ from engines.cpu.machine import ISA, TILE_ROWS
 from engines.cpu.microkernels.fetching import SIDE_BY_SIDE, Fetching
 from engines.cpu.microkernels.tile import Cursor, Tile, Totals
 from engines.ops.dtypes import COMPLEX
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 
 MOST_PANELS = 4
 

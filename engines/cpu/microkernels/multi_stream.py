@@ -16,7 +16,7 @@ from engines.cpu.arithmetic import Arithmetic
 from engines.cpu.jit.code import CACHE_LINE, Value, Variable
 from engines.cpu.machine import TILE_ROWS
 from engines.cpu.microkernels.tile import Cursor, Tile, Totals
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 from engines.planner.tiling import ceil_div
 
 RUNS = 12  # Over all panels; each has a multiple of the lines in a step. Sixteen are no faster.

@@ -16,7 +16,7 @@ from engines.cpu.output.selection import Selector, describe_ranking
 from engines.cpu.work import Work, batch_offset, field, out_address, scalar
 from engines.ops.activations import ACTIVATIONS
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import FloatEpilogue, GemmProblem, IntegerEpilogue, StageKind
+from engines.ops.gemm_problem import FloatEpilogue, GemmProblem, IntegerEpilogue, StageKind
 from engines.ops.scalars import Factor, Scalars
 
 TRANSCENDENTAL = {"soft_relu", "elu", "logistic", "tanh", "swish", "gelu", "gelu_tanh"}

@@ -13,7 +13,7 @@ from engines.cpu.jit.code import F32, F64, Code, Value, Vector
 from engines.cpu.jit.compiler import Routine
 from engines.cpu.jit.elements import lanes_of
 from engines.cpu.jit.native import call, clear, compiled
-from engines.ops.problem import BLOCK_STEPS
+from engines.ops.gemm_problem import BLOCK_STEPS
 
 BLOCKS_PER_CARRY = 32  # In a blocked kernel, whose tiles add each block of K to the sums.
 MOST_SLICES = 128  # Between them, sums wait as float32. Whole splits may make it twice as many.

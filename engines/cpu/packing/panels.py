@@ -19,7 +19,7 @@ from engines.cpu.machine import ISA
 from engines.cpu.packing.weights import PackWeights
 from engines.cpu.work import Work
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 
 PREFETCH_ROWS = 8  # Hardware prefetchers do not follow short runs a long stride apart.
 

@@ -9,7 +9,8 @@ from engines.cpu.jit.native import compiled, copy, write
 from engines.cpu.work import Work
 from engines.operands.operand import Operand, Operands
 from engines.ops.dtypes import DTYPES, Array
-from engines.ops.problem import GemmProblem, Patches, Stack
+from engines.ops.gemm_problem import GemmProblem, Patches
+from engines.ops.problem import Stack
 from engines.ops.scalars import Scalars
 
 

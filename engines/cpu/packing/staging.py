@@ -6,7 +6,8 @@ import numpy as np
 
 from engines import memory
 from engines.ops.dtypes import DTYPES, Array
-from engines.ops.problem import GemmProblem, Stack
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Stack
 from engines.planner.tiling import round_up
 
 SMALL_ELEMENTS = 1 << 14  # Their copy need be neither aligned nor recycled.

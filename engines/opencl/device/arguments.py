@@ -8,20 +8,16 @@ import numpy as np
 from engines.operands.operand import Operands
 from engines.ops.activations import ACTIVATIONS
 from engines.ops.dtypes import ALL_DTYPES, DTYPES
-from engines.ops.mul import MulKind, MulProblem
-from engines.ops.problem import (
+from engines.ops.gemm_problem import (
     BLOCK_STEPS,
-    MAX_BATCH_RUNS,
-    BatchRun,
     FloatEpilogue,
     GemmProblem,
     IntegerEpilogue,
     Patches,
-    Problem,
-    Stack,
     StageKind,
-    Window,
 )
+from engines.ops.mul import MulKind, MulProblem
+from engines.ops.problem import MAX_BATCH_RUNS, BatchRun, Problem, Stack, Window
 from engines.ops.scalars import Scalars
 
 DTYPE_CODES = {name: code for code, name in enumerate([*ALL_DTYPES, "int4"], 1)}

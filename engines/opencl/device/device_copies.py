@@ -14,7 +14,8 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import Shelf
 from engines.ops.dtypes import Array
-from engines.ops.problem import GemmProblem, IntegerEpilogue, Patches, Stack, Window
+from engines.ops.gemm_problem import GemmProblem, IntegerEpilogue, Patches
+from engines.ops.problem import Stack, Window
 
 NARROWEST_RECTANGLE_BYTES = 256  # Narrower rows cross the bus slower than the whole matrix.
 

@@ -17,7 +17,8 @@ from engines.opencl.kernels.packing import NO_PACKING, Packed, Packing, build_pa
 from engines.opencl.model.cost import LaunchCost, Load, Pace, Shape, groups_of
 from engines.operands.operand import Operand, Operands
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
-from engines.ops.problem import GemmProblem, Window
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Window
 from engines.ops.rules import Violation
 from engines.planner.tiling import round_up
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from engines.opencl.device.device import Device
 from engines.opencl.kernels.packing import CHANNEL_TYPES, Packing
 from engines.ops.configs import LhsInfo, RhsInfo
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 from engines.ops.rules import Violation, one_of
 from engines.ops.shapes import significant
 

@@ -11,7 +11,8 @@ from engines.opencl.kernels.elementwise import ElementwiseKernel
 from engines.operands.operand import Operands
 from engines.ops.add import AddProblem
 from engines.ops.dtypes import DOUBLES
-from engines.ops.problem import FloatEpilogue, Window
+from engines.ops.gemm_problem import FloatEpilogue
+from engines.ops.problem import Window
 from engines.ops.rules import Violation
 from engines.planner.tiling import ceil_div
 

@@ -31,7 +31,8 @@ from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import AMORTISED_OVER
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GemmProblem, Window
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Window
 from engines.ops.rules import Violation
 from engines.planner.tiling import ceil_div
 

@@ -15,7 +15,7 @@ from engines.opencl.kernels.streamed import (
 )
 from engines.opencl.model.cost import LaunchCost, Load, Pace, Shape, groups_of
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 from engines.planner.tiling import ceil_div, round_up
 
 COLUMNS, SLICES = 64, 8  # Of a work-group, as source/gemv.cl has them.

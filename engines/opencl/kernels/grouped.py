@@ -11,7 +11,8 @@ from engines.opencl.model.cost import LaunchCost, Load, Shape, groups_of
 from engines.operands.operand import Operands
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DOUBLES, DTYPES
-from engines.ops.problem import GROUPED, GemmProblem, Window
+from engines.ops.gemm_problem import GROUPED, GemmProblem
+from engines.ops.problem import Window
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div

@@ -9,7 +9,8 @@ from engines.opencl.device.programs import Program, gemm_source
 from engines.opencl.kernels.base import Detail
 from engines.opencl.kernels.elementwise import ElementwiseKernel
 from engines.operands.operand import Operands
-from engines.ops.problem import FloatEpilogue, Window
+from engines.ops.gemm_problem import FloatEpilogue
+from engines.ops.problem import Window
 from engines.ops.rowwise import RowProblem
 from engines.ops.rules import Violation
 from engines.ops.scalars import Scalars

@@ -11,7 +11,8 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program, gemm_source
 from engines.opencl.model.cost import Rates, Shape, groups_of
 from engines.operands.operand import Operands
-from engines.ops.problem import GemmProblem, Window
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Window
 from engines.planner.tiling import ceil_div, round_up
 
 QUAD = 1, 1, 4

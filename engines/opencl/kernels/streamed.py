@@ -13,7 +13,8 @@ from engines.opencl.kernels.base import Detail, DeviceKernel
 from engines.opencl.kernels.split_k import partial_sums, reduce_splits
 from engines.opencl.model.cost import Shape
 from engines.operands.operand import Operands
-from engines.ops.problem import GemmProblem, Window
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Window
 from engines.ops.rules import Violation
 from engines.planner.tiling import ceil_div
 

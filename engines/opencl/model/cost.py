@@ -11,7 +11,8 @@ from engines.kernel import Terms
 from engines.opencl.device.device import Device
 from engines.operands.ranking import Ranking
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GemmProblem, Input, Problem, Window
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Input, Problem, Window
 from engines.planner.tiling import balance, ceil_div, window_shape
 
 Shape = tuple[int, int, int]

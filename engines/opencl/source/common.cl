@@ -42,7 +42,7 @@ typedef struct {
   struct { long inner, length, stride; } runs[MAX_BATCH_RUNS];
 } Stack;
 
-// Those of problem.py, and the value of the padding.
+// Those of gemm_problem.py, and the value of the padding.
 typedef struct {
   long height, width, out_height, out_width, filter_height, filter_width;
   long stride_y, stride_x, dilation_y, dilation_x, top, left, fill;

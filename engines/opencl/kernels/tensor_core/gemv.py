@@ -19,7 +19,7 @@ from engines.opencl.kernels.tensor_core.shapes import TERMS, term_products
 from engines.opencl.kernels.tensor_core.warps import STEP, WARPS, split_depth
 from engines.opencl.model.cost import LaunchCost, Load, Shape, groups_of
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div

@@ -31,7 +31,8 @@ from engines.opencl.model.cost import LaunchCost, Load, Shape, groups_of
 from engines.operands.operand import Operand, Operands
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES, Array
-from engines.ops.problem import GemmProblem, IntegerEpilogue, Patches, Window
+from engines.ops.gemm_problem import GemmProblem, IntegerEpilogue, Patches
+from engines.ops.problem import Window
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div

@@ -15,7 +15,8 @@ from engines.opencl.kernels.tensor_core.shapes import STEP_BYTES, TERMS, Format,
 from engines.operands.operand import Operand
 from engines.operands.shelf import Shelf
 from engines.ops.dtypes import COMPLEX, DTYPES
-from engines.ops.problem import GemmProblem, IntegerEpilogue, Stack
+from engines.ops.gemm_problem import GemmProblem, IntegerEpilogue
+from engines.ops.problem import Stack
 from engines.planner.tiling import ceil_div, round_up
 
 OFTEN_ROWS = 1024

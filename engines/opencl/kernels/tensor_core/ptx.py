@@ -9,7 +9,7 @@ from engines.opencl.kernels.tensor_core.lines import layouts
 from engines.opencl.kernels.tensor_core.shapes import Format, Tile
 from engines.ops.activations import ACTIVATIONS
 from engines.ops.dtypes import DOUBLES, DTYPES
-from engines.ops.problem import FloatEpilogue, GemmProblem, IntegerEpilogue
+from engines.ops.gemm_problem import FloatEpilogue, GemmProblem, IntegerEpilogue
 
 _SHORT_ACTIVATIONS = {"identity", "linear", "relu", "bounded_relu", "lu_bounded_relu", "leaky_relu"}
 LOADING_REGISTERS, GATHERING_REGISTERS = 40, 88

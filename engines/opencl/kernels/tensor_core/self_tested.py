@@ -9,7 +9,7 @@ from engines.calibration.self_test import SelfTest
 from engines.kernel import AnyPlan, Plan
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import ConfigT, Detail, DeviceKernel
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 
 
 class Variant(NamedTuple):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from engines.opencl.device.device import UNIT_REGISTERS
 from engines.ops.dtypes import DOUBLES
-from engines.ops.problem import GemmProblem
+from engines.ops.gemm_problem import GemmProblem
 
 STEP_BYTES = 128  # Of K, in one stage.
 CHUNK_BYTES = 2048

@@ -17,7 +17,8 @@ from engines.opencl.model.cost import LaunchCost, Load, Shape, groups_of
 from engines.operands.operand import Operands
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.dtypes import DTYPES
-from engines.ops.problem import GemmProblem, Window
+from engines.ops.gemm_problem import GemmProblem
+from engines.ops.problem import Window
 from engines.ops.quantized import PANEL_COLUMNS, Format
 from engines.ops.rules import Violation
 from engines.planner.overlap import exposed_reading
