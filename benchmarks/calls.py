@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,8 +113,12 @@ class Server:
         cache = {} if checkout == ROOT else {"GEMM_CACHE_DIR": checkout / "build" / "test-cache"}
         url = stack.enter_context(serve(cwd=checkout, env=cache))
         self.http = stack.enter_context(httpx.Client(base_url=url, timeout=600, trust_env=False))
-        self.url, self.engine = url, engine
-        self.connection = stack.enter_context(Connection(url))
+        self.url, self.engine, self._stack = url, engine, stack
+
+    @cached_property
+    def connection(self) -> Connection:
+        """Opened late: a silent one would be closed while another server calibrates."""
+        return self._stack.enter_context(Connection(self.url))
 
     def store(self, case: Case) -> None:
         for name, runs in case.stored.items():
