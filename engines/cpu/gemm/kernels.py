@@ -131,8 +131,13 @@ class _Blocked(CpuKernel[GemmProblem, Blocking], Packer):
         return min((least_cycles(problem, x, self.packs_a, rates) for x in arithmetics), default=0)
 
     def window_units(self, problem: GemmProblem) -> tuple[int, int, float]:
-        # Packing B again costs more than reading A again, so windows are tall.
-        return self.strip_rows, 2 * arithmetic_for(problem.a.dtype).panel_columns, 4.0
+        """Packing B again costs more than reading A again, so windows are tall.
+
+        If B is kept packed they are wide, so that the first rows of the result can leave sooner.
+        """
+        b, columns = problem.b, 2 * arithmetic_for(problem.a.dtype).panel_columns
+        is_kept = problem.constant_b and not b.quantize and self.engine.can_keep(problem, b.nbytes)
+        return self.strip_rows, columns, 1 / 4 if is_kept and not problem.top_k else 4.0
 
     def partitions(self, problem: GemmProblem, window: Box, threads: int) -> Iterator[Blocking]:
         for blocks, share in self._blocks(problem, threads):
