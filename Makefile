@@ -104,6 +104,7 @@ bench: $(VENV)/.dev  ## Time the engines, the planner and the wire beside their 
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/python -m benchmarks.wire
+	$(BIN)/python -m benchmarks.early
 	$(BIN)/python -m benchmarks.gaps
 	$(BIN)/python -m benchmarks.cluster
 

@@ -85,6 +85,13 @@ class Plan(Generic[ProblemT, DetailT]):
         sizes = zip(self.problem.shape, self.window_shape, strict=True)
         return self.slices * math.prod([-(-size // step) for size, step in sizes])
 
+    def finished_by(self, launches: int) -> int:
+        """How many of the result's first elements so many launches complete."""
+        problem, (batches, rows, columns) = self.problem, self.window_shape
+        bands = launches // (self.slices * -(-problem.n // columns))
+        groups, bands = divmod(bands, -(-problem.m // rows))
+        return (min(groups * batches, problem.batch) * problem.m + bands * rows) * problem.n
+
     def windows(self) -> Iterator[Window]:
         problem, (batches, rows, columns) = self.problem, self.window_shape
         for batch in range(0, problem.batch, batches):
@@ -135,6 +142,7 @@ class Kernel(ABC, Generic[ProblemT, DetailT]):
         to the next among its operands' forms. A form of the weights that is missing, they make.
         When the last returns, the result's `host` is filled, unless the plan `stays`. With
         `top_k` the result is a `Ranking`, which is offered each window's best instead.
+        If the engine `finishes_windows`, each window is final once its turn has ended.
         """
 
     def staying(self, plan: Plan[ProblemT, DetailT]) -> Plan[ProblemT, DetailT]:
@@ -212,6 +220,7 @@ class Engine:
     """A device with its kernels. One that is absent has a `reason` and no kernels."""
 
     can_fail: ClassVar[bool] = False  # Whether a DeviceError calls for it to be `reopened`.
+    finishes_windows: ClassVar[bool] = True  # Whether `wait` leaves none of them in flight.
     launches_in_python: ClassVar[bool] = False  # Whether the term `launch` holds the GIL.
     shards_weights: ClassVar[bool] = False  # Whether it takes a stored matrix as `StoredOperand`.
     shortest_script: ClassVar[float] = math.inf  # The fewest steps that gain by being recorded.

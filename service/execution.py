@@ -12,7 +12,14 @@ from service.scheduling.budget import Reservation
 from service.scheduling.groups import Group, Share
 from service.scheduling.merging import Merger
 from service.scheduling.outcome import Outcome
-from service.scheduling.scheduler import BRIEF_SECONDS, Scheduler, Start, Watcher, here_or_aside
+from service.scheduling.scheduler import (
+    BRIEF_SECONDS,
+    Listener,
+    Scheduler,
+    Start,
+    Watcher,
+    here_or_aside,
+)
 from service.store.conditions import Conditions
 from service.store.manifest import Manifest
 from service.store.snapshot import Snapshot
@@ -37,6 +44,10 @@ class Caller(Protocol):
     @property
     def watcher(self) -> Watcher | None:
         """Only a job has one."""
+
+    @property
+    def listener(self) -> Listener | None:
+        """Only a caller whose result leaves early has one."""
 
     def while_wanted(self) -> AbstractAsyncContextManager[None]: ...
 
@@ -117,7 +128,8 @@ class Executor:
                     return await self._compute(call, executable, caller)
             failed, executable = executable, await self.accept(call, caller)
             self.scheduler.faults.check(executable.engines)
-            more = max(executable.memory_bytes - failed.memory_bytes, 0)
+            freed = 0 if caller.listener else failed.memory_bytes  # Its result may be leaving.
+            more = max(executable.memory_bytes - freed, 0)
             caller.reservation.add(more, "another engine's scratch")
         return await self._compute(call, executable, caller)
 
@@ -139,7 +151,7 @@ class Executor:
                     return outcome
             else:
                 scheduler.admit(executable)
-            job = await scheduler.run(executable, start, caller.watcher)
+            job = await scheduler.run(executable, start, caller.watcher, caller.listener)
         return Outcome(job.results, executable, job.seconds)
 
 

@@ -6,7 +6,7 @@ from typing import cast
 
 import httpx
 
-from gemm_client._http import Reply, Request, aligned
+from gemm_client._http import Growing, Reply, Request
 
 # httpx copies what it is given, and copies the rest again after each partial write. A slice this
 # size stays in cache meanwhile; one large `bytes` would take quadratic time.
@@ -38,22 +38,15 @@ class Download:
 
     def __init__(self, response: httpx.Response) -> None:
         self._response = response
-        self._buffer = aligned(int(response.headers.get("content-length", 0)))
-        self._length = 0
+        # A proxy may send the reply in chunks, with no length.
+        self._growing = Growing(int(response.headers.get("content-length", 0)))
 
     def add(self, chunk: bytes) -> None:
-        end = self._length + len(chunk)
-        if end > len(self._buffer):  # A proxy may send the reply in chunks, with no length.
-            gathered, self._buffer = self.reply.body, aligned(2 * end)
-            self._buffer[: self._length] = gathered
-        self._buffer[self._length : end] = chunk
-        self._length = end
+        self._growing.extend(len(chunk))[:] = chunk
 
     @property
     def reply(self) -> Reply:
-        return Reply(
-            self._response.status_code, self._response.headers, self._buffer[: self._length]
-        )
+        return Reply(self._response.status_code, self._response.headers, self._growing.body)
 
 
 def for_httpx(request: Request) -> httpx.Request:

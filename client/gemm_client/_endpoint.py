@@ -20,14 +20,13 @@ from gemm_client._errors import (
     UnreachableError,
     error_of,
 )
-from gemm_client._http import Reply, Request, Timeouts
+from gemm_client._http import PROBLEM, Reply, Request, Timeouts
 from gemm_client._links import DirectLink, Link
 from gemm_client._sockets import Sockets
 
 T = TypeVar("T")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-PROBLEM = "application/problem+json"
 CONNECT_SECONDS = 10.0
 IDLE_SECONDS = 30.0  # Under the server's limit, so no request is sent on a closing connection.
 LEAST_PAUSE_SECONDS = 0.05

@@ -4,6 +4,7 @@ httpx's transports and `http.client` each take several times as long over a smal
 server does, and the first copies a large reply five times. So plain connections use this.
 """
 
+import json
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,9 +18,13 @@ Headers = Mapping[str, str]  # By their names in lower case.
 
 JOINED_BYTES = 64 << 10  # Up to here, another write costs more than a copy.
 SPARE_BYTES = 64 << 10  # A reply begins there, so its head can be no longer.
+PROBLEM = "application/problem+json"
 
+# A large result may then leave while it is computed. httpx's transports drop trailers.
+_EARLY = b"prefer: early-result\r\nte: trailers\r\nconnection: te"
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})")
 _LENGTH = re.compile(rb"\ncontent-length: *(\d+)")
+_ANNOUNCED = re.compile(rb"(?i)\ngemm-length: *(\d+)")
 _CLOSE = re.compile(rb"\nconnection:.*close")
 
 
@@ -38,10 +43,8 @@ class Request(NamedTuple):
 
     def pieces(self) -> Sequence[bytes | memoryview]:
         lines = b"\r\n".join(map(b": ".join, self.headers))
-        pieces = (
-            b"%b %b HTTP/1.1\r\n%b\r\n\r\n" % (self.method.encode(), self.target, lines),
-            *self.body,
-        )
+        parts = self.method.encode(), self.target, lines, _EARLY
+        pieces = b"%b %b HTTP/1.1\r\n%b\r\n%b\r\n\r\n" % parts, *self.body
         return [b"".join(pieces)] if sum(map(len, pieces)) <= JOINED_BYTES else pieces
 
 
@@ -91,9 +94,9 @@ def read_reply(spare: memoryview) -> Reading:
     stays_open = head.startswith(b"HTTP/1.1") and not (
         b"close" in lowered and _CLOSE.search(lowered)
     )
-    if b"\ntransfer-encoding:" in lowered:  # As from a proxy.
-        body = yield from _read_chunks(bytearray(received), spare)
-    elif (length := _LENGTH.search(lowered)) or status in (204, 304):
+    if b"\ntransfer-encoding:" in lowered:  # An early result, or as from a proxy.
+        return (yield from _read_chunked(status, head, bytearray(received), spare)), stays_open
+    if (length := _LENGTH.search(lowered)) or status in (204, 304):
         if (size := int(length[1]) if length else 0) == len(received):
             return Reply(status, _Head(head), memoryview(bytearray(received))), stays_open
         body, filled = aligned(size), min(len(received), size)
@@ -108,24 +111,61 @@ def read_reply(spare: memoryview) -> Reading:
     return Reply(status, _Head(head), body), stays_open
 
 
-def _read_chunks(received: bytearray, spare: memoryview) -> Generator[memoryview, int, memoryview]:
-    body, size = bytearray(), None
-    while True:
-        while (end := received.find(b"\r\n")) < 0:
-            received += spare[: _some((yield spare))]
-        line = received[:end]
-        del received[: end + 2]
-        if size == 0:  # What follows the last chunk ends with a blank line.
-            if not line:
-                return memoryview(body)
-        elif line:
-            if not (digits := re.match(rb"[0-9a-fA-F]+", line)):
-                raise ConnectionError("the reply's chunks are damaged")
-            size = int(digits[0], 16)
-            while len(received) < size:
-                received += spare[: _some((yield spare))]
-            body += received[:size]
-            del received[:size]
+def _read_chunked(
+    status: int, head: bytes, received: bytearray, spare: memoryview
+) -> Generator[memoryview, int, Reply]:
+    """Its trailers count as headers. One that tells of a failure becomes the reply."""
+    announced = int(found[1]) if (found := _ANNOUNCED.search(head)) else 0
+    growing, trailers = Growing(announced), b""
+    while size := _chunk_size((yield from _read_line(received, spare))):
+        room, filled = growing.extend(size), min(size, len(received))
+        room[:filled] = received[:filled]
+        del received[:filled]
+        while filled < size:
+            filled += _some((yield room[filled:]))
+        yield from _read_line(received, spare)
+    while line := (yield from _read_line(received, spare)):
+        trailers += b"\r\n" + line
+    if problem := (late := _Head(trailers)).get("gemm-problem"):
+        headers = {**late, "content-type": PROBLEM}
+        return Reply(json.loads(problem)["status"], headers, memoryview(problem.encode()))
+    if len(growing.body) < announced:  # A proxy has dropped the trailers.
+        raise ConnectionError("the reply was cut short")
+    return Reply(status, _Head(head + trailers), growing.body)
+
+
+def _read_line(received: bytearray, spare: memoryview) -> Generator[memoryview, int, bytes]:
+    while (end := received.find(b"\r\n")) < 0:
+        received += spare[: _some((yield spare))]
+    line = bytes(received[:end])
+    del received[: end + 2]
+    return line
+
+
+def _chunk_size(line: bytes) -> int:
+    if not (digits := re.match(rb"[0-9a-fA-F]+", line)):
+        raise ConnectionError("the reply's chunks are damaged")
+    return int(digits[0], 16)
+
+
+class Growing:
+    """A body in one aligned buffer, which is replaced only if it proves too short."""
+
+    def __init__(self, expected: int) -> None:
+        self._buffer, self._length = aligned(expected), 0
+
+    def extend(self, size: int) -> memoryview:
+        """Room for so many more bytes, which the caller fills."""
+        start, end = self._length, self._length + size
+        if end > len(self._buffer):
+            gathered, self._buffer = self.body, aligned(2 * end)
+            self._buffer[:start] = gathered
+        self._length = end
+        return self._buffer[start:end]
+
+    @property
+    def body(self) -> memoryview:
+        return self._buffer[: self._length]
 
 
 def _some(count: int) -> int:

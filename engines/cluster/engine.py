@@ -24,6 +24,7 @@ WINDOWS_IN_FLIGHT = 2  # For each worker, so that it has the next when it finish
 class ClusterEngine(Engine):
     """It sets its own `fault`, and clears it when the scheduler and a worker are back."""
 
+    finishes_windows = False
     shards_weights = True
 
     def __init__(self, address: str, changed: Callable[[], object]) -> None:

@@ -9,7 +9,7 @@ from engines.errors import InvalidRequestError
 from engines.execution.recipes import may_remake
 from engines.execution.replay import Replay
 from engines.execution.runs import runs_of
-from engines.execution.slots import PieceSlot, slots_for
+from engines.execution.slots import PieceSlot, is_read_as_it_is, slots_for
 from engines.execution.steps import MOST_KEPT_LAUNCHES, CompiledStep, Piece
 from engines.kernel import PLAN_BYTES, AnyPlan, Kernel
 from engines.memo import lazy
@@ -83,6 +83,17 @@ class Executable:
             uses |= {Link(place, name): place for name in step.resolution.outputs}
             uses |= {x: place for _, x in step.node.sources if isinstance(x, Link)}
         return uses | dict.fromkeys(self.links.values(), len(self.steps))
+
+    @lazy
+    def written(self) -> Link:
+        """The result in whose memory its first output lies: that, or one that it only hands on."""
+        link = next(iter(self.links.values()))
+        while (step := self.steps[link.place]).plan.problem.is_copy:
+            source = dict(step.node.sources)["a"]
+            if not (isinstance(source, Link) and is_read_as_it_is(step, "a")):
+                break
+            link = source
+        return link
 
     def can_stack(self, inputs: frozenset[str]) -> bool:
         """Whether other callers' rows may be put below those of these inputs."""

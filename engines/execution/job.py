@@ -76,6 +76,11 @@ class Job:
         estimate = sum(stage.seconds for stage in self._stages)
         return 1.0 if self.done else min(self._estimate_done / (estimate or 1), 1.0)
 
+    def finished_part(self, link: Link) -> Array | None:
+        """The first elements of that result, flat, if launches so far have made any final."""
+        result = self._values.get(link)
+        return result.host.reshape(-1)[: result.finished] if result and result.finished else None
+
     def advance(self) -> None:
         """Take the next launches of one engine, up to a window's time, and wait for them once."""
         engine = self._due.engine

@@ -54,6 +54,12 @@ class CompiledStep:
         self.begins, self.seconds = Due(engine), sum([piece.plan.seconds for piece in pieces])
         self._problem, self.slots, self.pieces, self.last_uses = problem, slots, pieces, last_uses
         self._is_ranked, on_device = bool(problem.top_k and pieces), engine.result_form is not None
+        self._fills_in_order = (
+            len(pieces) == 1
+            and (plan := pieces[0].plan).launch_count > 1
+            and engine.finishes_windows
+            and not (plan.stays or self._is_ranked)
+        )
         box = problem.batch, problem.m, problem.top_k or problem.n
         # Of the result, if that is the input as it is.
         self._handed_on = [*results] if problem.is_copy and slots else []
@@ -81,9 +87,12 @@ class CompiledStep:
                 target = ranking if numbers is None else ranking.sequel()
             elif width < problem.n or numbers is not None:
                 target = Operand(memory.empty((problem.batch, problem.m, width), out.host.dtype))
-            for launch in piece.launches or piece.plan.kernel.launches(piece.plan):
+            plan = piece.plan
+            for count, launch in enumerate(piece.launches or plan.kernel.launches(plan), 1):
                 yield piece.due
                 launch(own, target)
+                if self._fills_in_order:
+                    target.finished = plan.finished_by(count)
             if target is out:
                 continue
             if isinstance(target, Ranking) and numbers is not None:

@@ -15,7 +15,7 @@ class Operand:
     A form lasts as long as its handle, so every window of a step finds what an earlier one made.
     """
 
-    __slots__ = ("fetch", "forms", "host", "origin")
+    __slots__ = ("fetch", "finished", "forms", "host", "origin")
 
     def __init__(self, host: Array, origin: Origin | None = None) -> None:
         self.host = host
@@ -24,6 +24,7 @@ class Operand:
         # A result that stays on its device is there as the engine's `result_form`, and this
         # fills `host` from it. It needs no lock.
         self.fetch: Callable[[], object] | None = None
+        self.finished = 0  # Of a result that is being computed, the first elements that are final.
 
     def form(self, key: Hashable, make: Callable[[], FormT]) -> FormT:
         if key not in self.forms:

@@ -37,6 +37,7 @@ class _Attempt:
     """Stands in for the caller."""
 
     snapshot = None  # A job's tensors are verified as they are loaded.
+    listener = None
 
     def __init__(self, reservation: Reservation) -> None:
         self.reservation, self.deadline = reservation, math.inf

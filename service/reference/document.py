@@ -42,7 +42,11 @@ _PREFER = {
     "name": "Prefer",
     "in": "header",
     "schema": {"type": "string"},
-    "description": "`respond-async` saves the request as a job, and answers at once.",
+    "description": (
+        "`respond-async` saves the request as a job, and answers at once. With `early-result` and "
+        "`TE: trailers`, a large result may leave while it is computed; a failure is then told in "
+        "the trailer `Gemm-Problem`."
+    ),
 }
 _KEY = {
     "type": "http",

@@ -16,6 +16,7 @@ from service.errors import HttpError, problem
 from service.execution import Executor
 from service.scheduling.budget import Reservation
 from service.scheduling.outcome import Outcome
+from service.scheduling.scheduler import Listener
 from service.store.conditions import Conditions
 from service.store.snapshot import Snapshot
 from service.store.threads import VERIFIERS
@@ -32,6 +33,7 @@ MAX_TIMEOUT_SECONDS = 1e6  # Any longer, and the event loop's timers overflow.
 class Exchange:
     form: Form
     watcher = None
+    listener: Listener | None = None
 
     def __init__(
         self, executor: Executor, scope: Scope, receive: Receive, reservation: Reservation
@@ -75,6 +77,15 @@ class Exchange:
 
     async def read(self, op: str, options: type[Frozen] | None = None) -> Call:
         return await self.decode(op, await self.read_message(), options)
+
+    def prefers(self, preference: bytes) -> bool:
+        return b"prefer" in self.headers and self.lists(b"prefer", preference)
+
+    def lists(self, header: bytes, token: bytes) -> bool:
+        """Whether any header of that name has it among its items, with or without parameters."""
+        values = (value for name, value in self.scope["headers"] if name == header)
+        items = b",".join(values).lower().split(b",")
+        return any(item.partition(b";")[0].strip() == token for item in items)
 
     def conditions_for(self, name: str) -> Conditions:
         """Those on the tensor that `store_as` names. They hold now, and must at its commit."""

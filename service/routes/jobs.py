@@ -2,12 +2,11 @@
 
 import asyncio
 import math
-import re
 
 from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
-from starlette.types import ASGIApp, Scope
+from starlette.types import ASGIApp
 
 from engines.ops.configs import Frozen
 from engines.ops.dtypes import name_of
@@ -25,8 +24,6 @@ from service.wire.reply import result_reply, stored_reply
 PATH = "/v1/jobs"
 MAX_LISTED = 100
 
-_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
-
 
 class DamagedJob(Frozen):
     id: str
@@ -37,10 +34,6 @@ class DamagedJob(Frozen):
 class JobList(Frozen):
     jobs: list[Job] = Field(description=f"The newest {MAX_LISTED}, the newest first.")
     damaged: list[DamagedJob] = Field(description="Those among them that cannot be read.")
-
-
-def prefers_async(scope: Scope) -> bool:
-    return any(_ASYNC.search(value) for name, value in scope["headers"] if name == b"prefer")
 
 
 async def submit(jobs: Jobs, op: str, exchange: Exchange) -> ASGIApp:

@@ -23,8 +23,9 @@ from engines.planner.placement import Step
 from service.errors import CODES, HttpError, describe, json_response
 from service.execution import Executor
 from service.jobs.runner import Jobs
+from service.routes.early import EarlyReply, may_leave_early
 from service.routes.exchange import Endpoint, Exchange
-from service.routes.jobs import prefers_async, submit
+from service.routes.jobs import submit
 from service.routes.repeats import Repeats
 from service.scheduling.scheduler import here_or_aside
 from service.store.threads import VERIFIERS
@@ -36,7 +37,7 @@ from service.wire.reply import result_reply, stored_reply
 
 
 async def run(jobs: Jobs, repeats: Repeats, op: str, exchange: Exchange) -> ASGIApp:
-    if b"prefer" in exchange.headers and prefers_async(exchange.scope):
+    if exchange.prefers(b"respond-async"):
         return await submit(jobs, op, exchange)
     call = await exchange.read(op)
     decoded = time.perf_counter()
@@ -49,6 +50,8 @@ async def run(jobs: Jobs, repeats: Repeats, op: str, exchange: Exchange) -> ASGI
 
     dtypes = [spec.dtype for spec in executable.outputs.values()]
     media_type = reply_form(exchange.headers.get(b"accept", b""), exchange.form.media_type, *dtypes)
+    if may_leave_early(exchange, executable, media_type):
+        return await EarlyReply(exchange, media_type, decoded).run(call, executable)
     outcome = await exchange.executor.run(call, executable, exchange)
     if exchange.form.media_type == safetensors.MEDIA_TYPE:
         repeats.remember(exchange.scope, call, media_type)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 from engines import hurry
@@ -23,6 +24,7 @@ T = TypeVar("T")
 Turns = Generator[Lane, None, T]  # Between windows, it yields the lane of the next one.
 Start = Callable[[], Job]
 Watcher = Callable[[Job], None]  # Is shown the job when it starts, on a lane's thread.
+Listener = Callable[[Executable, Job], None]  # Is shown it there between its turns.
 
 HOP_SECONDS = 100e-6  # About what it costs to wake a lane and be woken by it.
 BRIEF_SECONDS = 2e-3  # That the event loop may spend on planning, compiling or launching.
@@ -115,13 +117,16 @@ class Scheduler:
         return job
 
     async def run(
-        self, executable: Executable, start: Start, watcher: Watcher | None = None
-    ) -> Job:
+        self, executable: Executable, start: Start, watcher: Watcher | None = None,
+        listener: Listener | None = None,
+    ) -> Job:  # fmt: skip
         await self.compile(executable)
         begun: list[Job] = []
         self._under_way[id(begun)] = executable, begun
+        between = partial(listener, executable) if listener else None
+        turns = self._turns(start, watcher, begun.append, between=between)
         try:
-            return await self._in_lanes(executable, self._turns(start, watcher, begun.append), 1)
+            return await self._in_lanes(executable, turns, 1)
         finally:
             del self._under_way[id(begun)]
 
@@ -163,12 +168,16 @@ class Scheduler:
             raise
         return lane
 
-    def _turns(self, start: Start, *watchers: Watcher | None) -> Turns[Job]:
+    def _turns(
+        self, start: Start, *watchers: Watcher | None, between: Watcher | None = None
+    ) -> Turns[Job]:
         job = start()
         for watcher in filter(None, watchers):
             watcher(job)
         job.advance()
         while not job.done:
+            if between:
+                between(job)
             yield self.lanes[job.engine.name]
             job.advance()
         return job

@@ -32,8 +32,9 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from service.errors import HttpError, problem
-from service.wire import movers
+from service.wire import framing, movers
 from service.wire.flow import Flow
+from service.wire.framing import Headers
 from service.wire.http_1_0 import speak_http_1_0
 from service.wire.movers import MOVERS, Pieces
 
@@ -41,7 +42,6 @@ from service.wire.movers import MOVERS, Pieces
 CONNECTION, HEADERS, STATUS = "gemm.connection", "gemm.headers", "gemm.status"
 RECEIVED = "gemm.received"  # The bytes that `Answer` was shown and left, which begin the request.
 
-Headers = list[tuple[bytes, bytes]]
 Whole = tuple[Headers, Pieces]  # A reply of status 200.
 Promise = asyncio.Future[Whole | None]  # With None, the request is parsed after all.
 Answer = Callable[[bytes], Whole | Promise | None]  # Is shown what begins a request.
@@ -126,26 +126,36 @@ class Connection(HttpToolsProtocol):
 
     async def reply(self, headers: Headers, pieces: Pieces) -> None:
         """Answer with 200. It returns once the socket has taken the pieces, which it views."""
-        cycle, flow, size = self._answered, self.flow, sum(map(len, pieces))
-        if flow.write_paused:
-            await flow.drain()
+        if self.flow.write_paused:
+            await self.flow.drain()
+        await self.write([self.begin_reply(headers, sum(map(len, pieces))), *pieces])
+        self.end_reply()
+
+    def begin_reply(self, headers: Headers, length: int | None) -> bytes:
+        """The head of one of status 200, to be written. Without a length, chunks must follow."""
+        cycle = self._answered
         cycle.response_started, cycle.waiting_for_100_continue = True, False
         cast(Scope, cycle.scope)[STATUS] = 200
         closing = [] if cycle.keep_alive else [(b"connection", b"close")]
-        head = _head(cycle.default_headers + headers + closing, size)
-        if size <= JOINED_UP_TO_BYTES:
-            pieces = [b"".join([head, *pieces])]
-        elif self.transport.get_write_buffer_size():  # An earlier reply must leave first.
-            pieces = [head, *pieces]
-        else:
-            pieces = await self._move_aside(socket.socket.send, [head, *pieces])
+        return framing.head(cycle.default_headers + headers + closing, length)
+
+    async def write(self, pieces: Pieces) -> None:
+        flow = self.flow
+        if sum(map(len, pieces)) <= JOINED_UP_TO_BYTES:
+            pieces = [b"".join(pieces)]
+        elif not self.transport.get_write_buffer_size():  # Or else that must leave first.
+            pieces = await self._move_aside(socket.socket.send, pieces)
+            if self._hang_up_callback and not self.transport.is_closing():
+                flow.resume_reading()
         for piece in pieces:
             if not self.transport.is_closing():
                 self.transport.write(piece)
             if flow.write_paused:
                 await flow.drain()
-        cycle.response_complete = True
-        if not cycle.keep_alive:
+
+    def end_reply(self) -> None:
+        self._answered.response_complete = True
+        if not self._answered.keep_alive:
             self.transport.close()
         self.on_response_complete()
 
@@ -298,7 +308,7 @@ class Connection(HttpToolsProtocol):
         return not is_taken and len(data) <= MAX_ANSWERED_BYTES and self.deadline == math.inf
 
     def _write_at_once(self, headers: Headers, pieces: Pieces) -> None:
-        head = _head(self.server_state.default_headers + headers, sum(map(len, pieces)))
+        head = framing.head(self.server_state.default_headers + headers, sum(map(len, pieces)))
         self.transport.write(b"".join([head, *pieces]))
         self._head_start = None
         self.flow.restart_clock()
@@ -343,11 +353,6 @@ class Connection(HttpToolsProtocol):
     def _reset_parser(self) -> None:
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's has.
-
-
-def _head(headers: Headers, length: int) -> bytes:
-    lines = b"\r\n".join(map(b": ".join, headers))
-    return b"HTTP/1.1 200 OK\r\n%b\r\ncontent-length: %d\r\n\r\n" % (lines, length)
 
 
 class _Filler(asyncio.BufferedProtocol):

@@ -5,14 +5,16 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from engines.ops.dtypes import Array, name_of
-from engines.ops.request import Arrays
+from engines.ops.request import Arrays, Shape
 from service.errors import json_response
 from service.wire import json, npy, safetensors
-from service.wire.connection import CONNECTION, Connection, Headers, Whole
+from service.wire.connection import CONNECTION, Connection, Whole
+from service.wire.framing import Headers
 from service.wire.movers import Pieces
 from service.wire.tables import writer
 
@@ -28,11 +30,17 @@ _safetensors_header = lru_cache(256)(safetensors.header)  # Results have few nam
 def result_headers(facts: Mapping[str, object], seconds: Mapping[str, float]) -> Headers:
     decode, queue, compute, estimate = _phases_of(seconds)
     timing = _SERVER_TIMING % (1e3 * decode, 1e3 * queue, 1e3 * compute, 1e3 * estimate)
-    return [*_fact_headers(*facts.items()), (b"server-timing", timing)]
+    return [*fact_headers(*facts.items()), (b"server-timing", timing)]
+
+
+def timing_header(seconds: Mapping[str, float]) -> tuple[bytes, bytes]:
+    """For only some of the phases."""
+    phases = [f"{name};dur={1e3 * each:.4f}" for name, each in seconds.items()]
+    return b"server-timing", ", ".join(phases).encode()
 
 
 @lru_cache(1024)
-def _fact_headers(*facts: tuple[str, object]) -> Headers:
+def fact_headers(*facts: tuple[str, object]) -> Headers:
     return [(f"gemm-{name}".encode(), str(value).encode()) for name, value in facts]
 
 
@@ -82,12 +90,15 @@ def binary_reply(
 def binary_pieces(results: Arrays, media_type: str) -> Pieces:
     if len(results) > 1:
         results = safetensors.widest_first(results)
-    if media_type == npy.MEDIA_TYPE:
-        [array] = results.values()
-        header = npy.header(array.dtype, array.shape)
-    else:
-        header = _safetensors_header(*[(name, x.dtype, x.shape) for name, x in results.items()])
+    header = file_header(media_type, *[(name, x.dtype, x.shape) for name, x in results.items()])
     return [header, *map(bytes_of, results.values())]
+
+
+def file_header(media_type: str, *results: tuple[str, np.dtype[Any], Shape]) -> bytes:
+    if media_type == npy.MEDIA_TYPE:
+        [(_, dtype, shape)] = results
+        return npy.header(dtype, shape)
+    return _safetensors_header(*results)
 
 
 def bytes_of(array: Array) -> bytes | memoryview:

@@ -157,6 +157,20 @@ def test_a_reply_in_chunks(square):
         assert (square(url) == A @ A).all()
 
 
+def test_an_early_result_that_failed_is_not_taken_if_its_trailers_are_lost():
+    def answer(request):
+        status, headers, body = product(request)
+        chunks = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body) - 4, body[:-4])
+        return status, {**headers, "Transfer-Encoding": "chunked", "Gemm-Length": len(body)}, chunks
+
+    with (
+        mock(answer) as url,
+        Client(url) as client,
+        pytest.raises(UnreachableError, match="cut short"),
+    ):
+        client.gemm(A, A)
+
+
 def test_proxy_variables_are_heeded(square, monkeypatch):
     down = f"127.0.0.1:{free_port()}"
     with mock(product) as proxy:

@@ -28,6 +28,8 @@ def command_after(script):
 AS_IF_BEYOND_LOOPBACK = command_after(
     "from service.access import api_key; api_key.is_loopback = lambda _: False"
 )
+# It takes its callers for those of other machines, whose results may leave early.
+REMOTE_CALLERS = "from service.routes import early; early.is_loopback = lambda _: False"
 
 
 def free_port():

@@ -14,7 +14,7 @@ from service.errors import invalid, show
 from service.scheduling.budget import Reservation
 from service.wire import coding
 from service.wire import json as wire_json
-from service.wire.connection import Headers
+from service.wire.framing import Headers
 from service.wire.inference.request import DATATYPE_OF, LENGTH_HEADER, NO_PARAMETERS, Head
 from service.wire.movers import Pieces
 from service.wire.reply import Reply, bytes_of, result_headers
