@@ -38,7 +38,7 @@ def row(seed, *shape, dtype=np.float32):
 
 
 class Caller:
-    deadline, watcher, snapshot = math.inf, None, None
+    deadline, watcher, listener, snapshot = math.inf, None, None, None
 
     def __init__(self, scheduler):
         self.reservation = Reservation(scheduler.budget)
