@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import platformdirs
 
@@ -70,19 +70,22 @@ class Runtime:
     def forget_plans(self) -> None:
         """The memos are replaced, so a thread that is planning meanwhile fills only the old."""
         self.planner = Planner(self.engines)
-        self._executables = Memo[Executable](REMEMBERED_EXECUTABLE_BYTES)
+        self._executables = Memo[Any](REMEMBERED_EXECUTABLE_BYTES)
 
     def plan(self, graph: Graph, inputs: Specs) -> Executable:
         """Validate and plan, from dtypes and shapes alone."""
         known = self._executables
-        if executable := known.get(key := (graph.key, inputs)):
+        if executable := self.planned(graph, inputs):
             return executable
+        # The executables of all shapes share one graph, and so all that it works out.
+        graph = known.get(graph.key) or known.keep(graph.key, graph, graph.nbytes)
         folds = find_folds(graph, inputs) if graph.nodes[1:] else ()
         placement = place(self.planner, folded(graph, folds), inputs, self._max_result_bytes)
         if folds and placement.violations:  # They must be of the steps as the caller wrote them.
             folds, placement = (), place(self.planner, graph, inputs, self._max_result_bytes)
         executable = Executable(placement, self.shelf, folds)
-        return known.keep(key, executable, executable.nbytes + graph.nbytes)
+        known.keep((graph.key, inputs), executable, executable.nbytes + graph.nbytes * bool(folds))
+        return executable
 
     def planned(self, graph: Graph, inputs: Specs) -> Executable | None:
         """What `plan` would return, if it remembers that."""

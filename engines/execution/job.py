@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
 from time import perf_counter
 from typing import Self
@@ -17,7 +18,7 @@ from engines.operands.operand import Operands
 from engines.operands.tensors import Tensors
 from engines.ops.dtypes import Array
 from engines.ops.folding import folded
-from engines.ops.graph import Graph, Link
+from engines.ops.graph import Graph, Link, Wires
 from engines.ops.problem import Problem
 from engines.ops.request import TensorSpec
 
@@ -51,7 +52,7 @@ class Job:
         graph = folded(graph, executable.folds)
         values: Values = {**graph.arguments, **tensors}  # type: ignore[dict-item]
         arguments = graph.argument_bytes
-        stages = [x for run in executable.compiled for x in run.stages(values, arguments, timed)]
+        stages = [run.stage(values, arguments, timed) for run in executable.compiled]
         return cls(stages, values, executable.links, executable.outputs, deadline, timed)
 
     @classmethod
@@ -62,9 +63,9 @@ class Job:
         outputs = ranked if problem.top_k else {"out": out}
         links = {name: Link(0, name) for name in outputs}
         slots = {name: lambda _, x=x: x for name, x in operands.items()}
-        results = {links[name]: spec for name, spec in outputs.items()}
-        step = CompiledStep(pieces[0].due.engine, problem, slots, pieces, results)
-        return cls([step], {}, links, outputs, timed=True)
+        step = CompiledStep(pieces[0].due.engine, problem, slots, pieces, outputs)
+        stage = Stage(step.seconds, partial(step.run, wires=Wires(0, {}, frozenset(), links, ())))
+        return cls([stage], {}, links, outputs, timed=True)
 
     @property
     def engine(self) -> Engine:

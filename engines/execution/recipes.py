@@ -7,22 +7,21 @@ from engines import memory
 from engines.operands.operand import Operand
 from engines.operands.shelf import Shelf
 from engines.operands.tensors import Stored, StoredOperand, Tensor, array_of
-from engines.ops.graph import Link
 from engines.planner.placement import Step
 
 
 def recipe_slot(step: Step, name: str, shelf: Shelf) -> Callable[[Mapping[Hashable, Any]], Operand]:
     """What it makes of a stored tensor is kept on the `shelf`."""
     problem, (make, others) = step.plan.problem, step.resolution.recipes[name]
-    sources, specs = dict(step.node.sources), step.request.operands
+    specs, linked = step.request.operands, step.linked
     stack, shards = problem.inputs[name].stack, step.plan.kernel.engine.shards_weights
     is_sharded = shards and name == problem.weights and problem.weights_axis is not None
-    wanted = [(sources[each], specs[each].shape) for each in (name, *others)]
+    wanted = [(each, specs[each].shape) for each in (name, *others)]
 
     def slot(values: Mapping[Hashable, Any]) -> Operand:
         tensors: list[Tensor] = [
-            values[source].fetched().reshape(shape) if isinstance(source, Link) else values[source]
-            for source, shape in wanted
+            values[each].fetched().reshape(shape) if each in linked else values[each]
+            for each, shape in wanted
         ]
         if not isinstance(own := tensors[0], Stored):
             return Operand(make(memory.empty((stack.nbytes,)), *map(array_of, tensors)))

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -33,17 +33,9 @@ Key = tuple[bytes, *tuple[int, ...]]  # A graph's arguments, and which tensors i
 _segment_of = attrgetter("origin.segment")
 
 
-class Stage(Protocol):
-    """A part of a job: a step, or a whole run."""
+class Stage(NamedTuple):
+    """A run as one job takes it: step by step, or by its script."""
 
-    @property
-    def seconds(self) -> float: ...
-
-    @property
-    def run(self) -> Callable[[Values], Iterator[Due]]: ...
-
-
-class _Playing(NamedTuple):
     seconds: float
     run: Callable[[Values], Iterator[Due]]
 
@@ -60,23 +52,24 @@ class Replay:
         self._run, self._begins = run, run.steps[0].begins
         self._engine = engine = self._begins.engine
         self._shelves, self._sightings = {shelf, engine.shelf}, Counter[int]()
+        self._unrecorded = Stage(run.seconds, run.bind)
         binding = len(run.launched) * BINDING_SECONDS
         is_long_enough = len(run.launched) >= engine.shortest_script
         self._is_worthwhile = is_long_enough and binding > LEAST_GAIN * run.seconds
         # Its recordings are shelved as forms of this, and so go when the executable does.
         self._origin = Origin(Segment(np.empty(0)), Part(None, None))
 
-    def stages(self, values: Values, arguments: bytes, timed: bool) -> Sequence[Stage]:
+    def stage(self, values: Values, arguments: bytes, timed: bool) -> Stage:
         """What a job on those inputs does for this run. `arguments` are those of its graph."""
         run = self._run
         if not self._is_worthwhile:
-            return run.steps
+            return self._unrecorded
         key: Key = arguments, *map(id, map(_segment_of, map(values.__getitem__, run.stored)))
         if not (recording := self._engine.recordings.find(self._origin, key)):
             hurry.need(len(run.steps) * BINDING_SECONDS)
             if not self._is_due(hash(key)):
-                return run.steps
-        return [_Playing(run.seconds, partial(self._play, key, recording, timed))]
+                return self._unrecorded
+        return Stage(run.seconds, partial(self._play, key, recording, timed))
 
     def _is_due(self, sighting: int) -> bool:
         """On the 2nd, 8th, 32nd, ... visit, so that one which is often evicted costs little."""
@@ -88,9 +81,9 @@ class Replay:
     def _play(self, key: Key, found: object, timed: bool, values: Values) -> Iterator[Due]:
         run, recording = self._run, cast(_Recording | None, found)
         yield Due(self._engine, run.seconds)
-        for step in run.copies:
-            step.hand_on(values)
-        given = [slot(values) for slot in run.varying.values()]
+        for step, wires in run.copies:
+            step.hand_on(values, wires)
+        given = [slot(step.given(values, wires)) for slot, (step, wires) in run.varying.values()]
         if recording:
             script = recording.script
             for form in recording.forms:
@@ -98,13 +91,13 @@ class Replay:
                     shelved.use()
         else:
             script = yield from self._record(key, values, given)
-        outs = [step.begin(values) for step in run.leaving.values()]
+        outs = [step.begin(values, wires) for step, wires in run.leaving.values()]
         script.play(given, outs, timed)
         for link, root in run.outliving.items():
             if link != root:
                 values[link] = values[root]
         if outs:
-            yield from run.steps[-1].end(values, outs[-1])
+            yield from run.steps[-1].end(values, run.wires[-1], outs[-1])
         for dead in run.ending:
             del values[dead]
 
@@ -119,15 +112,16 @@ class Replay:
         shelved = [each for segment in segments for each in [*segment.forms.values()]]
         last_uses, changes, misses = [x.last_use for x in shelved], _changes(segments), 0
         operands = dict(zip(run.varying, map(script.given, given), strict=True))
-        last_readers = {x: link for link, _, keys in run.launched for x in (link, *keys.values())}
-        for link, step, keys in run.launched:
+        launches = [*run.launches()]
+        last_readers = {x: link for link, _, keys in launches for x in (link, *keys.values())}
+        for link, (step, wires), keys in launches:
             yield Due(self._engine, BINDING_SECONDS)
             misses -= sum(shelf.misses for shelf in self._shelves)
-            like, stays = step.begin({**values}), run.stays(link)
+            like, stays = step.begin({**values}, wires), run.stays(link)
             is_leaving = link in run.leaving
             operands[link] = script.leaving(like, stays) if is_leaving else script.resident(like)
             found = {name: operands[each].twin(form) for name, each in keys.items()}
-            step.record(script, values, found, operands[link])
+            step.record(script, step.given(values, wires), found, operands[link])
             misses += sum(shelf.misses for shelf in self._shelves)
             for read in {link, *keys.values()}:
                 if last_readers[read] == link and read in run.roots and read not in run.leaving:

@@ -1,7 +1,8 @@
-"""A *slot* finds one input of a step among a job's values, and gives it as kernels need it.
+"""A *slot* finds one input of a step among what the step is given, and gives it as kernels need it.
 
-All that dtypes and shapes decide is decided when the slot is made. It is left to guard against
-what they do not show: an array that is strided, unaligned or in the other byte order.
+It knows the input by its name alone, so it serves wherever the step stands in a graph. All that
+dtypes and shapes decide is decided when the slot is made. It is left to guard against what they do
+not show: an array that is strided, unaligned or in the other byte order.
 """
 
 from collections.abc import Callable, Hashable
@@ -15,12 +16,11 @@ from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import Shelf
 from engines.operands.tensors import Rows, Stored, StoredOperand
 from engines.ops.dtypes import DTYPES, Array
-from engines.ops.graph import Argument, Link
 from engines.ops.operation import LastingView
 from engines.ops.problem import LIVE, Cut, Stack
 from engines.planner.placement import Step
 
-Values = dict[Hashable, Any]  # A graph's inputs and arguments, and results as operands.
+Values = dict[Hashable, Any]  # Inputs and arguments, and results as operands: a job's, or a step's.
 Slot = Callable[[Values], Operand]
 # A piece's operands and, unless its columns are adjacent, their numbers.
 Binding = tuple[Operands, Array | None]
@@ -29,14 +29,12 @@ View = Callable[[Array], Array] | None
 PLAIN = 0x101  # NumPy's flags for C order and alignment.
 
 
-def slots_for(step: Step, place: int, shelf: Shelf) -> dict[str, Slot]:
+def slots_for(step: Step, shelf: Shelf) -> dict[str, Slot]:
     """`shelf` keeps what is made of stored tensors in the host's memory."""
-    problem, engine = step.plan.problem, step.plan.kernel.engine
-    sources, specs = dict(step.node.sources), step.request.operands
-    scalars = Argument(place, "scalars")
-    slots: dict[str, Slot] = {"scalars": lambda values: Operand(values[scalars])}
+    problem, engine, specs = step.plan.problem, step.plan.kernel.engine, step.request.operands
+    slots: dict[str, Slot] = {"scalars": _scalars}
     for name, (stack, _) in problem.inputs.items():
-        source, view = sources.get(name), step.resolution.views.get(name)
+        view = step.resolution.views.get(name)
         is_plain = name in specs and is_read_as_it_is(step, name)
         if name in (problem.weights, LIVE) and step.pieces:
             continue
@@ -45,25 +43,23 @@ def slots_for(step: Step, place: int, shelf: Shelf) -> dict[str, Slot]:
         if name in step.resolution.recipes:
             slots[name] = recipe_slot(step, name, shelf)
         elif rows := step.resolution.picked.get(name):
-            slots[name] = _picked(source, _rows_for(rows, step, shelf), view)
+            slots[name] = _picked(name, _rows_for(rows, step, shelf), view)
         elif name == LIVE:
-            slots[name] = _not_deleted(sources["b"], stack.columns)
+            slots[name] = _not_deleted("b", stack.columns)
         elif name == problem.weights and engine.shards_weights and problem.weights_axis is not None:
-            slots[name] = _sharded(source)
-        elif isinstance(source, Link) and is_plain:
-            slots[name] = _result(source, engine.result_form)
-        elif isinstance(source, Link):
-            slots[name] = _converted_result(source, specs[name].shape, stack.dtype, view)
-        elif source is None or not specs[name].stored:
-            slots[name] = _inline(
-                Argument(place, name) if source is None else source, stack.dtype, view
-            )
+            slots[name] = _sharded(name)
+        elif name in step.linked and is_plain:
+            slots[name] = _result(name, engine.result_form)
+        elif name in step.linked:
+            slots[name] = _converted_result(name, specs[name].shape, stack.dtype, view)
+        elif name not in specs or not specs[name].stored:
+            slots[name] = _inline(name, stack.dtype, view)
         elif is_plain or stack.quantize:
-            slots[name] = _stored(source, shelf)
+            slots[name] = _stored(name, shelf)
         elif view is None or isinstance(view, LastingView):
-            slots[name] = _kept_conversion(source, shelf, stack, view)
+            slots[name] = _kept_conversion(name, shelf, stack, view)
         else:
-            slots[name] = _converted_stored(source, shelf, stack.dtype, view)
+            slots[name] = _converted_stored(name, shelf, stack.dtype, view)
     return slots
 
 
@@ -83,8 +79,7 @@ class PieceSlot:
             plan.prepares,
             plan.kernel.engine.shards_weights,
         )
-        self._name, self._source = problem.weights, dict(step.node.sources)[problem.weights]
-        self._is_masked = LIVE in problem.inputs
+        self._name, self._is_masked = problem.weights, LIVE in problem.inputs
         columns = range(first_column, first_column + rows.length)
         self._cuts = {  # Of the inputs that differ from column to column.
             name: Cut(stack, None, None, columns)
@@ -94,7 +89,7 @@ class PieceSlot:
         }
 
     def __call__(self, values: Values, operands: Operands) -> Binding:
-        table, rows = values[self._source], self._rows
+        table, rows = values[self._name], self._rows
         if self._is_sharded:
             weights: Operand = StoredOperand(table.part(rows))
         else:
@@ -114,6 +109,10 @@ class PieceSlot:
         return own, numbers
 
 
+def _scalars(values: Values) -> Operand:
+    return Operand(values["scalars"])
+
+
 def _conformed(array: Array, dtype: np.dtype[Any], view: View) -> Operand:
     array = view(array) if view else array
     is_plain = array.dtype == dtype and array.flags.num & PLAIN == PLAIN
@@ -125,11 +124,11 @@ def _inline(key: Hashable, dtype: str, view: View) -> Slot:
     return lambda values: _conformed(values[key], wanted, view)
 
 
-def _result(link: Link, form: Hashable | None) -> Slot:
+def _result(link: Hashable, form: Hashable | None) -> Slot:
     return lambda values: values[link].twin(form)
 
 
-def _converted_result(link: Link, shape: tuple[int, ...], dtype: str, view: View) -> Slot:
+def _converted_result(link: Hashable, shape: tuple[int, ...], dtype: str, view: View) -> Slot:
     wanted = DTYPES[dtype].numpy
     return lambda values: _conformed(values[link].fetched().reshape(shape), wanted, view)
 
@@ -158,13 +157,13 @@ def _rows_for(
     if isinstance(rows, range):
         return lambda table, _: table.run(rows)
     name, check = rows
-    source, spec = dict(step.node.sources)[name], step.request.operands[name]
-    if isinstance(source, Link):
-        numbers = _converted_result(source, spec.shape, "int64", check)
+    spec = step.request.operands[name]
+    if name in step.linked:
+        numbers = _converted_result(name, spec.shape, "int64", check)
     elif spec.stored:
-        numbers = _converted_stored(source, shelf, "int64", check)
+        numbers = _converted_stored(name, shelf, "int64", check)
     else:
-        numbers = _inline(source, "int64", check)
+        numbers = _inline(name, "int64", check)
     return lambda table, values: table.take(numbers(values).host)
 
 

@@ -11,7 +11,7 @@ from engines.ops.request import Request, TensorSpec
 from engines.ops.rules import Violation
 from engines.ops.table import OPERATIONS
 
-NODE_BYTES = 1 << 10
+NODE_BYTES = 2 << 10
 
 
 class Link(NamedTuple):
@@ -44,6 +44,16 @@ class Node(NamedTuple):
             return None
 
 
+class Wires(NamedTuple):
+    """How a node is joined to the rest of its graph, whatever the shapes."""
+
+    place: int
+    sources: Mapping[str, Source]
+    linked: frozenset[str]  # The operands that are earlier results.
+    results: Mapping[str, Link]
+    ending: tuple[Link, ...]  # The results that may go once it has run.
+
+
 def within(field: str, violations: Iterable[Violation]) -> list[Violation]:
     """Those of a part of a document, as the document's."""
     if not field:
@@ -69,6 +79,41 @@ class Graph:
         """The same for all graphs that differ only in their `arguments`. A set keeps its hash."""
         nodes = [(OPERATIONS[x.op].key(x), sources, field) for x, sources, field in self.nodes]
         return frozenset([*enumerate(nodes), self.outputs])
+
+    @lazy
+    def wires(self) -> tuple[Wires, ...]:
+        """For each node."""
+        ending: dict[int, tuple[Link, ...]] = {}
+        for link, place in self.last_uses.items():
+            ending[place] = *ending.get(place, ()), link
+        return tuple([
+            Wires(
+                place, dict(sources), frozenset([x for x, y in sources if isinstance(y, Link)]),
+                self._results[place], ending.get(place, ()),
+            )
+            for place, (_, sources, _) in enumerate(self.nodes)
+        ])  # fmt: skip
+
+    @lazy
+    def links(self) -> Mapping[str, Link]:
+        """Of its outputs."""
+        return dict(self.outputs) if self.outputs else self._results[-1]
+
+    @lazy
+    def last_uses(self) -> Mapping[Link, int]:
+        """The place after which each result may go. Outputs outlast them all."""
+        uses: dict[Link, int] = {}
+        for place, node in enumerate(self.nodes):
+            read = [x for _, x in node.sources if isinstance(x, Link)]
+            uses |= dict.fromkeys([*self._results[place].values(), *read], place)
+        return uses | dict.fromkeys(self.links.values(), len(self.nodes))
+
+    @lazy
+    def _results(self) -> list[dict[str, Link]]:
+        return [
+            {name: Link(place, name) for name in OPERATIONS[config.op].results(vars(config))}
+            for place, (config, _, _) in enumerate(self.nodes)
+        ]
 
     @lazy
     def latest_folding(self) -> dict[Hashable, "Graph"]:

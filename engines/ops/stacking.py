@@ -1,9 +1,9 @@
 """Whether callers' inputs to a graph may be joined along their first axis, and its results cut."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from engines.ops.graph import Link, Node, Source
+from engines.ops.graph import Graph, Source
 from engines.ops.request import Request, TensorSpec
 
 Specs = Mapping[str, TensorSpec]
@@ -67,20 +67,22 @@ KEEPS_FIRST_AXIS: dict[str, Callable[[Any, Specs, Collection[str], int], bool]] 
 
 
 def can_stack(
-    steps: Iterable[tuple[Node, Request, Specs]], inputs: Collection[str], outputs: Iterable[Link]
+    graph: Graph, steps: Sequence[tuple[Request, Specs]], inputs: Collection[str]
 ) -> bool:
     """Each step comes with its results. The `inputs` have first axes of one length."""
-    stacked = set[Source](inputs)
-    for place, (node, request, results) in enumerate(steps):
-        if not (own := [name for name, source in node.sources if source in stacked]):
+    stacked, passed = set[Source](inputs), set[tuple[int, tuple[str, ...]]]()
+    for wires, (request, results) in zip(graph.wires, steps, strict=True):
+        if not (own := tuple([x for x, source in wires.sources.items() if source in stacked])):
             continue
-        config, rank = node.config, len(next(iter(results.values())).shape)
-        keeps = KEEPS_FIRST_AXIS.get(config.op)
-        if (
-            config.kernel
-            or config.out.shape
-            or not (keeps and keeps(config, request.operands, own, rank))
-        ):
+        # A model's layers share their requests.
+        if (key := (id(request), own)) not in passed and not _keeps_apart(request, results, own):
             return False
-        stacked |= {Link(place, name) for name in results}
-    return stacked.issuperset(outputs)
+        passed.add(key)
+        stacked.update(wires.results.values())
+    return stacked.issuperset(graph.links.values())
+
+
+def _keeps_apart(request: Request, results: Specs, stacked: Collection[str]) -> bool:
+    config, rank = request.config, len(next(iter(results.values())).shape)
+    keeps = None if config.kernel or config.out.shape else KEEPS_FIRST_AXIS.get(config.op)
+    return bool(keeps and keeps(config, request.operands, stacked, rank))

@@ -1,17 +1,23 @@
-"""A plan for each node of a graph. Validation and runs both read these, so they cannot disagree."""
+"""A plan for each node of a graph. Validation and runs both read these, so they cannot disagree.
+
+Nodes that differ only in what they are joined to, as a model's layers do, share one `Step`. So all
+that follows from a step is worked out once for them.
+"""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from engines import hurry
 from engines.errors import InvalidRequestError
 from engines.kernel import AnyPlan, Engine, Terms
+from engines.memo import lazy
 from engines.operands.ranking import Ranking
 from engines.operands.tensors import Rows, parts_of, pieces_of
 from engines.ops.dtypes import DTYPES
-from engines.ops.graph import Graph, Link, Node, Source, within
+from engines.ops.graph import Graph, Link, Source, within
 from engines.ops.operation import Resolution
 from engines.ops.request import Request, Specs, TensorSpec
 from engines.ops.rules import Violation, ranked
@@ -21,15 +27,24 @@ from engines.planner.choice import Planner
 HANDING_SECONDS = 3e-6  # Of a step whose result is its input.
 
 
-class Step(NamedTuple):
-    node: Node
+@dataclass(frozen=True, eq=False)
+class Step:
     request: Request
+    linked: frozenset[str]  # The operands that are earlier results.
     resolution: Resolution
     plan: AnyPlan
     pieces: Sequence[tuple[Rows, AnyPlan]] = ()  # Of a table, each with a plan of its own.
     is_empty: bool = False  # Whether it has no results to compute.
 
-    @property
+    @lazy
+    def staying(self) -> "Step":
+        """The step, if a later one reads its result on the same engine."""
+        if len(self.pieces) > 1:  # They are joined on the host.
+            return self
+        plan = self.plan.staying
+        return replace(self, plan=plan, pieces=[(rows, plan) for rows, _ in self.pieces])
+
+    @lazy
     def memory_bytes(self) -> int:
         """What a run allocates: results, scratch, and copies of operands in another dtype."""
         problem, given = self.plan.problem, self.request.operands
@@ -49,6 +64,7 @@ class Step(NamedTuple):
 
 
 class Placement(NamedTuple):
+    graph: Graph
     violations: tuple[Violation, ...]
     steps: Sequence[Step]  # One for each node, unless there are violations.
     links: Mapping[str, Link]  # Of the outputs, like the next. Violations may leave both empty.
@@ -69,8 +85,9 @@ def place(planner: Planner, graph: Graph, inputs: Specs, max_result_bytes: int) 
 
 
 def _may_win(engine: Engine, best: Placement) -> bool:
-    free = [step.plan.problem for step in best.steps if step.node.config.engine == "auto"]
-    return bool(free) and sum(map(engine.least_seconds, free)) < _seconds(best)
+    free = Counter([step for step in best.steps if step.request.config.engine == "auto"])
+    least = sum([count * engine.least_seconds(x.plan.problem) for x, count in free.items()])
+    return bool(free) and least < _seconds(best)
 
 
 def _seconds(placement: Placement) -> float:
@@ -81,36 +98,43 @@ def _place_on(engine: str, planner: Planner, graph: Graph, inputs: Specs, limit:
     """`engine` is for the nodes that name none."""
     known = dict[Source, TensorSpec](inputs)
     steps, violations = [], []
-    alike: dict[tuple[int, Specs], Step] = {}  # A model's layers share their configs and shapes.
-    for place, node in enumerate(graph.nodes):
+    alike: dict[Hashable, tuple[Step, Mapping[str, TensorSpec]]] = {}
+    for node, wires in zip(graph.nodes, graph.wires, strict=True):
         if (request := node.request(known)) is None:
             continue
         hurry.need()
-        earlier = alike.get(key := (id(node.config), request.specs))
-        resolution, form = earlier.resolution if earlier else resolve(request), None
-        try:
-            step = alike[key] = earlier or _plan(engine, planner, node, request, resolution, limit)
-            steps.append(Step(node, *step[1:]))
-            form = step.plan.kernel.engine.result_form
-        except InvalidRequestError as error:
-            violations += within(node.field, error.violations)
-        known |= {Link(place, name): spec for name, spec in resolution.outputs.items()}
-        if form and Link(place) in known:  # So that later nodes are not charged its upload.
-            known[Link(place)] = known[Link(place)]._replace(forms=frozenset([form]))
+        if not (found := alike.get(key := (id(node.config), request.specs, wires.linked))):
+            resolution = resolve(request)
+            try:
+                step = _plan(engine, planner, request, wires.linked, resolution, limit)
+            except InvalidRequestError as error:
+                violations += within(node.field, error.violations)
+                known |= {wires.results[name]: x for name, x in resolution.outputs.items()}
+                continue
+            found = alike[key] = step, _as_read_later(resolution.outputs, step.plan.kernel.engine)
+        steps.append(found[0])
+        for name, spec in found[1].items():
+            known[wires.results[name]] = spec
 
-    last = len(graph.nodes) - 1
-    links = dict(graph.outputs or ((x, Link(last, x)) for x in resolution.outputs if request))
-    links = links if all(link in known for link in links.values()) else {}
+    links = graph.links if all(link in known for link in graph.links.values()) else {}
     outputs = {name: known[link] for name, link in links.items()}
     if violations := violations or [*_check_size(outputs, limit)]:
-        return Placement(ranked(violations), (), links, outputs)
-    return Placement((), _leaving_results(steps), links, outputs)
+        return Placement(graph, ranked(violations), (), links, outputs)
+    return Placement(graph, (), _leaving_results(graph, steps), links, outputs)
+
+
+def _as_read_later(results: Mapping[str, TensorSpec], engine: Engine) -> Mapping[str, TensorSpec]:
+    """So that later nodes are not charged the upload of what is on their device."""
+    if not (engine.result_form and "out" in results):
+        return results
+    return {"out": results["out"]._replace(forms=frozenset([engine.result_form]))}
 
 
 def _plan(
-    engine: str, planner: Planner, node: Node, request: Request, resolution: Resolution, limit: int
-) -> Step:
-    config, plan = node.config, None
+    engine: str, planner: Planner, request: Request, linked: frozenset[str],
+    resolution: Resolution, limit: int,
+) -> Step:  # fmt: skip
+    config, plan = request.config, None
     excess = [*_check_size(resolution.outputs, limit)]
     violations = [*resolution.violations, *excess]
     try:
@@ -122,11 +146,15 @@ def _plan(
         violations += map(resolution.rephrase, error.violations)
     if violations or not plan:
         raise InvalidRequestError(violations)
-    return step_for(planner, node, request, resolution, plan)
+    return step_for(planner, request, linked, resolution, plan)
 
 
 def step_for(
-    planner: Planner, node: Node, request: Request, resolution: Resolution, plan: AnyPlan
+    planner: Planner,
+    request: Request,
+    linked: frozenset[str],
+    resolution: Resolution,
+    plan: AnyPlan,
 ) -> Step:
     """Pieces are remembered apart from their table, so that an append plans one new piece only."""
     problem, kernel = plan.problem, plan.kernel
@@ -134,7 +162,7 @@ def step_for(
         plan = replace(plan, terms=Terms(0.0, launch=HANDING_SECONDS * kernel.engine.hertz))
     is_empty = any(0 in spec.shape for spec in resolution.outputs.values())
     if problem.weights_axis != 0:
-        return Step(node, request, resolution, plan, (), is_empty)
+        return Step(request, linked, resolution, plan, (), is_empty)
     table, is_sharded, plans = (
         request.operands[problem.weights],
         kernel.engine.shards_weights,
@@ -144,25 +172,19 @@ def step_for(
     for count in {rows.length for rows in pieces} - {problem.n}:
         plans[count] = planner.choose(problem.piece(count, plan.prepares or is_sharded), (kernel,))
     planned = [(rows, plans[rows.length]) for rows in pieces]
-    return Step(node, request, resolution, plan, planned, is_empty)
+    return Step(request, linked, resolution, plan, planned, is_empty)
 
 
-def _leaving_results(steps: list[Step]) -> list[Step]:
+def _leaving_results(graph: Graph, steps: list[Step]) -> list[Step]:
     """On the engine that made them, where a later step reads them there."""
+    engines = [step.plan.kernel.engine for step in steps]
     read = {
         link.place
-        for reader in steps[1:]
-        for _, link in reader.node.sources
-        if isinstance(link, Link) and link.result == "out"
-        if steps[link.place].plan.kernel.engine is reader.plan.kernel.engine
+        for reader, engine in zip(graph.nodes, engines, strict=True)
+        for _, link in reader.sources
+        if isinstance(link, Link) and link.result == "out" and engines[link.place] is engine
     }
-    for place in read:
-        if len((step := steps[place]).pieces) < 2:  # Or else they are joined on the host.
-            plan = step.plan.staying
-            steps[place] = step._replace(
-                plan=plan, pieces=[(rows, plan) for rows, _ in step.pieces]
-            )
-    return steps
+    return [step.staying if place in read else step for place, step in enumerate(steps)]
 
 
 def _check_size(outputs: Mapping[str, TensorSpec], limit: int) -> Iterator[Violation]:

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from engines.calibration.timing import random_array
 from engines.errors import InvalidRequestError
+from engines.execution.executable import Executable
 from engines.execution.job import Job
 from engines.kernel import AnyPlan, Packer
 from engines.ops.dtypes import ALL_DTYPES, Array
@@ -108,8 +109,7 @@ async def benchmark(op: str, exchange: Exchange) -> ASGIApp:
     async with exchange.while_wanted():
         await VERIFIERS.run(exchange.snapshot.verify)
         compile_seconds = await scheduler.compile(executable)
-        read = {x: made_up[x] for step in steps for _, x in step.node.sources if x in made_up}
-        arrays = await asyncio.to_thread(_random_inputs, read, steps)
+        arrays = await asyncio.to_thread(_random_inputs, made_up, executable)
         # Stored tensors are the real ones, so that their prepared forms are what is timed.
         start = partial(Job.start, executable, call.graph, {**call.inputs, **arrays}, timed=True)
         seconds, phases, runs = await scheduler.measure(executable, start, call.options.repeat)
@@ -144,10 +144,14 @@ def _made_up(call: Call) -> dict[Any, TensorSpec]:
     return {name: x for name, x in call.specs if x.dtype in ALL_DTYPES and not x.stored}
 
 
-def _random_inputs(specs: Mapping[Any, TensorSpec], steps: Sequence[Step]) -> dict[Any, Array]:
-    arrays = {name: random_array(spec) for name, spec in specs.items()}
-    for step in steps:
-        for name, source in step.node.sources:
+def _random_inputs(specs: Mapping[Any, TensorSpec], executable: Executable) -> dict[Any, Array]:
+    """Those that any step reads."""
+    placed = zip(executable.steps, executable.graph.nodes, strict=True)
+    steps = [(step, node.sources) for step, node in placed if not step.is_empty]
+    read = {source for _, sources in steps for _, source in sources}
+    arrays = {name: random_array(spec) for name, spec in specs.items() if name in read}
+    for step, sources in steps:
+        for name, source in sources:
             if source in arrays and (limit := step.resolution.limits.get(name)):
                 arrays[source][...] = arrays[source].astype(np.int64) % limit
     return arrays

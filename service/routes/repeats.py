@@ -115,8 +115,11 @@ class Repeats:
         known = _Known(
             layout, call._replace(inputs={}), reads_store, media_type, scope["path"], given_id
         )
-        saved_bytes = call.graph.nbytes if call.graph.nodes[1:] else 0  # Its text may be elsewhere.
-        self._known.keep(head, known, size := CALL_BYTES + EXPANSION * len(head) + saved_bytes)
+        # A chain's text may be elsewhere. Its calls of all shapes share the graph.
+        if (graph := call.graph).nodes[1:] and id(graph) not in self._known:
+            self._known.keep(id(graph), known, graph.nbytes)
+        size = CALL_BYTES + EXPANSION * len(head) + INPUT_BYTES * len(call.inputs)
+        self._known.keep(head, known, size)
         if factors := _factors_of(request, body_start, data_start):
             self._known.keep(factors.rest, known, size)
 

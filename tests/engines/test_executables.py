@@ -15,7 +15,7 @@ from engines.cpu.threads.launch import Scratch
 from engines.errors import DeadlineError
 from engines.execution.steps import MOST_KEPT_LAUNCHES
 from engines.ops.configs import Gemm, GemmLowp, Mul
-from engines.ops.request import Request
+from engines.ops.request import Request, TensorSpec
 from engines.runtime import Runtime
 from tests.support import oracle
 from tests.support.harness import bytes_pair, open_runtime, stored, tensors
@@ -68,6 +68,20 @@ def test_other_factors_and_deadlines_share_an_executable(runtime):
             oracle.assert_close(result, *oracle.gemm(document, **arrays), "float32")
             executables.append(executable)
         assert executables[0] is executables[1] is executables[2]
+
+
+def test_a_new_shape_keeps_its_own_factors(cpu):
+    for rows, alpha in [(2, 2.5), (3, -4), (2, 7)]:
+        result, _ = run(cpu, Gemm(alpha=alpha), a=np.ones((rows, 3)), b=np.ones((3, 2)))
+        np.testing.assert_array_equal(result, np.full((rows, 2), 3 * alpha))
+
+
+def test_a_long_chain_is_remembered_for_a_hundred_lengths(cpu):
+    config = Mul()
+    graph = chain_of(*[(config, {"a": x - 1 if x else "x", "b": "x"}) for x in range(400)])
+    lengths = [(("x", TensorSpec("float32", (1, n))),) for n in range(1, 101)]
+    executables = [cpu.plan(graph, specs) for specs in lengths]
+    assert [cpu.planned(graph, specs) for specs in lengths] == executables
 
 
 def test_a_factor_that_breaks_a_rule_is_refused_after_one_that_does_not(cpu):

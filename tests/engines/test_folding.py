@@ -51,7 +51,7 @@ def launched(runtime, steps, given, keep=(), outputs=None, tolerance=1e-5):
             assert result.shape == wanted.shape
             np.testing.assert_allclose(result.astype("f8"), wanted, tolerance, tolerance)
     busy = (x for x in executable.steps if not (x.is_empty or x.plan.problem.is_copy))
-    return [x.node.config.op for x in busy]
+    return [x.request.config.op for x in busy]
 
 
 @pytest.mark.parametrize(

@@ -102,10 +102,15 @@ def test_an_encoder_answers_each_job_without_binding_a_step(runtime, bound):
 @pytest.mark.parametrize("seed", range(6))
 def test_results_outlast_their_readers_wherever_runs_are_cut(runtime, monkeypatch, seed):
     rng, steps = np.random.default_rng(seed), []
+    add, copy, turn = (
+        Add(alpha=0.5, beta=-0.75),
+        View(),
+        View(permute=(1, 0)),
+    )  # Shared, as layers'.
     for place in range(14):
         a, b = (x - 1 if x else "x" for x in rng.integers(place + 1, size=2).tolist())
-        kinds = [(Add(alpha=0.5, beta=-0.75), {"a": a, "b": b}), (View(), {"a": a})]
-        steps.append([*kinds, (View(permute=(1, 0)), {"a": a}), kinds[0]][rng.integers(4)])
+        kinds = [(add, {"a": a, "b": b}), (copy, {"a": a}), (turn, {"a": a})]
+        steps.append([*kinds, kinds[0]][rng.integers(4)])
     outputs = {str(x): x for x in rng.choice(14, 4).tolist()}
     graph, given = chain_of(*steps, outputs=outputs), tensors(x=(9, 9))
     seconds = runtime.plan(graph, Request.of(Mul(), given).specs).seconds
@@ -118,6 +123,18 @@ def test_results_outlast_their_readers_wherever_runs_are_cut(runtime, monkeypatc
         for name, result in start(runtime, graph, given).finish().items():
             close(result, values[int(name)])
     assert runtime.engines[0].recordings.hits
+
+
+def test_layers_that_are_alike_share_a_step_but_not_their_operands(runtime):
+    config, arrays = Gemm(), tensors(x=(3, 8), **{f"w{x}": (8, 8) for x in range(6)})
+    graph = chain_of(*[(config, {"a": x - 1 if x else "x", "b": f"w{x}"}) for x in range(6)])
+    given = {name: x if name == "x" else stored(x) for name, x in arrays.items()}
+    expected = np.linalg.multi_dot([x.astype(np.float64) for x in arrays.values()])
+    for _ in range(JOBS):
+        close(start(runtime, graph, given).finish()["out"], expected)
+    first, *middle, last = runtime.plan(graph, Request.of(Mul(), given).specs).steps
+    assert len({*middle}) == 1
+    assert len({first, *middle, last}) == 3  # One reads an input, and one is read by no step.
 
 
 def test_a_result_that_the_host_converts_leaves_its_run(runtime):

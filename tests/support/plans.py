@@ -81,8 +81,9 @@ class Planned:
 
     def _compile(self, plan, request):
         (usual,), links = self.executable.steps, self.executable.links
-        step = step_for(self.runtime.planner, usual.node, request, usual.resolution, plan)
-        executable = Executable(Placement((), [step], links, self.outputs), self.runtime.shelf)
+        step = step_for(self.runtime.planner, request, usual.linked, usual.resolution, plan)
+        placement = Placement(self.graph, (), [step], links, self.outputs)
+        executable = Executable(placement, self.runtime.shelf)
         with patch.object(memory, "allocator", self.allocator):
             executable.compile()
         return executable

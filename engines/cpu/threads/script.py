@@ -2,12 +2,13 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
 
 from engines import memory
-from engines.cpu.threads.launch import Launcher, scratch_sizes
+from engines.cpu.threads.launch import Finder, Launcher, scratch_sizes
 from engines.cpu.work import ARGUMENT_BYTES, Work
 from engines.kernel import AnyPlan, Script
 from engines.operands.operand import Operand, Operands
@@ -20,6 +21,7 @@ class CpuScript(Script):
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._works = launcher, list[Work]()
+        self._pattern = cache(_pattern)  # A model's layers share their plans.
         self._spares = memory.Spares(lambda size: memory.empty((size,)))
         self._stand_ins: list[Array] = []  # For what is given, and then for what leaves.
         self._patches: list[tuple[Work, str, int]] = []  # A field, and the stand-in that it is of.
@@ -40,12 +42,11 @@ class CpuScript(Script):
         self._spares.give_back(result.host)
 
     def add(self, plan: AnyPlan, operands: Operands, out: Operand) -> None:
-        kernel, weights = cast(Any, plan.kernel), plan.problem.weights
-        self._works.append(work := type(plan.program).from_buffer_copy(plan.program))
-        memoryview(work).cast("B")[:ARGUMENT_BYTES] = work.arguments(next(plan.windows()), 0)
+        (pattern, fields, finders), weights = self._pattern(plan), plan.problem.weights
+        self._works.append(work := type(pattern).from_buffer_copy(pattern))
         work.first_index = out.first_index if isinstance(out, Ranking) else 0
-        arrays = {field: operands[name].host for field, name in kernel.fields(plan).items()}
-        arrays |= {field: find(operands, out) for field, find in kernel.finders(plan).items()}
+        arrays = {field: operands[name].host for field, name in fields.items()}
+        arrays |= {field: find(operands, out) for field, find in finders.items()}
         numbers = {id(x): number for number, x in enumerate(self._stand_ins)}
         kept: list[object] = [x.host for name, x in operands.items() if x.origin or name == weights]
         kept += [x for each in operands.values() if each.origin for x in each.forms.values()]
@@ -60,7 +61,7 @@ class CpuScript(Script):
                 self.nbytes += array.nbytes
 
     def finish(self) -> None:
-        del self._stand_ins
+        del self._stand_ins, self._pattern
         self._addresses = np.array([*map(ctypes.addressof, self._works)], np.int64)
         self._sizes = [*map(max, zip(*map(scratch_sizes, self._works), strict=True))]
 
@@ -69,3 +70,10 @@ class CpuScript(Script):
         for work, field, number in self._patches:
             setattr(work, field, addresses[number])
         self._launcher.run_all(self._addresses, self._sizes)
+
+
+def _pattern(plan: AnyPlan) -> tuple[Work, dict[str, str], dict[str, Finder]]:
+    """The `Work` of its one launch, without addresses, and where those come from."""
+    kernel, work = cast(Any, plan.kernel), type(plan.program).from_buffer_copy(plan.program)
+    memoryview(work).cast("B")[:ARGUMENT_BYTES] = work.arguments(next(plan.windows()), 0)
+    return work, kernel.fields(plan), kernel.finders(plan)
