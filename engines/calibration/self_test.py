@@ -9,6 +9,7 @@ from engines.execution.steps import Piece
 from engines.kernel import AnyPlan
 from engines.operands.operand import Operand
 from engines.ops.dtypes import ALL_DTYPES, DTYPES, Array
+from engines.ops.gemm_problem import FLOAT8_DEPTH
 from engines.ops.problem import Stack
 from engines.ops.quantized import Format
 from engines.ops.samples import problem_of, product
@@ -39,13 +40,23 @@ class SelfTest:
         if form:
             self.problem = replace(self.problem, b=Stack("float32", 1, k, n, quantize=form))
             arrays["b"], right = _scaled(form, right, rng)
-        self._arrays, self._expected = arrays, left @ right
+        self._arrays, self._left, self._right = arrays, left, right
+
+    def in_float8(self, dtype: str, a_scales: int) -> None:
+        """Make A that, with so many scales in each row."""
+        problem, arrays = self.problem, self._arrays
+        self.problem = replace(problem, a=problem.a._replace(dtype=dtype), a_scales=a_scales)
+        arrays["a"] = arrays["a"].astype(ALL_DTYPES[dtype].numpy)
+        if a_scales:
+            scales = np.random.default_rng().integers(1, 4, (a_scales, problem.m))
+            arrays["a_scale"] = scales.astype(np.float32)
+            self._left = self._left * scales[np.arange(problem.k) // FLOAT8_DEPTH % a_scales].T
 
     def run(self, plan: AnyPlan) -> str | None:
         """Say what is wrong with the plan's answer, if anything."""
         operands = {name: Operand(array) for name, array in self._arrays.items()}
         (answer,) = Job.of(plan.problem, [Piece(plan)], operands).finish().values()
-        wrong, count = np.count_nonzero(answer != self._expected), self._expected.size
+        wrong, count = np.count_nonzero(answer != self._left @ self._right), answer.size
         dtype = self.problem.dtype
         return f"{wrong} of {count} results of a {dtype} self-test were wrong" if wrong else None
 

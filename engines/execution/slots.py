@@ -14,7 +14,7 @@ from engines.operands.excerpts import columns_of, part_of
 from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import Shelf
 from engines.operands.tensors import Rows, Stored, StoredOperand
-from engines.ops.dtypes import DTYPES, Array
+from engines.ops.dtypes import ALL_DTYPES, Array
 from engines.ops.graph import Argument, Link
 from engines.ops.operation import LastingView
 from engines.ops.problem import LIVE, Cut, Stack
@@ -121,7 +121,7 @@ def _conformed(array: Array, dtype: np.dtype[Any], view: View) -> Operand:
 
 
 def _inline(key: Hashable, dtype: str, view: View) -> Slot:
-    wanted = DTYPES[dtype].numpy
+    wanted = ALL_DTYPES[dtype].numpy
     return lambda values: _conformed(values[key], wanted, view)
 
 
@@ -130,7 +130,7 @@ def _result(link: Link, form: Hashable | None) -> Slot:
 
 
 def _converted_result(link: Link, shape: tuple[int, ...], dtype: str, view: View) -> Slot:
-    wanted = DTYPES[dtype].numpy
+    wanted = ALL_DTYPES[dtype].numpy
     return lambda values: _conformed(values[link].fetched().reshape(shape), wanted, view)
 
 
@@ -140,13 +140,15 @@ def _stored(key: Hashable, shelf: Shelf) -> Slot:
 
 def _converted_stored(key: Hashable, shelf: Shelf, dtype: str, view: View) -> Slot:
     def convert(values: Values) -> Operand:
-        return _conformed(values[key].quantized(None).whole(shelf).host, DTYPES[dtype].numpy, view)
+        return _conformed(
+            values[key].quantized(None).whole(shelf).host, ALL_DTYPES[dtype].numpy, view
+        )
 
     return convert
 
 
 def _kept_conversion(key: Hashable, shelf: Shelf, stack: Stack, view: View) -> Slot:
-    wanted, form = DTYPES[stack.dtype].numpy, (stack.dtype, view)
+    wanted, form = ALL_DTYPES[stack.dtype].numpy, (stack.dtype, view)
     return lambda values: values[key].converted(
         shelf, form, stack.nbytes, lambda rows: _conformed(rows, wanted, view).host
     )

@@ -32,6 +32,7 @@ from engines.opencl.kernels.search import Screened
 from engines.opencl.kernels.streamed import THREADS
 from engines.opencl.kernels.tensor_core.gemv import TensorGemv
 from engines.opencl.kernels.tensor_core.kernel import TensorCore
+from engines.opencl.kernels.tensor_core.scaled import TensorScaled
 from engines.opencl.kernels.tensor_core.shapes import instructions_for
 from engines.opencl.kernels.tensor_core.weight_only import WeightOnly
 from engines.opencl.kernels.tiled import Tiled
@@ -59,6 +60,8 @@ class OpenClEngine(DeviceHost):
         self.kernels += (Grouped(self),)
         if instructions := instructions_for(device.capability):
             self.kernels += TensorCore(self, instructions), TensorGemv(self), WeightOnly(self)
+        if "wgmma" in instructions:
+            self.kernels += (TensorScaled(self),)
         self._unpinned = memory.POOL.source, memory.POOL.idle_limit
 
     def pin_host_memory(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,13 @@ import numpy as np
 from engines.errors import InvalidRequestError
 from engines.ops.configs import Gemm
 from engines.ops.dtypes import COMPLEX, DTYPES, FLOAT8, FLOATS, HALVES
-from engines.ops.gemm_problem import FloatEpilogue, GemmProblem, IntegerEpilogue, Phrasing
+from engines.ops.gemm_problem import (
+    FLOAT8_DEPTH,
+    FloatEpilogue,
+    GemmProblem,
+    IntegerEpilogue,
+    Phrasing,
+)
 from engines.ops.operation import LastingView, Layer, Lender, Operation, Recipe, Resolution
 from engines.ops.problem import Context, Stack
 from engines.ops.product import (
@@ -40,6 +47,7 @@ from engines.ops.scaled import (
     Widening,
     counted_dtypes,
     scalings_of,
+    suit_float8_units,
     suit_integer_units,
 )
 from engines.ops.search import as_search
@@ -137,6 +145,8 @@ def _resolve(request: Request, config: Gemm) -> Resolution:
     is_bare = alpha == 1 and activation == "identity" and specs.keys() == {"a", "b"}
     if config.top_k and is_bare and layout.weights_axis == 0 and not (views or info.transpose_a):
         resolution = resolution._replace(equivalent=as_search(request, config.top_k, outputs))
+    if layout.b.quantize and layout.batch == 1 and suit_float8_units(scalings):
+        resolution = resolution._replace(equivalent=_in_float8(resolution, problem, scalings["a"]))
     is_widened = a.dtype == "float64" != specs["a"].dtype
     return resolution._replace(rephrase=_blame_widening) if is_widened else resolution
 
@@ -190,6 +200,16 @@ def _made_of_scaled(
         weights = Stack("float32", 1, layout.k, layout.n, quantize=form)
         layout = layout._replace(b=weights, weights_axis=-1 if layout.constant_b else None)
     return layout, recipes
+
+
+def _in_float8(resolution: Resolution, problem: GemmProblem, a: Scaling) -> Resolution:
+    """The same product, with `a` not widened."""
+    count = -(-problem.k // FLOAT8_DEPTH) if a.depth else len(a.parts)
+    return resolution._replace(
+        problem=replace(problem, a=problem.a._replace(dtype=a.values.dtype), a_scales=count),
+        views={**resolution.views, "a_scale": a.view_by_depth()},
+        recipes={"b": resolution.recipes["b"]},
+    )
 
 
 def _lay_out_c(shape: Shape, dtype: str, product: Product, layout: Layout) -> tuple[Stack, Shape]:

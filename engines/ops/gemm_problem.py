@@ -5,7 +5,7 @@ b             [count, sections · k, n], or [count, n, k] if transposed; or the 
               quantized.py. It may be of a narrower float than `a`
 c             [count, m or 1, n or 1], in the accumulator's dtype or, for float32, in 16 bits
 bias          [n], in the accumulator's dtype; float32 for the stage `scaled`
-a_scale       [m] float32
+a_scale       [m] float32; or for an fp8 `a`, [a_scales, m]
 b_scale       [n] float32
 a_zero_point  [m] int32
 b_zero_point  [n] int32
@@ -19,13 +19,15 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 from engines.memo import lazy
-from engines.ops.dtypes import COMPLEX
+from engines.ops.dtypes import COMPLEX, FLOAT8
 from engines.ops.problem import LIVE, BatchRun, Box, Cut, Input, Problem, Stack, Window
 from engines.ops.quantized import PANEL_COLUMNS
 from engines.ops.request import Shape
 from engines.ops.scalars import Factor
 
-GROUPED = "grouped convolution"  # A family of problems that has kernels of its own.
+# Families of problems that have kernels of their own.
+GROUPED, FLOAT8_PRODUCT = "grouped convolution", "fp8 product"
+FLOAT8_DEPTH = 128  # Of K, for each scale of an fp8 `a` that has several in a row.
 
 # Float32 sums of more terms than this are long, and are accumulated in blocks. Up to here the
 # fastest order keeps a sum of random positive terms within 1e-5; in blocks, even equal terms are.
@@ -122,6 +124,7 @@ class GemmProblem(Problem):
     is_masked: bool = False  # It has the input `live`.
     fast_math: bool = False
     phrasing: Phrasing | None = None
+    a_scales: int = 0  # For each row of an fp8 `a`.
 
     @lazy
     def inputs(self) -> Mapping[str, Input]:
@@ -130,6 +133,8 @@ class GemmProblem(Problem):
             "a": Input(a, "-m" if a.transposed else "m-"),
             "b": Input(b, "n-" if b.transposed else "-n"),
         }
+        if self.a_scales:
+            inputs["a_scale"] = Input(Stack("float32", 1, self.a_scales, self.m), "-m")
         if isinstance(epilogue, FloatEpilogue):
             inputs |= {"c": Input(epilogue.c, "mn")} if epilogue.c else {}
             vectors = {"bias": self.accumulator} if epilogue.bias else {}
@@ -157,6 +162,8 @@ class GemmProblem(Problem):
 
     @property
     def family(self) -> str:
+        if self.a.dtype in FLOAT8:
+            return FLOAT8_PRODUCT
         return GROUPED if self.groups > 1 else self.context.op
 
     @property

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from engines.ops.configs import KernelInfo
-from engines.ops.dtypes import DTYPES, Array
+from engines.ops.dtypes import ALL_DTYPES, DTYPES, Array
 from engines.ops.quantized import Format
 from engines.ops.request import Request
 from engines.ops.rules import MAX_RANK
@@ -68,7 +68,8 @@ class Stack(NamedTuple):
     def nbytes(self) -> int:
         if self.quantize:
             return self.quantize.nbytes(self.rows, self.columns)
-        return self.matrices * self.rows * (self.listed or self.columns) * DTYPES[self.dtype].size
+        count = self.matrices * self.rows * (self.listed or self.columns)
+        return count * ALL_DTYPES[self.dtype].size
 
 
 class Input(NamedTuple):

@@ -5,6 +5,8 @@ The scale of `b` is the operand `b_scale`, and so on. Kernels meet them in one o
     on the integer units   both are integers, and their scales hold for all of K
     as narrow weights      `b` is a matrix whose scales suit the layout of quantized.py
     widened                any other, which becomes reals before a kernel sees it
+
+An fp8 `a` beside narrow fp8 weights is also offered as it is, to kernels with such instructions.
 """
 
 import math
@@ -16,6 +18,7 @@ import numpy as np
 
 from engines.ops.configs import Block, Gemm
 from engines.ops.dtypes import DTYPES, FLOAT8, FLOATS, HALVES, Array
+from engines.ops.gemm_problem import FLOAT8_DEPTH
 from engines.ops.operation import SCALE_PARTS, LastingView, Recipe
 from engines.ops.quantized import GROUP_DEPTHS, PANEL_COLUMNS, Format
 from engines.ops.request import Shape, TensorSpec
@@ -119,6 +122,17 @@ class Scaling(NamedTuple):
             if math.prod(spec.shape) != math.prod(lines)
         }
 
+    def view_by_depth(self) -> LastingView:
+        """What gives the rows of A their scales as [each FLOAT8_DEPTH of K or all of it, row]."""
+        *rows, k = self.values.shape
+        if self.depth:
+            return LastingView((Spreading((*rows, k), self.block, (1, FLOAT8_DEPTH)), _by_depth))
+        return LastingView((Spreading((*rows, 1), self.block), _by_depth))
+
+
+def _by_depth(scales: Array) -> Array:
+    return scales.reshape(-1, scales.shape[-1]).T
+
 
 def scalings_of(config: Gemm, specs: Mapping[str, TensorSpec]) -> dict[str, Scaling]:
     info, scalings = config.gemm_info, {}
@@ -143,6 +157,16 @@ def suit_integer_units(scalings: Mapping[str, Scaling], k: int) -> bool:
     a, b = scalings["a"], scalings["b"]
     is_one_matrix = len(b.values.shape) <= 2 and (a.is_k_last or len(a.values.shape) <= 2)
     return is_one_matrix and all(x.is_whole and not x.depth for x in (a, b))
+
+
+def suit_float8_units(scalings: Mapping[str, Scaling]) -> bool:
+    """Whether the product is sums of fp8 by fp8, each scaled by its row and by its column."""
+    are_plain = (
+        x.values.dtype in FLOAT8 and "zero_point" not in x.parts for x in scalings.values()
+    )
+    if len(scalings) < 2 or not all(are_plain):
+        return False
+    return scalings["a"].is_k_last and not (scalings["a"].depth or 0) % FLOAT8_DEPTH
 
 
 @dataclass(frozen=True)

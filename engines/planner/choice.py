@@ -125,7 +125,7 @@ def _allowed_kernels(engines: Sequence[Engine], op: str, engine: str, name: str 
     kernels = [kernel for each in allowed for kernel in each.kernels if op in kernel.operations]
     if named := tuple(kernel for kernel in kernels if name in (None, kernel.name)):
         return named
-    names = one_of(dict.fromkeys(kernel.name for kernel in kernels))
+    names = one_of(dict.fromkeys(kernel.name for kernel in kernels) or ["another engine"])
     message = f"engine {engine} has no {op} kernel {name}; use {names}"
     absent = (f" ({each.name} is unavailable: {each.reason})" for each in allowed if each.reason)
     raise InvalidRequestError(

@@ -81,6 +81,13 @@ def test_every_code_of_fp8(float_kernel, dtype):
             np.testing.assert_array_equal(result.ravel(), codes.ravel().astype(np.float32))
 
 
+@pytest.mark.parametrize("wide", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["int8", E4M3, E5M2])
+def test_every_code_against_16_bits(float_kernel, dtype, wide):
+    b = Scaled(np.arange(256, dtype=np.uint8).view(dtype)[None], {"scale": np.ones(1)})
+    check(float_kernel, {"out": {"dtype": "float32"}}, a=np.ones((1, 1), wide), b=b)
+
+
 @pytest.mark.parametrize(("dtype", "by"), [(E4M3, [128, 128]), (E5M2, [1000, 3])])
 def test_nan_stays_in_its_row_or_column(float_kernel, dtype, by):
     a, b = scaled(dtype, (5, K), (5, 1)), scaled(dtype, (K, N), by, seed=1)
@@ -102,6 +109,42 @@ def test_every_pairing(float_kernel, left, right):
     b = scaled(right, (K, N), (N,), "uint8" if right == "uint8" else None, seed=1)
     assert (problem_of(a=a, b=b).accumulator == "int32") == ("int" in left and "int" in right)
     check(float_kernel, a=a, b=b)
+
+
+# The scale of A, and that of B.
+FLOAT8_SCALES = [
+    (None, None),
+    ((), ()),
+    ((131, 1), (200,)),
+    ([1, 128], [128, 128]),
+    ([50, 256], [32, 7]),
+]
+
+
+@pytest.mark.parametrize("scales", FLOAT8_SCALES, ids=str)
+def test_fp8_by_fp8(float_kernel, scales):
+    a, b = (
+        scaled(E4M3, shape, by or (), seed=seed)
+        for seed, (shape, by) in enumerate(zip([(131, K), (K, 200)], scales, strict=True))
+    )
+    a, b = (x if scales[0] is not None else x._replace(parts={}) for x in (a, b))
+    for problem in check(float_kernel, a=a, b=b):
+        assert (problem.a.dtype == E4M3) == (float_kernel.kernel == "tensor_scaled")
+
+
+def test_fp8_by_fp8_loses_nothing_to_a_long_k(float_kernel):
+    k, rng = MOST_PLAIN_TERMS + 200, np.random.default_rng(0)
+    a, b = rng.integers(0, 8, (3, k)), rng.integers(0, 8, (k, 16))
+    for result in float_kernel.results(Gemm, {}, {"a": a.astype(E5M2), "b": b.astype(E4M3)}):
+        np.testing.assert_array_equal(result, a @ b)
+
+
+def test_fp8_by_fp8_in_windows_with_an_epilogue(float_kernel):
+    document = {"alpha": 0.5, "beta": 2, "out": {"dtype": "bfloat16"}}
+    document |= {"gemm_info": {"transpose_b": True, "activation": "gelu"}}
+    a, b = scaled(E4M3, (2, 75, 256), [1, 128]), scaled(E4M3, (600, 256), [128, 128], seed=1)
+    x = tensors(c=(2, 75, 600), bias=(600,))
+    check(replace(float_kernel, window_shape=(1, 70, 256)), document, out="bfloat16", a=a, b=b, **x)
 
 
 @pytest.mark.parametrize(("out", "activation"), [("bfloat16", "gelu"), ("float16", "relu")])

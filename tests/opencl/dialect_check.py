@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from engines.opencl.device.programs import Programs
+from engines.opencl.kernels.tensor_core.self_tested import SelfTested
 from engines.ops.configs import Gemm, GemmLowp, Mul, Normalize, Search, Softmax, View
 from engines.ops.request import Request, TensorSpec
 from engines.runtime import Runtime
@@ -60,7 +61,7 @@ def test_every_program_compiles_with_generic_pointers(engine, monkeypatch, speci
     engine.tiled.specialize = engine.gemv.specialize = specialize
     for config, specs in REQUESTS:
         for plan in Planned(Runtime([engine]), Request.of(config, specs)).plans:
-            if plan.kernel.name not in ("tensor_core", "tensor_gemv", "weight_only"):
+            if not isinstance(plan.kernel, SelfTested):
                 plan.kernel.compile(plan)
     assert {"gemv", "tiled"} < set(sources.values())
     assert [name for source, name in sources.items() if not compiles(source, "CL2.0")] == []

@@ -17,7 +17,7 @@ from engines.opencl.device.programs import Programs
 from engines.opencl.kernels.gemv import Gemv
 from engines.opencl.kernels.search import MOST_SCORERS, Screened
 from engines.opencl.kernels.streamed import registers_for
-from engines.opencl.kernels.tensor_core import gemv, weight_only
+from engines.opencl.kernels.tensor_core import gemv, scaled_tiles, weight_only
 from engines.opencl.kernels.tensor_core.ptx import Retarget, has_registers, source_for
 from engines.opencl.kernels.tensor_core.shapes import TILES, format_of, instructions_for
 from engines.opencl.kernels.tiles import shipped_tiles
@@ -144,6 +144,40 @@ def test_weight_only_fits_its_share_of_the_registers(dtype, form, octets, tmp_pa
     problem = problem_of(dtype, Gemm())
     problem = replace(problem, b=problem.b._replace(dtype="float32", quantize=form))
     check_fit(weight_only, problem, weight_only.Strip(octets), weight_only.CROWD, tmp_path)
+
+
+# The dtype of A and its scales in a row, the format of B, and more of the request.
+SCALED_CASES = {
+    "int4": ("bfloat16", 0, FORMATS["int4"]),
+    "int8 with zero points": ("float16", 0, Format("int8", 64, "bytes")),
+    "e5m2, split": ("float32", 0, Format("float8_e5m2")),
+    "e4m3, long": ("bfloat16", 0, Format("float8_e4m3fn", 128), LONG_K),
+    "fp8 by rows, GELU": ("float8_e5m2", 1, Format("float8_e4m3fn"), 512, "gelu"),
+    "fp8 in blocks": ("float8_e4m3fn", 4, Format("float8_e4m3fn", 128)),
+}
+
+
+def scaled_problem(dtype, a_scales, form, k=512, activation=None):
+    problem = problem_of("float32", Gemm(gemm_info={"activation": activation}), k=k)
+    a, b = problem.a._replace(dtype=dtype), problem.b._replace(quantize=form)
+    return replace(problem, a=a, b=b, a_scales=a_scales)
+
+
+def scaled_variants():
+    for name, case in SCALED_CASES.items():
+        for config in scaled_tiles.configs_for(problem := scaled_problem(*case)):
+            yield pytest.param(problem, config, id=f"{name}, {config.tile.m}x{config.tile.n}")
+
+
+@pytest.mark.parametrize(("problem", "config"), [*scaled_variants()])
+def test_tensor_scaled_assembles_without_spilled_sums_or_serialised_products(
+    problem, config, tmp_path
+):
+    source = scaled_tiles.source_for(problem, config)
+    result = assemble(source, tmp_path, tile=config.tile, capability=(9, 0))
+    assert result.returncode == 0, result.stderr
+    assert spilled(result) <= FEW_ADDRESSES
+    assert "(C75" not in result.stderr
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -56,7 +56,7 @@ def test_a_query_against_a_resident_table_moves_only_itself_and_its_answer(engin
     query, rows = whole_numbers(a=(3, 32), b=(2900, 32))
     table, pieces = stored(rows, [2500]), 4
     kernels = [each.name for each in engine.kernels if "gemm" in each.operations]
-    for kernel in (name for name in kernels if name != "weight_only"):  # It needs `quantize`.
+    for kernel in sorted({*kernels} - {"weight_only", "tensor_scaled"}):  # Those need `quantize`.
         config = Gemm(kernel=kernel, gemm_info=TABLE, top_k=10)
         run(engine, config, a=query, b=table)
         del writes[:], reads[:]

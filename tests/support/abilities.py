@@ -22,6 +22,10 @@ def has_float32_sums(problem):
     return problem.a.dtype in ("float32", *HALVES)
 
 
+def narrow(problem):
+    return problem.b.quantize and problem.b.quantize.zero_points != "reals"
+
+
 def tensor_core(problem):
     """On Hopper."""
     if problem.a.dtype in BYTES and problem.accumulator == "int32":
@@ -61,7 +65,8 @@ ABILITIES = {
     ("opencl", "gemv"): without_patches(has_float32_sums),
     ("opencl", "tensor_core"): tensor_core,
     ("opencl", "tensor_gemv"): without_patches(lambda x: has_float32_sums(x) and not x.b.quantize),
-    ("opencl", "weight_only"): lambda x: x.b.quantize and x.b.quantize.zero_points != "reals",
+    ("opencl", "weight_only"): narrow,
+    ("opencl", "tensor_scaled"): narrow,
     **{("opencl", name): acl for name in ("native", "reshaped", "reshaped_only_rhs")},
 }
 

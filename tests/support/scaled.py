@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from engines.ops.configs import BlockScaledGemm
+from engines.ops.gemm_problem import FLOAT8_PRODUCT
 from tests.support import oracle
 from tests.support.harness import stored
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 DTYPES = "int8", "uint8", E4M3, E5M2
+FLOAT8_SLACK = 1 << 10  # The fp8 instructions keep 14 bits as they add, and float32 has 24.
 
 
 class Scaled(NamedTuple):
@@ -53,11 +55,11 @@ def request_of(document, kept="b", **operands):
 def check(subject, document=None, kept="b", out="float32", **operands):
     """Return the problems that ran, which are none if the kernel does not take the request."""
     document, tensors, reals = request_of(document or {}, kept, **operands)
-    expected, problems = oracle.gemm(document, **reals), []
+    (exact, mass), problems = oracle.gemm(document, **reals), []
     for job in subject.jobs(BlockScaledGemm, document, tensors):
         assert job.result.dtype.name == out
-        oracle.assert_close(
-            job.result, *expected, "f8" if out in ("float64", "complex128") else "f4"
-        )
+        slack = FLOAT8_SLACK if job.plan.problem.family == FLOAT8_PRODUCT else 1
+        sums = "f8" if out in ("float64", "complex128") else "f4"
+        oracle.assert_close(job.result, exact, slack * mass, sums)
         problems.append(job.plan.problem)
     return problems

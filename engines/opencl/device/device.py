@@ -13,6 +13,7 @@ from engines.errors import DeviceError
 from engines.opencl.device import pocl
 from engines.opencl.device.pinned import PinnedMemory
 from engines.opencl.device.programs import NVIDIA, Programs
+from engines.ops.dtypes import Array
 
 VENDORS = {NVIDIA: "nvidia", 0x1002: "amd", 0x8086: "intel", 0x13B5: "arm"}
 UNIT_REGISTERS = 1 << 16  # Of one of NVIDIA's compute units.
@@ -107,6 +108,10 @@ class Device:
     def allocate_lasting(self, size: int) -> cl.Buffer:
         """A buffer of just that size, which goes back to the driver when it is dropped."""
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+
+    def holding(self, values: Array) -> cl.Buffer:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self.context, flags, hostbuf=values)
 
     def allocate(self, size: int) -> cl.Buffer:
         """A buffer that returns to the pool when it is dropped."""

@@ -30,7 +30,7 @@ from engines.operands.excerpts import Excerpt
 from engines.operands.operand import Operand, Operands
 from engines.operands.shelf import AMORTISED_OVER
 from engines.ops.configs import KernelInfo
-from engines.ops.dtypes import DTYPES
+from engines.ops.dtypes import ALL_DTYPES, DTYPES
 from engines.ops.gemm_problem import GemmProblem
 from engines.ops.problem import Window
 from engines.ops.rules import Violation
@@ -254,7 +254,8 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
     def reading_seconds(self, problem: GemmProblem, shape: Shape) -> float:
         """To read once what a launch needs of A and B."""
         a, b, (batches, rows, columns) = problem.a, problem.b, shape
-        read = min(batches, a.matrices) * rows * problem.sections * problem.k * DTYPES[a.dtype].size
+        row_bytes = problem.sections * problem.k * ALL_DTYPES[a.dtype].size
+        read = min(batches, a.matrices) * rows * row_bytes
         read += min(batches, b.matrices) * columns * b.nbytes // (b.matrices * problem.n)
         return read / self.engine.rates.memory_bytes_per_second
 

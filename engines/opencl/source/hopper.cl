@@ -5,6 +5,8 @@
 
 #define SM90A "//SM90A "
 #define MAP_BYTES 128
+#define BEGIN() asm volatile(SM90A "wgmma.fence.sync.aligned;\n" ::: "memory")
+#define COMMIT() asm volatile(SM90A "wgmma.commit_group.sync.aligned;\n" ::: "memory")
 
 INLINE void init_barrier(const uint barrier, const uint arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
@@ -27,6 +29,11 @@ INLINE void expect_bytes(const uint barrier, const uint bytes) {
 
 INLINE void arrive(const uint barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+
+// As soon as the work-item's own small copies have landed.
+INLINE void arrive_when_copied(const uint barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
 #define SET_FIELD(field, size, constraint, ordinal, value)                                        \
@@ -77,6 +84,12 @@ INLINE void load_box(const uint to, const ulong map, const int x, const int line
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4}], [%5];"
                :: "r"(to), "l"(map), "r"(x), "r"(line), "r"(matrix), "r"(barrier) : "memory");
+}
+
+// Plain bytes need no map. They are whole units, and aligned.
+INLINE void load_bytes(const uint to, global const void *from, const uint count, const uint barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :: "r"(to), "l"((ulong)from), "r"(count), "r"(barrier) : "memory");
 }
 
 INLINE void store_box(const uint from, const ulong map, const int x, const int line,

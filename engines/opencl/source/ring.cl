@@ -1,15 +1,12 @@
-// The ring of stages of wgmma.cl, and how warps multiply what it holds.
+// A ring of stages in shared memory. One warpgroup fills them, and the others multiply them.
+// Each stage has two of the `barriers`: one says that it is full, and one that it is empty again.
+//
+//   TILE_M   of the instructions' results. A warpgroup takes 64 of them
+//   STAGES   length of the ring
+//   FETCHING_REGISTERS, MULTIPLYING_REGISTERS   of a work-item in each role
 
 #define CONSUMERS ((TILE_M + 63) / 64)
 #define THREADS (128 * (CONSUMERS + 1))
-#define RELEASING (IS_DOUBLE ? 32 : 128)  // The work-items that release a stage as one.
-#define A_BYTES (TILE_M * 128)
-#define B_BYTES (TILE_N * 128)
-#define B_AT (A_PLANES * A_BYTES)
-#define STAGE_BYTES (B_AT + B_PLANES * B_BYTES)
-#define CHUNKS_AT (STAGES * STAGE_BYTES)
-#define FULL_AT (CHUNKS_AT + 4 * CONSUMERS * CHUNKS * CHUNK_BYTES)
-#define EMPTY_AT (FULL_AT + 8 * STAGES)
 
 typedef struct {
   uint stage, phase;
@@ -21,120 +18,45 @@ INLINE Turn next(const Turn turn) {
   return after;
 }
 
-INLINE void await_stage(const uint shared, const Turn turn) {
-  wait_for(shared + FULL_AT + 8 * turn.stage, turn.phase, false);
-  if (CONVOLUTION) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+// ptx.py gives it its size.
+INLINE uint shared_memory() {
+  uint shared;
+  asm volatile(".shared .align 1024 .b8 ring[1024];\n mov.u32 %0, ring;" : "=r"(shared));
+  return shared;
 }
 
-INLINE void release(const uint shared, const uint stage) {
-  if (IS_DOUBLE) SYNC_WARP();
-  if (get_local_id(0) % RELEASING == 0) arrive(shared + EMPTY_AT + 8 * stage);
+INLINE uint full_of(const uint barriers, const uint stage) { return barriers + 8 * stage; }
+INLINE uint empty_of(const uint barriers, const uint stage) { return barriers + 8 * (STAGES + stage); }
+
+// By one warp. So many arrivals fill a stage, and so many empty it.
+INLINE void init_ring(const uint barriers, const uint filling, const uint emptying) {
+  const uint lane = get_local_id(0) % 32;
+  if (lane >= STAGES) return;
+  init_barrier(full_of(barriers, lane), filling);
+  init_barrier(empty_of(barriers, lane), emptying);
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-#if IS_DOUBLE
-
-// wgmma has no doubles, so each warp multiplies its 16 rows with mma.sync. Any order of k will do:
-// a lane takes two neighbouring units of each line, which meets no bank twice.
-INLINE void multiply_steps(part *d, const uint shared, const int steps, Turn *turn) {
-  const uint lane = get_local_id(0) % 32, rows = get_local_id(0) / 32 * 16 * 128;
-  UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0;
-  ROLLED for (int step = 0; step < steps; step++, *turn = next(*turn)) {
-    await_stage(shared, *turn);
-    UNROLL for (int unit = 0; unit < 2; unit++) {
-      const uint at = shared + turn->stage * STAGE_BYTES + in_chunk(lane / 4, lane % 4 * 2 + unit);
-      const double2 upper = load_doubles(at + rows), lower = load_doubles(at + rows + 8 * 128);
-      UNROLL for (int j = 0; j < TILE_N / 8; j++) {
-        const double2 y = load_doubles(at + B_AT + j * 8 * 128);
-        part *z = d + 4 * j;
-        asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
-            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+d"(z[0]), "+d"(z[1]), "+d"(z[2]), "+d"(z[3])
-            : "d"(upper.x), "d"(lower.x), "d"(upper.y), "d"(lower.y), "d"(y.x), "d"(y.y));
-      }
-    }
-    release(shared, turn->stage);
-  }
+INLINE void await_full(const uint barriers, const Turn turn) {
+  wait_for(full_of(barriers, turn.stage), turn.phase, false);
 }
 
-#else
-
-// Starts d += A · B over a stage, for one pair of planes. Without `keep`, d starts from zero.
-INLINE void multiply(part *d, const uint stage, const int a_plane, const int b_plane,
-                     const bool keep) {
-  const uint a_at = stage + a_plane * A_BYTES + get_local_id(0) / 128 * (64 * 128);
-  const ulong a = matrix_descriptor(a_at, A_ACROSS);
-  const ulong b = matrix_descriptor(stage + B_AT + b_plane * B_BYTES, B_ACROSS);
-  UNROLL for (int i = 0; i < 4; i++)
-    asm volatile(SM90A WGMMA "\n" : SUMS : "l"(a + (A_ACROSS ? 128 : 2) * i),
-                 "l"(b + (B_ACROSS ? 128 : 2) * i), "r"((int)(keep || i)));
+INLINE void await_empty(const uint barriers, const Turn turn) {
+  wait_for(empty_of(barriers, turn.stage), turn.phase ^ 1, true);
 }
 
-#define BEGIN() asm volatile(SM90A "wgmma.fence.sync.aligned;\n" ::: "memory")
-#define COMMIT() asm volatile(SM90A "wgmma.commit_group.sync.aligned;\n" ::: "memory")
-#define AWAIT_ALL() asm volatile(SM90A "wgmma.wait_group.sync.aligned 0;\n" : SUMS :: "memory")
-
-// `multiply_steps` sums that many stages: from zero or, with LONG_SUMS, on top of what it is given.
-// Both loops run at least once: otherwise ptxas makes each wgmma wait for the one before.
-#if A_PLANES == 1
-
-#define CARRY_STEPS (CARRY_BYTES / 128)
-
-INLINE void multiply_steps(part *d, const uint shared, const int steps, Turn *turn) {
-  uint previous = 0;
-  int step = 0;
-  ROLLED do {
-    await_stage(shared, *turn);
-    BEGIN();
-    multiply(d, shared + turn->stage * STAGE_BYTES, 0, 0, LONG_SUMS || step > 0);
-    COMMIT();
-    asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;\n" ::: "memory");
-    if (step > 0) release(shared, previous);
-    previous = turn->stage;
-    *turn = next(*turn);
-  } while (++step < steps);
-  AWAIT_ALL();
-  release(shared, previous);
+// Only the waits for empty stages give up, so they go on until the last one has been used.
+INLINE void await_end(const uint barriers, Turn turn) {
+  ROLLED for (int stage = 0; stage < STAGES; stage++, turn = next(turn)) await_empty(barriers, turn);
 }
 
-#else
-
-#define CARRY_STEPS BLOCK_STEPS
-
-// Tensor cores truncate as they add, which would bias a long sum. So each stage is summed apart,
-// smallest terms first, and added in ordinary float32 while the other warpgroup multiplies.
-// The products left out are below 2^-24 of the whole.
-INLINE void multiply_steps(part *total, const uint shared, const int steps, Turn *turn) {
-  part d[TILE_N / 2];
-  UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0, total[i] = LONG_SUMS ? total[i] : 0;
-  int step = 0;
-  ROLLED do {
-    await_stage(shared, *turn);
-    BEGIN();
-    UNROLL for (int order = 2; order >= 0; order--)
-      UNROLL for (int plane = 0; plane <= order && plane < B_PLANES; plane++)
-        multiply(d, shared + turn->stage * STAGE_BYTES, order - plane, plane, order < 2 || plane);
-    COMMIT();
-    AWAIT_ALL();
-    release(shared, turn->stage);
-    UNROLL for (int i = 0; i < TILE_N / 2; i++) total[i] += d[i];
-    *turn = next(*turn);
-  } while (++step < steps);
+// Registers go from the warpgroup that fetches to those that multiply.
+INLINE void give_registers() {
+  if (CONSUMERS > 1)
+    asm volatile(SM90A "setmaxnreg.dec.sync.aligned.u32 %0;\n" :: "n"(FETCHING_REGISTERS));
 }
 
-#endif
-#endif
-
-INLINE void multiply_tile(part *d, const uint shared, const int steps, Turn *turn) {
-#if LONG_SUMS
-  part totals[TILE_N / 2];
-  UNROLL for (int i = 0; i < TILE_N / 2; i++) totals[i] = d[i] = 0;
-  int left = steps;
-  ROLLED do {
-    multiply_steps(d, shared, min(left, CARRY_STEPS), turn);
-    UNROLL for (int i = 0; i < TILE_N / 2; i++) CARRY(part, totals[i], d[i]);
-  } while ((left -= CARRY_STEPS) > 0);
-  UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] += totals[i];
-#else
-  multiply_steps(d, shared, steps, turn);
-#endif
+INLINE void take_registers() {
+  if (CONSUMERS > 1)
+    asm volatile(SM90A "setmaxnreg.inc.sync.aligned.u32 %0;\n" :: "n"(MULTIPLYING_REGISTERS));
 }

@@ -88,28 +88,15 @@ INLINE void fetch_step(__private Step *step, const Strip *strip, const uint k) {
 #define FIRST_OF(place) (WEIGHTS == INT4 ? (place) : 2 * (place))
 #define SECOND_OF(place) (WEIGHTS == INT4 ? (place) + 4 : 2 * (place) + 1)
 
-INLINE pair add_pairs(const pair x, const pair y) { return fused_pairs(x, 0x3f803f80, y); }
-
 INLINE pair weights_of(__private const Step *step, const int side, const int tile,
                        const int place) {
-#if WEIGHTS == INT4  // 128 plus the nibble, less 136.
-  const uint nibbles = LANE(step->words[side], tile) >> 4 * place;
-  return add_pairs(mask_and_flip(nibbles, 0x000f000f, 0x43004300), 0xc308c308);
+#if WEIGHTS == INT4
+  return widen_nibbles(LANE(step->words[side], tile) >> 4 * place);
 #else
   const uint2 upper = step->rows[FIRST_OF(place)], lower = step->rows[SECOND_OF(place)];
   const uint x = side ? upper.s1 : upper.s0, y = side ? lower.s1 : lower.s0;
-  const uint shorts = pick_bytes(x, y, 0xc480 + tile * 0x1111);  // Each with its sign extended.
-#if WEIGHTS == INT8  // 128 plus the low seven bits, less 128 or 256 by the sign.
-  const pair values = add_pairs(mask_and_flip(shorts, 0x007f007f, 0x43004300),
-                                mask_and_flip(shorts, 0x00800080, 0xc300c300));
-#elif WEIGHTS == FLOAT8_E4M3FN  // Its bits in their places, times 2^120.
-  const pair values = fused_pairs(shorts << 4 & 0x87f087f0, 0x7b807b80, 0);
-#else
-  const float4 first = widen_weights(x, 0), second = widen_weights(y, 0);
-  const pair values = round_to_pair((float2)(LANE(first, tile), LANE(second, tile)));
-#endif
-  if (!ZERO_POINTS) return values;
-  return add_pairs(values, round_to_pair((float2)(-LANE(step->zero_points[side], tile))));
+  const pair values = widen_bytes(pick_bytes(x, y, 0xc480 + tile * 0x1111));
+  return ZERO_POINTS ? add_pairs(values, both(-LANE(step->zero_points[side], tile))) : values;
 #endif
 }
 
@@ -129,9 +116,9 @@ INLINE Cut factors_of(const Quarter x, const int place) {
   return cut((float2)(LANE(low, first % 4), LANE(high, second % 4)), TERMS);
 #else
   const uint low = LANE(x, first / 2), high = LANE(x, second / 2);
-  const pair both = WEIGHTS == INT4 ? pick_bytes(low, high, place % 2 ? 0x7632 : 0x5410) : low;
-  const Cut whole = {{both}};
-  return TERMS == 1 ? whole : cut(vload_half2(0, (const half *)&both), TERMS);
+  const pair chosen = WEIGHTS == INT4 ? pick_bytes(low, high, place % 2 ? 0x7632 : 0x5410) : low;
+  const Cut whole = {{chosen}};
+  return TERMS == 1 ? whole : cut(vload_half2(0, (const half *)&chosen), TERMS);
 #endif
 }
 

@@ -7,34 +7,11 @@
 // for a kernel that demands them.
 //
 //   TILE_M, TILE_N  outputs of a group. Below 64 rows, wgmma also multiplies rows that nobody reads
-//   STAGES          length of the ring
 //   A_PLANES        1, or 3 for float32 as bfloat16 terms; then B has B_PLANES of them
 //   TF32            operands are float32, which the copy engine rounds
 //   WGMMA, SUMS     the instruction's text, and its list of register operands
 //   A_ACROSS        A's lines run across K, and wgmma transposes them. Likewise B_ACROSS
 //   CONVOLUTION     the whole warpgroup that fetches gathers A, and the copy engine loads only B
-//   FETCHING_REGISTERS, MULTIPLYING_REGISTERS   of a work-item in each role
-
-// Tiles from `whole` on would leave the last wave short, so each is cut into `splits` along K.
-typedef struct { long tiles, whole, splits; } Division;
-
-typedef struct {
-  Place place;
-  int first, steps;
-  uint tile, split;
-} Task;
-
-INLINE Task task_of(PRODUCT_PARAMETERS, const Division division, const uint number) {
-  const uint whole = division.whole, cut = division.tiles - whole, splits = division.splits;
-  Task task = {{0, 0, 0}, 0, (line_bytes + 127) / 128, number, 0};
-  if (number >= whole) {
-    task.split = (number - whole) / cut, task.tile -= task.split * cut;
-    task.first = task.steps * task.split / splits;
-    task.steps = task.steps * (task.split + 1) / splits - task.first;
-  }
-  task.place = place_of(box, task.tile, TILE_M, TILE_N);
-  return task;
-}
 
 INLINE void load_lines(const uint to, const ulong map, const bool is_across, const int first,
                        const int count, const int step, const int matrix, const uint full) {
@@ -56,8 +33,9 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
   Tap tap = tap_of(PRODUCT, 8 * task.first + item % 8);
 #endif
   ROLLED for (int step = task.first; step < task.first + task.steps; step++, *turn = next(*turn)) {
-    const uint full = shared + FULL_AT + 8 * turn->stage, at = shared + turn->stage * STAGE_BYTES;
-    wait_for(shared + EMPTY_AT + 8 * turn->stage, turn->phase ^ 1, true);
+    const uint full = full_of(shared + BARRIERS_AT, turn->stage);
+    const uint at = shared + turn->stage * STAGE_BYTES;
+    await_empty(shared + BARRIERS_AT, *turn);
     if (!CONVOLUTION || item == 0) {
       expect_bytes(full, STAGE_BYTES - CONVOLUTION * B_AT);
       UNROLL for (int plane = 0; plane < A_PLANES; plane++) {
@@ -72,51 +50,17 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
     UNROLL for (int i = 0; i < A_PLANES * TILE_M / 16; i++)
       gather(PRODUCT, at + in_chunk(item / 8, item % 8) + i * CHUNK_BYTES,
              corners[i % (TILE_M / 16)], tap, i / (TILE_M / 16));
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(full) : "memory");
+    arrive_when_copied(full);
     tap = advanced(PRODUCT, tap, 8);
 #endif
   }
-}
-
-// A warp leaves its sums of a split in `partial`. The last to do so adds up all of them, in the
-// order of K, and gets true. It leaves its counter at zero, for the next launch.
-INLINE bool add_splits(part *d, const Division division, const Task task, global uint4 *partial,
-                       global uint *counters) {
-  const uint lane = get_local_id(0) % 32, splits = division.splits;
-  const uint slot = (task.tile - division.whole) * 4 * CONSUMERS + get_local_id(0) / 32;
-  const int per_unit = 16 / sizeof(part), units = TILE_N / 2 / per_unit;
-  union { uint4 all; uint word[4]; part lane[16 / sizeof(part)]; } x;
-  partial += slot * splits * units * 32 + lane;
-  UNROLL for (int i = 0; i < units; i++) {
-    UNROLL for (int j = 0; j < per_unit; j++) x.lane[j] = d[per_unit * i + j];
-    partial[(task.split * units + i) * 32] = x.all;
-  }
-  uint earlier = 0;
-  SYNC_WARP();
-  if (lane == 0)
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier) : "l"((ulong)(counters + slot)), "r"(splits - 1) : "memory");
-  asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(earlier));
-  SYNC_WARP();
-  if (earlier < splits - 1) return false;
-  UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0;
-  ROLLED for (uint split = 0; split < splits; split++, partial += units * 32)
-    UNROLL for (int i = 0; i < units; i++) {
-      asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
-                   : "l"((ulong)(partial + 32 * i)));
-      UNROLL for (int j = 0; j < per_unit; j++) d[per_unit * i + j] += x.lane[j];
-    }
-  return true;
 }
 
 // `all_maps` is room for three tensor maps to a group: of A, of B and of the results.
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
 void wgmma(PRODUCT_PARAMETERS, const Division division, global uchar *all_maps,
            global uint4 *partial, global uint *counters, EPILOGUE_PARAMETERS) {
-  uint shared;
-  asm volatile(".shared .align 1024 .b8 ring[1024];\n mov.u32 %0, ring;" : "=r"(shared));
-  const uint warp = get_local_id(0) / 32, lane = get_local_id(0) % 32;
+  const uint shared = shared_memory(), warp = get_local_id(0) / 32, lane = get_local_id(0) % 32;
   const ulong maps = (ulong)(all_maps + get_group_id(0) * 3 * MAP_BYTES);
 
   const uint draft = shared + CHUNKS_AT + warp * MAP_BYTES;
@@ -125,41 +69,33 @@ void wgmma(PRODUCT_PARAMETERS, const Division division, global uchar *all_maps,
   if (warp == 0 && !CONVOLUTION) write_map(maps, draft, a, a_lines, A_ACROSS ? 64 : TILE_M, TF32);
   if (warp == 1) write_map(maps + MAP_BYTES, draft, b, b_lines, B_ACROSS ? 64 : TILE_N, TF32);
   if (warp == 2 && DIRECT) write_map(maps + 2 * MAP_BYTES, draft, out, out_lines, 16, false);
-  if (warp == 3 && lane < STAGES) {
-    init_barrier(shared + FULL_AT + 8 * lane, 1 + 128 * CONVOLUTION);
-    init_barrier(shared + EMPTY_AT + 8 * lane, 128 * CONSUMERS / RELEASING);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
+  if (warp == 3) init_ring(shared + BARRIERS_AT, 1 + 128 * CONVOLUTION, 128 * CONSUMERS / RELEASING);
   barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 
-  const uint tasks = division.whole + (division.tiles - division.whole) * division.splits;
+  const int steps = (line_bytes + 127) / 128;
   Turn turn = {0, 0};
-
-  // Registers go from the warpgroup that fetches to those that multiply.
   if (warp >= 4 * CONSUMERS) {
-    if (CONSUMERS > 1)
-      asm volatile(SM90A "setmaxnreg.dec.sync.aligned.u32 %0;\n" :: "n"(FETCHING_REGISTERS));
+    give_registers();
     const bool leads = get_local_id(0) == 128 * CONSUMERS;
     if (leads && !CONVOLUTION) acquire_map(maps);
     if (leads) acquire_map(maps + MAP_BYTES);
     if (leads || CONVOLUTION) {
-      ROLLED for (uint number = get_group_id(0); number < tasks; number += get_num_groups(0))
-        fetch_tile(PRODUCT, shared, maps, task_of(PRODUCT, division, number), &turn);
-      // Only these waits give up, so they go on until the last stage has been used.
-      ROLLED for (int stage = 0; stage < STAGES; stage++, turn = next(turn))
-        wait_for(shared + EMPTY_AT + 8 * turn.stage, turn.phase ^ 1, true);
+      FOR_TASKS(number, division) {
+        const Task task = task_of(box, division, number, TILE_M, TILE_N, steps);
+        fetch_tile(PRODUCT, shared, maps, task, &turn);
+      }
+      await_end(shared + BARRIERS_AT, turn);
     }
   } else {
-    if (CONSUMERS > 1)
-      asm volatile(SM90A "setmaxnreg.inc.sync.aligned.u32 %0;\n" :: "n"(MULTIPLYING_REGISTERS));
+    take_registers();
     const uint chunks = shared + CHUNKS_AT + warp * CHUNKS * CHUNK_BYTES;
     uint stored = 0;
     part d[TILE_N / 2];
     UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0;
     if (DIRECT && lane == 0) acquire_map(maps + 2 * MAP_BYTES);
     SYNC_WARP();
-    ROLLED for (uint number = get_group_id(0); number < tasks; number += get_num_groups(0)) {
-      Task task = task_of(PRODUCT, division, number);
+    FOR_TASKS(number, division) {
+      Task task = task_of(box, division, number, TILE_M, TILE_N, steps);
       task.place.row += warp * 16;
       multiply_tile(d, shared, task.steps, &turn);
       if (warp * 16 >= TILE_M || task.place.row >= box.rows) continue;

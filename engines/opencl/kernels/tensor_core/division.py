@@ -1,10 +1,18 @@
-"""How a launch of `tensor_core` deals its tiles out to the multiprocessors, and what that costs."""
+"""How a launch on the tensor cores deals its tiles out to the multiprocessors, and its cost."""
 
 from typing import NamedTuple
 
+import numpy as np
+
+from engines.memo import lazy
+from engines.opencl.device import arguments
+from engines.opencl.device.device import Device
+from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.kernels.tensor_core.shapes import Format, Tile
 from engines.planner.tiling import ceil_div
 
+MAP_BYTES = 3 * 128  # For the tensor maps of a group.
+UNIT_WARPS = 64
 MOST_SPLITS, MOST_WAVES = 64, 3  # Of a tile, and of all splits.
 SPLIT_CYCLES = 2000  # To count a split, and to wait for the first of its sums.
 PARTIAL_BYTES_PER_CYCLE = 35  # That one multiprocessor writes or reads of those.
@@ -12,7 +20,7 @@ STARTING_CYCLES = 4200  # Of a launch: to write its tensor maps, and to fill its
 
 
 class Division(NamedTuple):
-    """That of source/wgmma.cl."""
+    """That of source/tasks.cl."""
 
     tiles: int
     whole: int
@@ -25,6 +33,29 @@ class Division(NamedTuple):
     @property
     def tasks(self) -> int:
         return self.whole + self.cut * self.splits
+
+
+class Dealer:
+    """What persistent groups need, to take their tasks."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    @lazy
+    def _counters(self) -> Buffer:
+        """One for each warp of a wave. Launches leave them at zero."""
+        return self._device.holding(np.zeros(self._device.units * UNIT_WARPS, np.uint32))
+
+    def groups(self, tile: Tile, division: Division) -> int:
+        return min(division.tasks, self._device.units * tile.crowd)
+
+    def arguments(
+        self, pipeline: Pipeline, tile: Tile, form: Format, division: Division
+    ) -> list[object]:
+        size = division.cut * division.splits * tile.warps * 16 * tile.n * form.sum_size
+        maps = pipeline.scratch(self.groups(tile, division) * MAP_BYTES)
+        partial = pipeline.scratch(size) if size else None
+        return [arguments.longs(*division), maps, partial, self._counters]
 
 
 def divide(

@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import pyopencl as cl
 
 from engines.calibration.self_test import SelfTest
 from engines.kernel import Plan
@@ -17,7 +16,13 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import Detail, check_unquantized_b
-from engines.opencl.kernels.tensor_core.division import STARTING_CYCLES, Division, cycles_of, divide
+from engines.opencl.kernels.tensor_core.division import (
+    STARTING_CYCLES,
+    Dealer,
+    Division,
+    cycles_of,
+    divide,
+)
 from engines.opencl.kernels.tensor_core.lines import Layout, Lines, Packers, layouts
 from engines.opencl.kernels.tensor_core.ptx import (
     Retarget,
@@ -30,7 +35,7 @@ from engines.opencl.kernels.tensor_core.shapes import STEP_BYTES, TILES, Format,
 from engines.opencl.model.cost import LaunchCost, Load, Shape, groups_of
 from engines.operands.operand import Operand, Operands
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
-from engines.ops.dtypes import DTYPES, Array
+from engines.ops.dtypes import DTYPES
 from engines.ops.gemm_problem import GemmProblem, IntegerEpilogue, Patches
 from engines.ops.problem import Window
 from engines.ops.rules import Violation
@@ -38,7 +43,6 @@ from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div
 
 MAX_LINE_BYTES = 2**31 - 256  # The copy engine's coordinates are 32-bit.
-MAP_BYTES = 3 * 128
 SELF_TEST_SIZE = 200, 264, 301  # Over a tile each way. Lines across K are whole units.
 FLAG_COMMANDS = 4  # To clear two flags, and to read them.
 OFFERED_TILES = 2  # Unless the kernel is forced. Scheduling a plan takes about a millisecond.
@@ -72,20 +76,11 @@ class TensorCore(SelfTested[Config]):
     def __init__(self, engine: DeviceHost, instructions: Collection[str]) -> None:
         super().__init__(engine)
         self.tiles = [tile for tile in TILES if tile.instruction in instructions]
+        self._dealer = Dealer(self.device)
 
     @lazy
     def _fills(self) -> Buffer:
-        return self._holding(np.arange(256, dtype=np.uint8).repeat(16))
-
-    @lazy
-    def _counters(self) -> Buffer:
-        """One for each warp of a wave. Launches leave them at zero."""
-        warps = max(tile.warps * tile.crowd for tile in self.tiles)
-        return self._holding(np.zeros(self.device.units * warps, np.uint32))
-
-    def _holding(self, values: Array) -> Buffer:
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        return cl.Buffer(self.device.context, flags, hostbuf=values)
+        return self.device.holding(np.arange(256, dtype=np.uint8).repeat(16))
 
     def _name_with(self, tile: Tile) -> str:
         return f"{self.name} ({tile.instruction})"
@@ -215,10 +210,8 @@ class TensorCore(SelfTested[Config]):
         division, persistent = self.divide(problem, plan.detail.config, shape), list[object]()
         groups = division.tasks
         if tile.instruction == "wgmma":
-            groups = min(groups, self.device.units * tile.crowd)
-            size = division.cut * division.splits * tile.warps * 16 * tile.n * form.sum_size
-            persistent += arguments.longs(*division), pipeline.scratch(groups * MAP_BYTES)
-            persistent += pipeline.scratch(size) if size else None, self._counters
+            groups = self._dealer.groups(tile, division)
+            persistent = self._dealer.arguments(pipeline, tile, form, division)
         pipeline.launch(
             plan.program.multiply,
             groups,

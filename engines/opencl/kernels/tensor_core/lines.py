@@ -14,7 +14,7 @@ from engines.opencl.device.programs import Program, source_of
 from engines.opencl.kernels.tensor_core.shapes import STEP_BYTES, TERMS, Format, Tile
 from engines.operands.operand import Operand
 from engines.operands.shelf import Shelf
-from engines.ops.dtypes import COMPLEX, DTYPES
+from engines.ops.dtypes import ALL_DTYPES, COMPLEX
 from engines.ops.gemm_problem import GemmProblem, IntegerEpilogue
 from engines.ops.problem import Stack
 from engines.planner.tiling import ceil_div, round_up
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
     @property
     def depth(self) -> int:
         stack = self.stack
-        return (stack.columns if self.along_k else stack.rows) * DTYPES[stack.dtype].lanes
+        return (stack.columns if self.along_k else stack.rows) * ALL_DTYPES[stack.dtype].lanes
 
     @property
     def line_bytes(self) -> int:
@@ -64,7 +64,7 @@ class Layout(NamedTuple):
 
     @property
     def _stored_bytes(self) -> int:
-        return self.stack.columns * DTYPES[self.stack.dtype].size
+        return self.stack.columns * ALL_DTYPES[self.stack.dtype].size
 
     @property
     def pitch(self) -> int:
@@ -117,13 +117,13 @@ class Packers(NamedTuple):
 
     @classmethod
     def build(cls, device: Device, layout: Layout) -> "Packers":
-        dtype, kernel = DTYPES[layout.stack.dtype], device.programs.get
+        dtype, kernel = ALL_DTYPES[layout.stack.dtype], device.programs.get
         size = dtype.size // dtype.lanes
         defines = {"SIZE": size, "TERMS": layout.planes * layout.is_split}
         defines |= {"LANES": dtype.lanes, "DOUBLED": layout.is_doubled}
         pack = kernel("k_major", source_of(["k_major"], defines))
         adding = source_of(["line_sums"], {"THREADS": device.flat_threads})
-        return cls(pack, kernel("line_sums", adding) if size == 1 else None)
+        return cls(pack, kernel("line_sums", adding) if layout.summed else None)
 
 
 class Lines:

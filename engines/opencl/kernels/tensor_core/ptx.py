@@ -13,6 +13,7 @@ from engines.ops.gemm_problem import FloatEpilogue, GemmProblem, IntegerEpilogue
 
 _SHORT_ACTIVATIONS = {"identity", "linear", "relu", "bounded_relu", "lu_bounded_relu", "leaky_relu"}
 LOADING_REGISTERS, GATHERING_REGISTERS = 40, 88
+RING_FILES = "hopper", "ring", "tasks"
 
 
 @dataclass(frozen=True)
@@ -62,20 +63,13 @@ def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
         return head + gemm_source([*files, "mma"], defines)
 
     a, b = layouts(problem, form, tile)
-    fetching, consumers = (
-        GATHERING_REGISTERS if problem.patches else LOADING_REGISTERS,
-        tile.warps // 4,
-    )
-    defines |= {
-        "TILE_M": tile.m,
+    defines |= ring_defines(tile, GATHERING_REGISTERS if problem.patches else LOADING_REGISTERS) | {
         "STAGES": tile.stages(form),
         "CHUNKS": tile.chunks,
         "A_PLANES": form.a_planes,
         "B_PLANES": form.b_planes,
         "A_ACROSS": a.is_across,
         "B_ACROSS": b.is_across,
-        "FETCHING_REGISTERS": fetching,
-        "MULTIPLYING_REGISTERS": tile.registers + (tile.registers - fetching) // consumers // 8 * 8,
         "DIRECT": 0,
     }
     if stores_directly(problem, tile):
@@ -85,19 +79,34 @@ def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
             defines["IS_LENGTHY"] = epilogue.activation not in _SHORT_ACTIVATIONS
             defines["BIASED"] = epilogue.bias
             defines["ADDENDS"] = arguments.DTYPE_CODES[epilogue.c.dtype] if epilogue.c else 0
-    transposes = f"{a.is_across:d}, {b.is_across:d}"
-    head = "" if form.size == 8 else _wgmma_macros(form, tile.n, transposes)
-    return head + gemm_source([*files, "hopper", "ring", "direct_store", "wgmma"], defines)
+    head = "" if form.size == 8 else wgmma_macros(form, tile.n, (a.is_across, b.is_across))
+    return head + gemm_source([*files, *RING_FILES, "stages", "direct_store", "wgmma"], defines)
 
 
-def _wgmma_macros(form: Format, n: int, transposes: str) -> str:
+def ring_defines(tile: Tile, fetching_registers: int) -> dict[str, int]:
+    spare = (tile.registers - fetching_registers) // (tile.warps // 4) // 8 * 8
+    return {
+        "TILE_M": tile.m,
+        "TILE_N": tile.n,
+        "FETCHING_REGISTERS": fetching_registers,
+        "MULTIPLYING_REGISTERS": tile.registers + spare,
+    }
+
+
+def wgmma_macros(form: Format, n: int, transposes: tuple[bool, ...]) -> str:
+    """Those are of the operands in shared memory. With one only, the left is in registers."""
     count, depth = n // 2, 32 // form.size
-    registers = ", ".join(f"%{i}" for i in range(count))
-    signs_and_transposes = {1: "", 2: f", 1, 1, {transposes}", 4: ", 1, 1"}[form.size]
+    right = count + (1 if len(transposes) == 2 else 4)
+    registers, left = (
+        "{" + ", ".join(f"%{i}" for i in range(*ends)) + "}"
+        for ends in ((0, count), (count, right))
+    )
+    modes = [1, 1] * (form.sums == "f32") + [*map(int, transposes)] * (form.size == 2)
+    operands = registers, left if len(transposes) == 1 else f"%{count}", f"%{right}", "keep", *modes
     instruction = (
-        f"{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0; "
+        f"{{.reg .pred keep; setp.ne.b32 keep, %{right + 1}, 0; "
         f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{form.sums}.{form.a}.{form.b} "
-        f"{{{registers}}}, %{count}, %{count + 1}, keep{signs_and_transposes};}}"
+        f"{', '.join(map(str, operands))};}}"
     )
     constraint = "+r" if form.sums == "s32" else "+f"
     sums = ", ".join(f'"{constraint}"(d[{i}])' for i in range(count))

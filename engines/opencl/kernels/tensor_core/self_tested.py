@@ -33,13 +33,17 @@ class SelfTested(DeviceKernel[GemmProblem, ConfigT]):
     ) -> tuple[SelfTest, Plan[GemmProblem, Detail[ConfigT]]]:
         """A known product of the same variant, with its plan."""
 
+    def passes(self, problem: GemmProblem, config: ConfigT) -> bool:
+        """Whether its variant passes its self-test. Otherwise it is dropped."""
+        if (variant := self.variant(problem, config)) not in self._failures:
+            hurry.need(hurry.BUILD_SECONDS)
+            self._failures[variant] = self.find_failure(*self.self_test(problem, config))
+        if failure := self._failures[variant]:
+            self.engine.dropped[variant.name] = failure
+        return not failure
+
     def compile(self, plan: Plan[GemmProblem, Detail[ConfigT]]) -> AnyPlan:
         """If its variant fails its self-test, `tiled` stands in."""
-        hurry.need(hurry.BUILD_SECONDS)
-        problem, config = plan.problem, plan.detail.config
-        if (variant := self.variant(problem, config)) not in self._failures:
-            self._failures[variant] = self.find_failure(*self.self_test(problem, config))
-        if not (failure := self._failures[variant]):
+        if self.passes(plan.problem, plan.detail.config):
             return super().compile(plan)
-        self.engine.dropped[variant.name] = failure
-        return self.give_way(plan, self.engine.fallback(problem))
+        return self.give_way(plan, self.engine.fallback(plan.problem))

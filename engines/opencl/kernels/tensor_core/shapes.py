@@ -45,7 +45,10 @@ def term_products(a_terms: int, b_terms: int) -> int:
     return sum(i + j <= 2 for i in range(a_terms) for j in range(b_terms))
 
 
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int8": "s8"}
+PTX_TYPES = {
+    "float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int8": "s8",
+    "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
+}  # fmt: skip
 TF32 = Format("tf32", "tf32", "f32", 4)
 
 
@@ -60,10 +63,10 @@ def format_of(problem: GemmProblem) -> Format | None:
         if problem.fast_math and a == b == "float32" and not problem.patches:
             return TF32._replace(has_long_sums=is_long)
         return Format("bf16", "bf16", "f32", 2, TERMS[a], TERMS[b], is_long)
-    if a not in _PTX_TYPES:
+    if a not in PTX_TYPES:
         return None
     sums, size = ("s32", 1) if problem.accumulator == "int32" else ("f32", 2)
-    return Format(_PTX_TYPES[a], _PTX_TYPES[b], sums, size, has_long_sums=is_long)
+    return Format(PTX_TYPES[a], PTX_TYPES[b], sums, size, has_long_sums=is_long)
 
 
 class Tile(NamedTuple):

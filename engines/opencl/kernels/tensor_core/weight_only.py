@@ -1,7 +1,7 @@
 """`weight_only`: a narrow B on the tensor cores, widened in registers as it streams by."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from engines.calibration.self_test import SelfTest
 from engines.kernel import Plan
@@ -52,18 +52,9 @@ class WeightOnly(SelfTested[Strip]):
     operations = ("gemm",)
 
     def validate(self, problem: GemmProblem) -> Iterator[Violation]:
-        if not (form := problem.b.quantize):
-            message = "b is not narrow, and weight_only reads nothing else; use tensor_core"
-            yield Violation("b.quantize", "b.quantize", message)
-            return
-        if form.zero_points == "reals":
-            message = "weight_only takes a zero_point only in the integer dtype of b; use gemv"
-            yield Violation("b.quantize", "b.zero_point", message)
-        if self.name in self.engine.dropped:
-            message = f"a is {problem.a.dtype}, which weight_only cannot multiply here; use tiled"
-            yield Violation("a.dtype.unsupported", "a", message)
-        yield from self.check_float64(problem.out_dtype == "float64")
-        yield from self.footprint(Strip(1)).check(problem)
+        if not (violations := [*check_narrow_b(problem, self)]):
+            yield from self.footprint(Strip(1)).check(problem)
+        yield from violations
 
     def plans(self, problem: GemmProblem) -> list[WeightPlan]:
         strips = (Strip(octets, UNIT_WARPS // x) for octets in OCTETS for x in (1, 2, 4))
@@ -121,6 +112,20 @@ class WeightOnly(SelfTested[Strip]):
         )
 
 
+def check_narrow_b(problem: GemmProblem, kernel: SelfTested[Any]) -> Iterator[Violation]:
+    if not (form := problem.b.quantize):
+        message = f"b is not narrow, and {kernel.name} reads nothing else; use tensor_core"
+        yield Violation("b.quantize", "b.quantize", message)
+        return
+    if form.zero_points == "reals":
+        message = f"{kernel.name} takes a zero_point only in the integer dtype of b; use gemv"
+        yield Violation("b.quantize", "b.zero_point", message)
+    if kernel.name in kernel.engine.dropped:
+        message = f"a is {problem.a.dtype}, which {kernel.name} cannot multiply here; use tiled"
+        yield Violation("a.dtype.unsupported", "a", message)
+    yield from kernel.check_float64(problem.out_dtype == "float64")
+
+
 def _batch_for(problem: GemmProblem, strip: Strip) -> int:
     """As many steps as a lane's registers hold twice over."""
     form, size = cast(Format, problem.b.quantize), DTYPES[problem.a.dtype].size
@@ -145,7 +150,8 @@ def defines_for(problem: GemmProblem, strip: Strip) -> dict[str, int]:
 
 
 def source_for(defines: dict[str, int]) -> str:
-    return gemm_source(["weights", "warp", "terms", "tile_sums", "weight_only"], defines)
+    files = ["weights", "warp", "widening", "terms", "tile_sums", "weight_only"]
+    return gemm_source(files, defines)
 
 
 def _is_aligned(problem: GemmProblem) -> bool:

@@ -1,0 +1,125 @@
+// The stages of wgmma.cl, and how warps multiply what they hold.
+
+#define RELEASING (IS_DOUBLE ? 32 : 128)  // The work-items that release a stage as one.
+#define A_BYTES (TILE_M * 128)
+#define B_BYTES (TILE_N * 128)
+#define B_AT (A_PLANES * A_BYTES)
+#define STAGE_BYTES (B_AT + B_PLANES * B_BYTES)
+#define CHUNKS_AT (STAGES * STAGE_BYTES)
+#define BARRIERS_AT (CHUNKS_AT + 4 * CONSUMERS * CHUNKS * CHUNK_BYTES)
+
+INLINE void await_stage(const uint shared, const Turn turn) {
+  await_full(shared + BARRIERS_AT, turn);
+  if (CONVOLUTION) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+INLINE void release(const uint shared, const uint stage) {
+  if (IS_DOUBLE) SYNC_WARP();
+  if (get_local_id(0) % RELEASING == 0) arrive(empty_of(shared + BARRIERS_AT, stage));
+}
+
+#if IS_DOUBLE
+
+// wgmma has no doubles, so each warp multiplies its 16 rows with mma.sync. Any order of k will do:
+// a lane takes two neighbouring units of each line, which meets no bank twice.
+INLINE void multiply_steps(part *d, const uint shared, const int steps, Turn *turn) {
+  const uint lane = get_local_id(0) % 32, rows = get_local_id(0) / 32 * 16 * 128;
+  UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0;
+  ROLLED for (int step = 0; step < steps; step++, *turn = next(*turn)) {
+    await_stage(shared, *turn);
+    UNROLL for (int unit = 0; unit < 2; unit++) {
+      const uint at = shared + turn->stage * STAGE_BYTES + in_chunk(lane / 4, lane % 4 * 2 + unit);
+      const double2 upper = load_doubles(at + rows), lower = load_doubles(at + rows + 8 * 128);
+      UNROLL for (int j = 0; j < TILE_N / 8; j++) {
+        const double2 y = load_doubles(at + B_AT + j * 8 * 128);
+        part *z = d + 4 * j;
+        asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+d"(z[0]), "+d"(z[1]), "+d"(z[2]), "+d"(z[3])
+            : "d"(upper.x), "d"(lower.x), "d"(upper.y), "d"(lower.y), "d"(y.x), "d"(y.y));
+      }
+    }
+    release(shared, turn->stage);
+  }
+}
+
+#else
+
+// Starts d += A · B over a stage, for one pair of planes. Without `keep`, d starts from zero.
+INLINE void multiply(part *d, const uint stage, const int a_plane, const int b_plane,
+                     const bool keep) {
+  const uint a_at = stage + a_plane * A_BYTES + get_local_id(0) / 128 * (64 * 128);
+  const ulong a = matrix_descriptor(a_at, A_ACROSS);
+  const ulong b = matrix_descriptor(stage + B_AT + b_plane * B_BYTES, B_ACROSS);
+  UNROLL for (int i = 0; i < 4; i++)
+    asm volatile(SM90A WGMMA "\n" : SUMS : "l"(a + (A_ACROSS ? 128 : 2) * i),
+                 "l"(b + (B_ACROSS ? 128 : 2) * i), "r"((int)(keep || i)));
+}
+
+#define AWAIT_ALL() asm volatile(SM90A "wgmma.wait_group.sync.aligned 0;\n" : SUMS :: "memory")
+
+// `multiply_steps` sums that many stages: from zero or, with LONG_SUMS, on top of what it is given.
+// Both loops run at least once: otherwise ptxas makes each wgmma wait for the one before.
+#if A_PLANES == 1
+
+#define CARRY_STEPS (CARRY_BYTES / 128)
+
+INLINE void multiply_steps(part *d, const uint shared, const int steps, Turn *turn) {
+  uint previous = 0;
+  int step = 0;
+  ROLLED do {
+    await_stage(shared, *turn);
+    BEGIN();
+    multiply(d, shared + turn->stage * STAGE_BYTES, 0, 0, LONG_SUMS || step > 0);
+    COMMIT();
+    asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;\n" ::: "memory");
+    if (step > 0) release(shared, previous);
+    previous = turn->stage;
+    *turn = next(*turn);
+  } while (++step < steps);
+  AWAIT_ALL();
+  release(shared, previous);
+}
+
+#else
+
+#define CARRY_STEPS BLOCK_STEPS
+
+// Tensor cores truncate as they add, which would bias a long sum. So each stage is summed apart,
+// smallest terms first, and added in ordinary float32 while the other warpgroup multiplies.
+// The products left out are below 2^-24 of the whole.
+INLINE void multiply_steps(part *total, const uint shared, const int steps, Turn *turn) {
+  part d[TILE_N / 2];
+  UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0, total[i] = LONG_SUMS ? total[i] : 0;
+  int step = 0;
+  ROLLED do {
+    await_stage(shared, *turn);
+    BEGIN();
+    UNROLL for (int order = 2; order >= 0; order--)
+      UNROLL for (int plane = 0; plane <= order && plane < B_PLANES; plane++)
+        multiply(d, shared + turn->stage * STAGE_BYTES, order - plane, plane, order < 2 || plane);
+    COMMIT();
+    AWAIT_ALL();
+    release(shared, turn->stage);
+    UNROLL for (int i = 0; i < TILE_N / 2; i++) total[i] += d[i];
+    *turn = next(*turn);
+  } while (++step < steps);
+}
+
+#endif
+#endif
+
+INLINE void multiply_tile(part *d, const uint shared, const int steps, Turn *turn) {
+#if LONG_SUMS
+  part totals[TILE_N / 2];
+  UNROLL for (int i = 0; i < TILE_N / 2; i++) totals[i] = d[i] = 0;
+  int left = steps;
+  ROLLED do {
+    multiply_steps(d, shared, min(left, CARRY_STEPS), turn);
+    UNROLL for (int i = 0; i < TILE_N / 2; i++) CARRY(part, totals[i], d[i]);
+  } while ((left -= CARRY_STEPS) > 0);
+  UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] += totals[i];
+#else
+  multiply_steps(d, shared, steps, turn);
+#endif
+}
