@@ -42,6 +42,7 @@ class SearchProblem(Problem):
     sparsity: int = 1  # At most one row in so many qualifies.
     constant_b: bool = False
     is_product: bool = False  # It is gemm's `top_k`, which has no threshold and ranks NaN last.
+    keeps_rows: bool = True  # Unless a device has room only for the screen of the whole table.
 
     @property
     def family(self) -> str:

@@ -17,7 +17,7 @@ from engines.opencl.device.programs import Programs
 from engines.opencl.kernels.gemv import Gemv
 from engines.opencl.kernels.search import MOST_SCORERS, Screened
 from engines.opencl.kernels.streamed import registers_for
-from engines.opencl.kernels.tensor_core import gemv, scaled_tiles, weight_only
+from engines.opencl.kernels.tensor_core import gemv, maps, scaled_tiles, weight_only
 from engines.opencl.kernels.tensor_core.ptx import Retarget, has_registers, source_for
 from engines.opencl.kernels.tensor_core.shapes import TILES, format_of, instructions_for
 from engines.opencl.kernels.tiles import shipped_tiles
@@ -84,7 +84,7 @@ def assemble(source, folder, *options, tile=None, capability=(8, 0)):
         "-",
     ]
     ptx = subprocess.run(command, input=source.encode(), stdout=subprocess.PIPE, check=True).stdout
-    if tile and tile.instruction == "wgmma":
+    if b"//SM90A" in ptx:
         ptx, target = Retarget(tile)(ptx), "sm_90a"
     (folder / "kernel.ptx").write_bytes(ptx)
     ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"))
@@ -150,7 +150,8 @@ def test_weight_only_fits_its_share_of_the_registers(dtype, form, octets, tmp_pa
 SCALED_CASES = {
     "int4": ("bfloat16", 0, FORMATS["int4"]),
     "int8 with zero points": ("float16", 0, Format("int8", 64, "bytes")),
-    "e5m2, split": ("float32", 0, Format("float8_e5m2")),
+    "e5m2": ("bfloat16", 0, Format("float8_e5m2")),
+    "int8, split": ("float32", 0, FORMATS["int8"]),
     "e4m3, long": ("bfloat16", 0, Format("float8_e4m3fn", 128), LONG_K),
     "fp8 by rows, GELU": ("float8_e5m2", 1, Format("float8_e4m3fn"), 512, "gelu"),
     "fp8 in blocks": ("float8_e4m3fn", 4, Format("float8_e4m3fn", 128)),
@@ -187,6 +188,12 @@ def test_tensor_scaled_assembles_without_spilled_sums_or_serialised_products(
 def test_tensor_gemv_fits_its_share_of_the_registers(strip, b_dtype, transposed, tmp_path):
     problem = problem_of("float32", Gemm(gemm_info={"transpose_b": transposed}), b_dtype)
     check_fit(gemv, problem, strip, strip.crowd, tmp_path)
+
+
+def test_the_writer_of_tensor_maps_assembles(tmp_path):
+    result = assemble(maps.writer_source(), tmp_path, capability=(9, 0))
+    assert result.returncode == 0, result.stderr
+    assert "\ntensormap.replace" in (tmp_path / "kernel.ptx").read_text().replace("\t", "")
 
 
 def test_an_illegal_instruction_is_caught(tmp_path):

@@ -155,6 +155,10 @@ def search(engine):
         skip = np.arange(m * n).reshape(m, n) % 3 == 1
         job = run(engine, Search(metric=metric, k=7), a=a, b=b, skip=skip)
         assert_neighbours(job.results, a, b, metric=metric, k=7, skip=skip)
+    a, b = tensors(a=(2, 64), b=(90, 64)).values()
+    limit, engine.shelf.limit = engine.shelf.limit, b.nbytes  # Its rows are fetched.
+    assert_neighbours(run(engine, Search(k=7), a=a, b=stored(b)).results, a, b, k=7)
+    engine.shelf.limit = limit
 
 
 def wide_dtypes(engine):

@@ -15,7 +15,7 @@ import pytest
 from tests.jobs.support import until
 from tests.store.support import storing
 from tests.support.bodies import SAFETENSORS, begun, long_job, raw, refusal, reply_on, result
-from tests.support.server import ROOT, free_port, samples
+from tests.support.server import ROOT, free_port, samples, serve
 
 SMALL = {"a": [2], "b": [3]}
 
@@ -54,9 +54,11 @@ def test_a_caller_is_seen_to_leave_after_a_body_that_paused_reading(http, stays)
     until(lambda: samples(http).get(left, 0) > before and not queue_length(http))
 
 
-def test_endless_work_is_refused(http):
-    body = long_job(filter_size=2000, out_size=8000, channels=8)
-    assert refusal(http.post("/v1/gemm", **raw(body, SAFETENSORS)), 413)["code"] == "work.too_large"
+def test_endless_work_is_refused():
+    with serve("--max-work-seconds", 60) as url:
+        body = long_job(filter_size=2000, out_size=8000, channels=8)
+        reply = httpx.post(f"{url}/v1/gemm", **raw(body, SAFETENSORS), timeout=60, trust_env=False)
+    assert refusal(reply, 413)["code"] == "work.too_large"
 
 
 def test_metrics_count_what_happened_under_bounded_labels(http):

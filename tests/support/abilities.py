@@ -4,6 +4,7 @@ from engines.ops.table import resolve
 
 HALVES = "float16", "bfloat16"
 BYTES = "uint8", "int8"
+E5M2 = "float8_e5m2"
 
 
 def direct(problem):
@@ -24,6 +25,10 @@ def has_float32_sums(problem):
 
 def narrow(problem):
     return problem.b.quantize and problem.b.quantize.zero_points != "reals"
+
+
+def tensor_scaled(problem):
+    return narrow(problem) and (problem.a.dtype, problem.b.quantize.values) != ("float32", E5M2)
 
 
 def tensor_core(problem):
@@ -66,7 +71,7 @@ ABILITIES = {
     ("opencl", "tensor_core"): tensor_core,
     ("opencl", "tensor_gemv"): without_patches(lambda x: has_float32_sums(x) and not x.b.quantize),
     ("opencl", "weight_only"): narrow,
-    ("opencl", "tensor_scaled"): narrow,
+    ("opencl", "tensor_scaled"): tensor_scaled,
     **{("opencl", name): acl for name in ("native", "reshaped", "reshaped_only_rhs")},
 }
 
@@ -76,4 +81,6 @@ def takes(engine, kernel, request):
     assert not resolution.violations, "the test's own request is wrong"
     ability = ABILITIES.get((engine.partition(":")[0], kernel))
     arguments = (resolution.problem, request) if ability is acl else (resolution.problem,)
+    if ability is tensor_scaled and resolution.equivalent and narrow(resolution.problem):
+        return True  # In fp8.
     return ability is None or bool(ability(*arguments))

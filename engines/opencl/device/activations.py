@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import cast
 
-from engines.ops.activations import ACTIVATIONS, TAIL_END, Math, tail_exponent
+from engines.ops.activations import ACTIVATIONS, Math, tail_exponent
 
 
 def _text(value: "Expression | float") -> str:
@@ -53,7 +53,8 @@ def _normal_cdf() -> str:
 #if STORED == FLOAT64
   return erfc({(x * -math.sqrt(0.5)).text}) / 2;
 #else
-  const real4 z = fabs(x), tail = select(exp2({_text(exponent)}), (real4)0, {(z > TAIL_END).text});
+  // Past the range that it was fitted on, the polynomial only falls.
+  const real4 z = fabs(x), tail = powers_of_two({_text(exponent)});
   return select(1 - tail, tail, x < 0);
 #endif
 }}

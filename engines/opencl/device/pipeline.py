@@ -105,6 +105,11 @@ class Pipeline:
         event = program.launch(self._launches, groups, threads, args, self._uploaded)
         self._launched = self._record(phase, event, self._launches)
 
+    def constant(self, size: int, program: Program, threads: int, *args: object) -> Buffer:
+        """What one group writes to its last argument, without reading any buffer."""
+        self.launch(program, 1, threads, *args, buffer := self.scratch(size), phase="pack")
+        return buffer
+
     def launch_all(self, launches: LaunchList, timed: bool) -> None:
         """Only without `overlap`."""
         self._events += launches.enqueue(self._launches, timed)

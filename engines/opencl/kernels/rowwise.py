@@ -36,6 +36,11 @@ class Rowwise(ElementwiseKernel[RowProblem]):
         is_short = problem.n <= ITEM_ELEMENTS * self._threads
         defines |= {"ACTIVATED": False, "HELD": is_short * ITEM_ELEMENTS // 4}
         defines |= {kind.upper(): kind == problem.kind for kind in ("softmax", "layer", "l2")}
+        # A CPU would take longer to compile a program for each pair than it gained.
+        dtypes = {"A_DTYPE": problem.dtype, "OUT_DTYPE": problem.result}
+        defines |= {
+            x: arguments.DTYPE_CODES[y] * (not self.device.is_cpu) for x, y in dtypes.items()
+        }
         return self.device.programs.get("rowwise", gemm_source(["rowwise"], defines))
 
     def enqueue(

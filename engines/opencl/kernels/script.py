@@ -43,6 +43,10 @@ class Recorder(Pipeline):
     ) -> None:
         self.launches.add(program, groups, threads, args, phase)
 
+    def constant(self, size: int, program: Program, threads: int, *args: object) -> Buffer:
+        super().launch(program, 1, threads, *args, buffer := self.device.allocate(size))
+        return buffer
+
     def read(self, host: Array, buffer: Buffer, **where: object) -> None:
         self.reads.append((host, buffer, where))
         self._scratch = [x for x in self._scratch if x is not buffer]  # It is read at the end.

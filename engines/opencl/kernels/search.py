@@ -1,6 +1,9 @@
 """The kernel `screened`: bounds from bytes, and exact scores of the rows that may be the best."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from engines.kernel import Plan
@@ -9,8 +12,15 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program, source_of
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import Detail, DeviceKernel
+from engines.opencl.kernels.fetched_rows import (
+    ALL_THERE,
+    FETCHES,
+    GATHERED_BYTES_PER_SECOND,
+    rescore_fetching,
+)
 from engines.opencl.model.cost import LaunchCost, Load, Shape
 from engines.operands.operand import Operand, Operands
+from engines.operands.tensors import PIECE_BYTES
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import DTYPES
 from engines.ops.filters import FILTERS
@@ -84,7 +94,9 @@ class Screened(DeviceKernel[SearchProblem, Config]):
         yield from self.footprint(Config(1, 0)).check(problem)
 
     def plans(self, problem: SearchProblem) -> list[ScreenedPlan]:
-        device, rates = self.device, self.engine.rates
+        device, rates, screen_bytes = self.device, self.engine.rates, _screen_bytes(problem)
+        if screen_bytes <= self.engine.shelf.limit < screen_bytes + problem.b.nbytes:
+            problem = replace(problem, keeps_rows=not problem.constant_b)
         heights = (1, 4, 8) if self.has_mma else (1, 2)
         octets = next((x for x in heights if 8 * x >= problem.m), heights[-1])
         rate = rates.macs_per_second / rates.slowdowns.get("int32", 1) / 2
@@ -99,6 +111,8 @@ class Screened(DeviceKernel[SearchProblem, Config]):
             scored = min(lists.length + SURVIVORS * lists.k, rows / lists.slices)
             moved = queries * (rows / BLOCK * 2 * BOUNDS_BYTES + lists.slices * scored * row_bytes)
             waiting = (1 + scored / lists.length) * LIST_CYCLES / device.hertz
+            if not problem.keeps_rows:
+                waiting += self._fetching_seconds(rows * row_bytes, queries * scored * row_bytes)
             return LaunchCost(mac, reading, moved / bandwidth + waiting)
 
         entries = 4 * ENTRY_BYTES * min(problem.top_k / problem.n, 1)
@@ -106,14 +120,21 @@ class Screened(DeviceKernel[SearchProblem, Config]):
             work, 8 * octets, 1, b_pack_seconds=QUANTIZING_PASSES * problem.b.nbytes / bandwidth,
             launches=4, bytes_per_score=BOUNDS_BYTES / BLOCK + entries,
         )  # fmt: skip
-        config = Config(octets, _screen_bytes(problem))
+        config = Config(octets, screen_bytes)
         return [self.plan(problem, config, KernelInfo(name=self.name), load)]
+
+    def _fetching_seconds(self, table_bytes: float, scored_bytes: float) -> float:
+        """Each piece of a table finds its own best rows."""
+        pieces = math.ceil(table_bytes / (self.engine.piece_bytes or PIECE_BYTES))
+        trips = 2 * FETCHES * pieces * self.engine.rates.launch_seconds
+        return trips + min(pieces * scored_bytes, table_bytes) / GATHERED_BYTES_PER_SECOND
 
     def _lists(self, problem: SearchProblem, queries: int, rows: int) -> Lists:
         """Slices fill the device. Each finds its own bar, and scores as many rows as one would."""
         k = min(problem.top_k, rows)
         slices = min(2 * self.device.units // queries, rows // (SLICE_ROWS * k), MOST_SLICES)
-        return Lists(k, max(2 << (k - 1).bit_length(), SHORTEST_LIST), max(slices, 1))
+        slices = max(slices, 1) if problem.keeps_rows else 1
+        return Lists(k, max(2 << (k - 1).bit_length(), SHORTEST_LIST), slices)
 
     def build(self, problem: SearchProblem, config: Config) -> Programs:
         metric = {"L2": problem.metric == "l2", "COSINE": problem.metric == "cosine"}
@@ -136,7 +157,7 @@ class Screened(DeviceKernel[SearchProblem, Config]):
             program("screen", OCTETS=config.octets, HAS_MMA=self.has_mma, **masks),
             program(
                 "rescore", TABLE=arguments.DTYPE_CODES[table], SIZE=DTYPES[table].size,
-                LOCAL=local, **metric,
+                LOCAL=local, FETCHED=not problem.keeps_rows, **metric,
             ),
             program("merge_slices"),
         )  # fmt: skip
@@ -148,19 +169,21 @@ class Screened(DeviceKernel[SearchProblem, Config]):
         return [config.screen_bytes]
 
     def kept_form(self, problem: SearchProblem, config: Config) -> tuple[Hashable, int]:
-        return self._key(problem), config.screen_bytes + problem.b.nbytes
+        return self._key(problem), config.screen_bytes + problem.b.nbytes * problem.keeps_rows
 
     def keep(self, plan: ScreenedPlan, b: Operand) -> None:
         def make() -> Screen:
             with Pipeline(self.device, overlap=False) as pipeline:
-                return self._screen(pipeline, plan, b, self.device.allocate_lasting)
+                return self._screen(pipeline, plan, rows, self.device.allocate_lasting)
 
-        super().keep(plan, b)
+        if plan.problem.keeps_rows:
+            super().keep(plan, b)
+        rows = b if plan.problem.keeps_rows else Operand(b.host)
         b.kept_form(self.engine.shelf, self._key(plan.problem), _screen_bytes(plan.problem), make)
 
     def only_launches(self, problem: SearchProblem, config: Config) -> bool:
         """The host finds the centre of a table."""
-        return problem.constant_b
+        return problem.constant_b and problem.keeps_rows
 
     def _key(self, problem: SearchProblem) -> Hashable:
         return "screen", self.device, problem.metric
@@ -216,11 +239,15 @@ class Screened(DeviceKernel[SearchProblem, Config]):
         lists = self._lists(problem, queries, len(part.columns))
         best = [pipeline.scratch(queries * lists.slices * lists.length * size) for size in (8, 4)]
         scorers = min(lists.length, 16 if device.is_cpu else MOST_SCORERS)
-        pipeline.launch(
-            programs.rescore, queries * lists.slices, min(scorers, programs.rescore.max_threads),
-            *records, arguments.longs(*lists), wide, device_copies.whole(pipeline, b), *masks,
-            bounds, *best,
+        rescore = partial(
+            pipeline.launch, programs.rescore, queries * lists.slices,
+            min(scorers, programs.rescore.max_threads),
+            *records, arguments.longs(*lists), wide, *masks, bounds, *best,
         )  # fmt: skip
+        if problem.keeps_rows:
+            rescore(device_copies.whole(pipeline, b), *ALL_THERE)
+        else:
+            rescore_fetching(pipeline, rescore, b.host.reshape(problem.n, problem.depth))
         pipeline.launch(
             programs.merge_slices, ceil_div(queries * lists.slices * lists.k, threads), threads,
             records[0], *map(arguments.longs, lists), *best, out,

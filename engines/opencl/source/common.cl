@@ -66,9 +66,25 @@ INLINE long broadcast_index(const Stack stack, long matrix, long row, long colum
          (stack.columns > 1 ? column : 0);
 }
 
+// The least of them may be flushed to zero.
+INLINE float4 powers_of_two(const float4 exponents) {
+#if IS_AMPERE_OR_LATER
+  union { float4 all; float lane[4]; } x = {exponents};
+  UNROLL for (int i = 0; i < 4; i++) asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x.lane[i]));
+  return x.all;
+#else
+  return exp2(exponents);
+#endif
+}
+
 INLINE float from_bfloat16(const ushort bits) { return as_float((uint)bits << 16); }
 
 INLINE ushort to_bfloat16(const float x) {
+#if IS_AMPERE_OR_LATER
+  ushort rounded;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
+  return rounded;
+#endif
   const uint bits = as_uint(x);
   // Rounding could carry a NaN's payload into its sign, and truncating could leave infinity.
   return isnan(x) ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

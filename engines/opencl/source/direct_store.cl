@@ -84,7 +84,6 @@ INLINE void finish_chunk(const Box box, EPILOGUE_PARAMETERS, part *fragments, co
 
 INLINE void store_directly(const Box box, EPILOGUE_PARAMETERS, const uint chunks, const ulong map,
                            part *d, Place place, uint *stored) {
-  const uint lane = get_local_id(0) % 32;
 #if IS_LENGTHY
   ROLLED
 #else
@@ -93,13 +92,13 @@ INLINE void store_directly(const Box box, EPILOGUE_PARAMETERS, const uint chunks
   for (int first = 0; first < TILE_N; first += WIDTH, place.column += WIDTH) {
     finish_chunk(box, EPILOGUE, d, place);
     const uint chunk = chunks + (*stored)++ % CHUNKS * CHUNK_BYTES;
-    if (lane == 0) asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(CHUNKS - 1) : "memory");
+    asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(CHUNKS - 1) : "memory");
     SYNC_WARP();
     if (DIRECT_SIZE == 2) write_narrow_chunk(chunk, d);
     else write_chunk(chunk, d);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     SYNC_WARP();
-    if (lane == 0) store_box(chunk, map, place.column * DIRECT_SIZE, place.row, place.batch);
+    if (is_elected()) store_box(chunk, map, place.column * DIRECT_SIZE, place.row, place.batch);
     UNROLL for (int i = 0; i < (TILE_N - WIDTH) / 2; i++) d[i] = d[i + WIDTH / 2];
   }
 }

@@ -5,6 +5,7 @@
 //
 //   TABLE     the dtype of the rows, and SIZE its bytes
 //   LOCAL     the entries that local memory has room for, or 0 if the list is in global memory
+//   FETCHED   `table` has only the rows that earlier launches asked for: see fetched_rows.py
 
 #define NO_KEY LONG_MIN  // As in ranking.py, whose order the keys have.
 #define NO_ROW UINT_MAX
@@ -90,11 +91,25 @@ INLINE uint row_of(const Box box, const uint block, const uint place) {
   return (box.column / SPAN + block / 8) * SPAN + 8 * place + block % 8;
 }
 
+typedef struct { long rows, is_first; } Fetched;
+
+// The row's place in `table`. One that is not there yet is asked for, once, and counts as no row.
+INLINE uint place_of(const uint row, const Fetched fetched, global uint *places, global uint *asked) {
+  if (!FETCHED) return row;
+  const uint place = atomic_cmpxchg(places + row, NO_ROW, NO_ROW - 1);
+  if (place == NO_ROW) {
+    const uint own = atomic_inc(asked);
+    asked[1 + own] = row;
+    atomic_xchg(places + row, own);
+  }
+  return place < fetched.rows ? place : NO_ROW;
+}
+
 // `all_keys` and `all_rows` are [query][slice][length], with the best k of each first.
 kernel void rescore(const Box box, const Search s, const Lists lists,
-                    global const double *restrict wide, global const element *restrict table,
-                    MASK_PARAMETERS, global const float *bounds, global long *all_keys,
-                    global uint *all_rows) {
+                    global const double *restrict wide, MASK_PARAMETERS, global const float *bounds,
+                    global long *all_keys, global uint *all_rows, global const element *restrict table,
+                    const Fetched fetched, global uint *places, global uint *asked) {
   const uint item = get_local_id(0), threads = get_local_size(0), length = lists.length;
   const uint query = get_group_id(0) / lists.slices, slice = get_group_id(0) % lists.slices;
   const uint spans = spans_of(box), first = 8 * (spans * (long)slice / lists.slices);
@@ -124,13 +139,15 @@ kernel void rescore(const Box box, const Search s, const Lists lists,
   // The first list only sets the bar. A work-item goes through its blocks four at a time, and
   // `pending` has a bit for each row of its latest block that is not yet listed.
   uint kept = 0, listed = length, next = first + 4 * item, block = 0, pending = 0;
+  if (FETCHED && fetched.is_first) next = end;  // There is no bar yet.
   float bar = -SURELY;
   for (bool is_first = true;; is_first = false) {
     SYNC();
     for (uint i = kept + item; i < length; i += threads) {
       const uint row = i < listed ? rows[i] : NO_ROW;
-      keys[i] = qualifies(box, s, MASKS, box.row + query, row)
-                    ? key_of(wide + VALUES, table + row * s.depth, s.depth) : NO_KEY;
+      const bool counts = qualifies(box, s, MASKS, box.row + query, row);
+      const uint place = counts ? place_of(row, fetched, places, asked) : NO_ROW;
+      keys[i] = place == NO_ROW ? NO_KEY : key_of(wide + VALUES, table + place * s.depth, s.depth);
       if (keys[i] == NO_KEY) rows[i] = NO_ROW;
     }
     if (item == 0) count = is_first ? 0 : lists.k;

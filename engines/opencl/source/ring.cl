@@ -28,13 +28,18 @@ INLINE uint shared_memory() {
 INLINE uint full_of(const uint barriers, const uint stage) { return barriers + 8 * stage; }
 INLINE uint empty_of(const uint barriers, const uint stage) { return barriers + 8 * (STAGES + stage); }
 
-// By one warp. So many arrivals fill a stage, and so many empty it.
-INLINE void init_ring(const uint barriers, const uint filling, const uint emptying) {
-  const uint lane = get_local_id(0) % 32;
-  if (lane >= STAGES) return;
-  init_barrier(full_of(barriers, lane), filling);
-  init_barrier(empty_of(barriers, lane), emptying);
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+// By the whole group, since each barrier takes a while. So many arrivals fill a stage, and so many
+// empty it. The last warps also acquire the tensor maps that are `used`, of which each has a bit.
+INLINE void begin(const uint barriers, const uint filling, const uint emptying, const ulong maps,
+                  const uint used) {
+  const uint warp = warp_number(), map = THREADS / 32 - 1 - warp;
+  if (is_elected()) {
+    if (used >> map & 1) acquire_map(maps + map * MAP_BYTES);
+    else for (uint i = warp; i < 2 * STAGES && map > 2; i += THREADS / 32 - 3)
+      init_barrier(barriers + 8 * i, i < STAGES ? filling : emptying);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
 }
 
 INLINE void await_full(const uint barriers, const Turn turn) {
@@ -45,9 +50,10 @@ INLINE void await_empty(const uint barriers, const Turn turn) {
   wait_for(empty_of(barriers, turn.stage), turn.phase ^ 1, true);
 }
 
-// Only the waits for empty stages give up, so they go on until the last one has been used.
-INLINE void await_end(const uint barriers, Turn turn) {
-  ROLLED for (int stage = 0; stage < STAGES; stage++, turn = next(turn)) await_empty(barriers, turn);
+// Only the waits for empty stages give up, so one of them sees the last stage used.
+INLINE void await_end(const uint barriers, const Turn turn) {
+  const Turn last = {(turn.stage ? turn.stage : STAGES) - 1, turn.phase ^ (turn.stage > 0)};
+  await_empty(barriers, last);
 }
 
 // Registers go from the warpgroup that fetches to those that multiply.

@@ -3,6 +3,7 @@
 //
 //   SOFTMAX, LAYER, L2   the kind; else it is `rms`
 //   HELD                 0, or the quads of a work-item, if it keeps all of them in registers
+//   A_DTYPE, OUT_DTYPE   0, or those dtypes, so that their switches fold away
 
 #define FAN 8  // A team's values are combined so many at a time.
 #define LANES ((sum4)(0, 1, 2, 3))
@@ -64,10 +65,11 @@ INLINE sum4 squared(const sum4 x) { return x * x; }
 
 // The epilogue's alpha is the scale, and its beta epsilon.
 kernel IN_GROUPS_OF(THREADS)
-void rowwise(const Box box, const Stack a_stack, const Epilogue epilogue, const long team,
+void rowwise(const Box box, Stack a_stack, Epilogue epilogue, const long team,
              global const void *a, global const uchar *mask, global const sum *weight,
              global const sum *bias, global void *out) {
   local sum shared[THREADS];
+  if (A_DTYPE) a_stack.dtype = A_DTYPE, epilogue.dtype = OUT_DTYPE;
   const uint width = team;
   const long line = get_global_id(0) >> (31 - clz(width)), matrix = line / box.rows;
   // Teams past the last row have nothing to read, but must still meet the barriers.

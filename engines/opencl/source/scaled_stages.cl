@@ -63,13 +63,12 @@ INLINE void start_set(float *d, const uint *words, const uint stage, const uint 
     asm volatile("" : "+r"(x[i]));  // Nothing may write it after the fence.
   }
   BEGIN();
-  const ulong lines = matrix_descriptor(stage, false);
   UNROLL for (int plane = A_PLANES - 1; plane >= 0; plane--)
     UNROLL for (int i = 0; i < SET_INSTRUCTIONS; i++) {
       const int byte = k * BOXES + 32 * i, at = (plane * BOXES + byte / 128) * BOX_BYTES + byte % 128;
       asm volatile(SM90A WGMMA "\n" : SUMS
                    : "r"(x[4 * i]), "r"(x[4 * i + 1]), "r"(x[4 * i + 2]), "r"(x[4 * i + 3]),
-                     "l"(lines + at / 16), "r"((int)(i || plane < A_PLANES - 1)));
+                     "l"(matrix_descriptor(stage, at, false)), "r"((int)(i || plane < A_PLANES - 1)));
     }
   COMMIT();
 }

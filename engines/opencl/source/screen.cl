@@ -8,6 +8,9 @@
 //   HAS_MMA     NVIDIA's tensor cores multiply
 //   HAS_MASKS, OWN_MASKS   there is some mask, and one has a row for each query
 
+// Steps. Low strips leave room for so many warps that what they fetched ahead would outgrow L2.
+#define AHEAD (OCTETS * 3 / 4)
+
 #if HAS_MMA
 
 // `rows` and `queries` are what a warp loads of each. Of the queries' 64 bytes, it takes 32.
@@ -79,7 +82,8 @@ kernel void screen(const Box box, const Search s, const long across,
     UNROLL for (int i = 0; i < 2 * OCTETS; i++) sums[i % 2][i / 2] = 0;
     global const uint4 *queries = query_bytes;
     _Pragma("unroll 2") for (uint step = 0; step < steps; step++) {
-      if (place + 4 < BLOCK) FETCH_AHEAD(row_bytes + 128 * steps + 4 * lane);
+      if (AHEAD && place / 4 * steps + step + AHEAD < BLOCK / 4 * steps)
+        FETCH_AHEAD(row_bytes + 128 * AHEAD + 4 * lane);
       UNROLL for (int octet = 0; octet < OCTETS; octet++)
         UNROLL for (int i = 0; i < 4; i++)
           sums[i % 2][octet] = multiply_bytes(sums[i % 2][octet], row_bytes + i % 2 * 64 + i / 2 * 32,

@@ -22,8 +22,8 @@ INLINE void release(const uint shared, const uint stage) {
 
 // wgmma has no doubles, so each warp multiplies its 16 rows with mma.sync. Any order of k will do:
 // a lane takes two neighbouring units of each line, which meets no bank twice.
-INLINE void multiply_steps(part *d, const uint shared, const int steps, Turn *turn) {
-  const uint lane = get_local_id(0) % 32, rows = get_local_id(0) / 32 * 16 * 128;
+INLINE void multiply_steps(part *d, const uint shared, const uint warp, const int steps, Turn *turn) {
+  const uint lane = get_local_id(0) % 32, rows = warp * 16 * 128;
   UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0;
   ROLLED for (int step = 0; step < steps; step++, *turn = next(*turn)) {
     await_stage(shared, *turn);
@@ -46,14 +46,14 @@ INLINE void multiply_steps(part *d, const uint shared, const int steps, Turn *tu
 #else
 
 // Starts d += A · B over a stage, for one pair of planes. Without `keep`, d starts from zero.
-INLINE void multiply(part *d, const uint stage, const int a_plane, const int b_plane,
-                     const bool keep) {
-  const uint a_at = stage + a_plane * A_BYTES + get_local_id(0) / 128 * (64 * 128);
-  const ulong a = matrix_descriptor(a_at, A_ACROSS);
-  const ulong b = matrix_descriptor(stage + B_AT + b_plane * B_BYTES, B_ACROSS);
+INLINE void multiply(part *d, const uint stage, const uint warp, const int a_plane,
+                     const int b_plane, const bool keep) {
+  const uint a_at = stage + a_plane * A_BYTES + warp / 4 * (64 * 128);
+  const uint b_at = stage + B_AT + b_plane * B_BYTES;
   UNROLL for (int i = 0; i < 4; i++)
-    asm volatile(SM90A WGMMA "\n" : SUMS : "l"(a + (A_ACROSS ? 128 : 2) * i),
-                 "l"(b + (B_ACROSS ? 128 : 2) * i), "r"((int)(keep || i)));
+    asm volatile(SM90A WGMMA "\n" : SUMS
+                 : "l"(matrix_descriptor(a_at, (A_ACROSS ? 2048 : 32) * i, A_ACROSS)),
+                   "l"(matrix_descriptor(b_at, (B_ACROSS ? 2048 : 32) * i, B_ACROSS)), "r"((int)(keep || i)));
 }
 
 #define AWAIT_ALL() asm volatile(SM90A "wgmma.wait_group.sync.aligned 0;\n" : SUMS :: "memory")
@@ -64,13 +64,13 @@ INLINE void multiply(part *d, const uint stage, const int a_plane, const int b_p
 
 #define CARRY_STEPS (CARRY_BYTES / 128)
 
-INLINE void multiply_steps(part *d, const uint shared, const int steps, Turn *turn) {
+INLINE void multiply_steps(part *d, const uint shared, const uint warp, const int steps, Turn *turn) {
   uint previous = 0;
   int step = 0;
   ROLLED do {
     await_stage(shared, *turn);
     BEGIN();
-    multiply(d, shared + turn->stage * STAGE_BYTES, 0, 0, LONG_SUMS || step > 0);
+    multiply(d, shared + turn->stage * STAGE_BYTES, warp, 0, 0, LONG_SUMS || step > 0);
     COMMIT();
     asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;\n" ::: "memory");
     if (step > 0) release(shared, previous);
@@ -88,7 +88,7 @@ INLINE void multiply_steps(part *d, const uint shared, const int steps, Turn *tu
 // Tensor cores truncate as they add, which would bias a long sum. So each stage is summed apart,
 // smallest terms first, and added in ordinary float32 while the other warpgroup multiplies.
 // The products left out are below 2^-24 of the whole.
-INLINE void multiply_steps(part *total, const uint shared, const int steps, Turn *turn) {
+INLINE void multiply_steps(part *total, const uint shared, const uint warp, const int steps, Turn *turn) {
   part d[TILE_N / 2];
   UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0, total[i] = LONG_SUMS ? total[i] : 0;
   int step = 0;
@@ -97,7 +97,8 @@ INLINE void multiply_steps(part *total, const uint shared, const int steps, Turn
     BEGIN();
     UNROLL for (int order = 2; order >= 0; order--)
       UNROLL for (int plane = 0; plane <= order && plane < B_PLANES; plane++)
-        multiply(d, shared + turn->stage * STAGE_BYTES, order - plane, plane, order < 2 || plane);
+        multiply(d, shared + turn->stage * STAGE_BYTES, warp, order - plane, plane,
+                 order < 2 || plane);
     COMMIT();
     AWAIT_ALL();
     release(shared, turn->stage);
@@ -109,17 +110,17 @@ INLINE void multiply_steps(part *total, const uint shared, const int steps, Turn
 #endif
 #endif
 
-INLINE void multiply_tile(part *d, const uint shared, const int steps, Turn *turn) {
+INLINE void multiply_tile(part *d, const uint shared, const uint warp, const int steps, Turn *turn) {
 #if LONG_SUMS
   part totals[TILE_N / 2];
   UNROLL for (int i = 0; i < TILE_N / 2; i++) totals[i] = d[i] = 0;
   int left = steps;
   ROLLED do {
-    multiply_steps(d, shared, min(left, CARRY_STEPS), turn);
+    multiply_steps(d, shared, warp, min(left, CARRY_STEPS), turn);
     UNROLL for (int i = 0; i < TILE_N / 2; i++) CARRY(part, totals[i], d[i]);
   } while ((left -= CARRY_STEPS) > 0);
   UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] += totals[i];
 #else
-  multiply_steps(d, shared, steps, turn);
+  multiply_steps(d, shared, warp, steps, turn);
 #endif
 }

@@ -21,12 +21,12 @@ INLINE void load_lines(const uint to, const ulong map, const bool is_across, con
 }
 
 INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, const Task task,
-                       Turn *turn) {
+                       const uint warp, Turn *turn) {
   const int a_matrix = A_PLANES * matrix_of(a_stack, box.batch + task.place.batch);
   const int b_matrix = B_PLANES * matrix_of(b_stack, box.batch + task.place.batch);
   const int row = box.row + task.place.row, column = LANES * box.column + task.place.column;
-  const uint item = get_local_id(0) % 128;
 #if CONVOLUTION
+  const uint item = get_local_id(0) % 128;
   Corner corners[TILE_M / 16];
   UNROLL for (int i = 0; i < TILE_M / 16; i++)
     corners[i] = corner_of(PRODUCT, A_PLANES, task.place.row + item / 8 + 16 * i);
@@ -36,7 +36,7 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
     const uint full = full_of(shared + BARRIERS_AT, turn->stage);
     const uint at = shared + turn->stage * STAGE_BYTES;
     await_empty(shared + BARRIERS_AT, *turn);
-    if (!CONVOLUTION || item == 0) {
+    if (!CONVOLUTION || (warp % 4 == 0 && is_elected())) {
       expect_bytes(full, STAGE_BYTES - CONVOLUTION * B_AT);
       UNROLL for (int plane = 0; plane < A_PLANES; plane++) {
         if (!CONVOLUTION)
@@ -56,33 +56,23 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
   }
 }
 
-// `all_maps` is room for three tensor maps to a group: of A, of B and of the results.
+// `all_maps` are those of A, of B and of the results.
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
-void wgmma(PRODUCT_PARAMETERS, const Division division, global uchar *all_maps,
+void wgmma(PRODUCT_PARAMETERS, global const uchar *all_maps, const Division division,
            global uint4 *partial, global uint *counters, EPILOGUE_PARAMETERS) {
-  const uint shared = shared_memory(), warp = get_local_id(0) / 32, lane = get_local_id(0) % 32;
-  const ulong maps = (ulong)(all_maps + get_group_id(0) * 3 * MAP_BYTES);
-
-  const uint draft = shared + CHUNKS_AT + warp * MAP_BYTES;
-  const long row_bytes = LANES * box.columns * DIRECT_SIZE;
-  const Lines out_lines = {box.rows, box.batches, row_bytes, row_bytes};
-  if (warp == 0 && !CONVOLUTION) write_map(maps, draft, a, a_lines, A_ACROSS ? 64 : TILE_M, TF32);
-  if (warp == 1) write_map(maps + MAP_BYTES, draft, b, b_lines, B_ACROSS ? 64 : TILE_N, TF32);
-  if (warp == 2 && DIRECT) write_map(maps + 2 * MAP_BYTES, draft, out, out_lines, 16, false);
-  if (warp == 3) init_ring(shared + BARRIERS_AT, 1 + 128 * CONVOLUTION, 128 * CONSUMERS / RELEASING);
-  barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+  const uint shared = shared_memory(), warp = warp_number();
+  const ulong maps = (ulong)all_maps;
+  begin(shared + BARRIERS_AT, 1 + 128 * CONVOLUTION, 128 * CONSUMERS / RELEASING, maps,
+        !CONVOLUTION | 2 | (DIRECT ? 4 : 0));
 
   const int steps = (line_bytes + 127) / 128;
   Turn turn = {0, 0};
   if (warp >= 4 * CONSUMERS) {
     give_registers();
-    const bool leads = get_local_id(0) == 128 * CONSUMERS;
-    if (leads && !CONVOLUTION) acquire_map(maps);
-    if (leads) acquire_map(maps + MAP_BYTES);
-    if (leads || CONVOLUTION) {
+    if (CONVOLUTION || (warp == 4 * CONSUMERS && is_elected())) {
       FOR_TASKS(number, division) {
         const Task task = task_of(box, division, number, TILE_M, TILE_N, steps);
-        fetch_tile(PRODUCT, shared, maps, task, &turn);
+        fetch_tile(PRODUCT, shared, maps, task, warp, &turn);
       }
       await_end(shared + BARRIERS_AT, turn);
     }
@@ -92,12 +82,10 @@ void wgmma(PRODUCT_PARAMETERS, const Division division, global uchar *all_maps,
     uint stored = 0;
     part d[TILE_N / 2];
     UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0;
-    if (DIRECT && lane == 0) acquire_map(maps + 2 * MAP_BYTES);
-    SYNC_WARP();
     FOR_TASKS(number, division) {
       Task task = task_of(box, division, number, TILE_M, TILE_N, steps);
       task.place.row += warp * 16;
-      multiply_tile(d, shared, task.steps, &turn);
+      multiply_tile(d, shared, warp, task.steps, &turn);
       if (warp * 16 >= TILE_M || task.place.row >= box.rows) continue;
       if (number >= division.whole && !add_splits(d, division, task, partial, counters)) continue;
 #if DIRECT

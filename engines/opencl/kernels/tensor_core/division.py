@@ -11,12 +11,11 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.kernels.tensor_core.shapes import Format, Tile
 from engines.planner.tiling import ceil_div
 
-MAP_BYTES = 3 * 128  # For the tensor maps of a group.
 UNIT_WARPS = 64
 MOST_SPLITS, MOST_WAVES = 64, 3  # Of a tile, and of all splits.
 SPLIT_CYCLES = 2000  # To count a split, and to wait for the first of its sums.
 PARTIAL_BYTES_PER_CYCLE = 35  # That one multiprocessor writes or reads of those.
-STARTING_CYCLES = 4200  # Of a launch: to write its tensor maps, and to fill its ring.
+STARTING_CYCLES = 2500  # Of a launch, to fill its ring.
 
 
 class Division(NamedTuple):
@@ -53,9 +52,8 @@ class Dealer:
         self, pipeline: Pipeline, tile: Tile, form: Format, division: Division
     ) -> list[object]:
         size = division.cut * division.splits * tile.warps * 16 * tile.n * form.sum_size
-        maps = pipeline.scratch(self.groups(tile, division) * MAP_BYTES)
         partial = pipeline.scratch(size) if size else None
-        return [arguments.longs(*division), maps, partial, self._counters]
+        return [arguments.longs(*division), partial, self._counters]
 
 
 def divide(
@@ -67,7 +65,7 @@ def divide(
         return best
     ideal = round((steps * step_cycles / _partial_cycles(tile, form)) ** 0.5)
     most = min(steps, ideal, MOST_SPLITS)
-    counts = {min(waves * wave // rest, most) for waves in range(1, MOST_WAVES + 1)} - {0, 1}
+    counts = {min(waves * units // rest, most) for waves in range(1, MOST_WAVES + 1)} - {0, 1}
     others = [Division(tiles, tiles - rest, splits) for splits in sorted(counts)]
     return min(
         [best, *others], key=lambda x: sum(cycles_of(tile, form, x, steps, step_cycles, 0, units))

@@ -24,6 +24,7 @@ from engines.opencl.kernels.tensor_core.division import (
     divide,
 )
 from engines.opencl.kernels.tensor_core.lines import Layout, Lines, Packers, layouts
+from engines.opencl.kernels.tensor_core.maps import Map, build_writer, write_maps
 from engines.opencl.kernels.tensor_core.ptx import (
     Retarget,
     has_registers,
@@ -44,6 +45,7 @@ from engines.planner.tiling import ceil_div
 
 MAX_LINE_BYTES = 2**31 - 256  # The copy engine's coordinates are 32-bit.
 SELF_TEST_SIZE = 200, 264, 301  # Over a tile each way. Lines across K are whole units.
+CHUNK_ROWS = 16
 FLAG_COMMANDS = 4  # To clear two flags, and to read them.
 OFFERED_TILES = 2  # Unless the kernel is forced. Scheduling a plan takes about a millisecond.
 
@@ -63,6 +65,7 @@ class Config(NamedTuple):
 
 class Programs(NamedTuple):
     multiply: Program
+    write_maps: Program | None
     packers: dict[str, Packers]  # By operand.
 
 
@@ -177,7 +180,7 @@ class TensorCore(SelfTested[Config]):
         source = source_for(problem, form, tile)
         multiply = self.device.programs.get(name, source, rewrite=rewrite)
         a, b = (Packers.build(self.device, layout) for layout in (config.a, config.b))
-        return Programs(multiply, {"a": a, "b": b})
+        return Programs(multiply, build_writer(self.device) if rewrite else None, {"a": a, "b": b})
 
     def refit(self, config: Config, problem: GemmProblem) -> Config:
         return _config(problem, config.format, config.tile)
@@ -211,7 +214,8 @@ class TensorCore(SelfTested[Config]):
         groups = division.tasks
         if tile.instruction == "wgmma":
             groups = self._dealer.groups(tile, division)
-            persistent = self._dealer.arguments(pipeline, tile, form, division)
+            maps = write_maps(pipeline, plan.program.write_maps, *_maps(plan, shape, *buffers, out))
+            persistent = [maps, *self._dealer.arguments(pipeline, tile, form, division)]
         pipeline.launch(
             plan.program.multiply,
             groups,
@@ -243,6 +247,17 @@ class TensorCore(SelfTested[Config]):
 
 def _config(problem: GemmProblem, form: Format, tile: Tile) -> Config:
     return Config(tile, form, *layouts(problem, form, tile))
+
+
+def _maps(plan: TensorPlan, shape: Shape, *buffers: Buffer) -> Iterator[Map]:
+    """Of A, of B and of the results. What the copy engine does not move has an empty one."""
+    problem, (tile, form, a, b), (batches, rows, columns) = plan.problem, plan.detail.config, shape
+    for x, count, buffer in zip((a, b), (tile.m, tile.n), buffers, strict=False):
+        own = Map(buffer, x.record, 64 if x.is_across else count, form.a == "tf32")
+        yield Map() if x.is_gathered else own
+    if stores_directly(problem, tile):
+        row_bytes = columns * DTYPES[problem.out_dtype].size
+        yield Map(buffers[-1], arguments.longs(rows, batches, row_bytes, row_bytes), CHUNK_ROWS)
 
 
 def _corner(problem: GemmProblem, tile: Tile) -> Shape:

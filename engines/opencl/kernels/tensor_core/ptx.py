@@ -18,14 +18,17 @@ RING_FILES = "hopper", "ring", "tasks"
 
 @dataclass(frozen=True)
 class Retarget:
-    tile: Tile
+    tile: Tile | None = None  # If the program has a ring.
 
     def __call__(self, binary: bytes) -> bytes:
         """Turn the PTX that OpenCL compiled for sm_90 into the program that was meant."""
         ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", binary.decode())
-        ptx = ptx.replace("//SM90A ", "").replace("ring[1024]", f"ring[{self.tile.shared_bytes}]")
-        # `setmaxnreg` must know how many registers each work-item starts with.
-        return re.sub(r"\.entry[^)]*\)", rf"\g<0>\n.maxnreg {self.tile.registers}", ptx).encode()
+        ptx = ptx.replace("//SM90A ", "")
+        if tile := self.tile:
+            ptx = ptx.replace("ring[1024]", f"ring[{tile.shared_bytes}]")
+            # `setmaxnreg` must know how many registers each work-item starts with.
+            ptx = re.sub(r"\.entry[^)]*\)", rf"\g<0>\n.maxnreg {tile.registers}", ptx)
+        return ptx.encode()
 
 
 def stores_directly(problem: GemmProblem, tile: Tile) -> bool:
@@ -86,6 +89,7 @@ def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
 def ring_defines(tile: Tile, fetching_registers: int) -> dict[str, int]:
     spare = (tile.registers - fetching_registers) // (tile.warps // 4) // 8 * 8
     return {
+        "IS_AMPERE_OR_LATER": True,
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "FETCHING_REGISTERS": fetching_registers,

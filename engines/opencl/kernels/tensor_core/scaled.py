@@ -21,6 +21,7 @@ from engines.opencl.kernels.tensor_core.division import (
 )
 from engines.opencl.kernels.tensor_core.kernel import FLAG_COMMANDS
 from engines.opencl.kernels.tensor_core.lines import Lines, Packers
+from engines.opencl.kernels.tensor_core.maps import Map, build_writer, write_maps
 from engines.opencl.kernels.tensor_core.ptx import Retarget
 from engines.opencl.kernels.tensor_core.scaled_tiles import TILES, Config, configs_for, source_for
 from engines.opencl.kernels.tensor_core.self_tested import SelfTested, Variant
@@ -40,6 +41,7 @@ SELF_TEST_STEPS = 3
 
 class Programs(NamedTuple):
     multiply: Program
+    write_maps: Program
     packers: Packers
     shuffle: Program
 
@@ -61,9 +63,14 @@ class TensorScaled(SelfTested[Config]):
         if problem.family == FLOAT8_PRODUCT and self.name not in self.engine.dropped:
             for config in self._offered(problem):
                 self.passes(problem, config)
-        if not (violations := [*check_narrow_b(problem, self)]):
-            yield from self.footprint(Config.of(problem, TILES[0])).check(problem)
-        yield from violations
+        if violations := [*check_narrow_b(problem, self)]:
+            yield from violations
+            return
+        config = Config.of(problem, TILES[0])
+        if config.a.is_split and config.b.form.values == "float8_e5m2":
+            message = "infinity in b would meet terms of a float32 a that are 0; use weight_only"
+            yield Violation("a.dtype.unsupported", "a", message)
+        yield from self.footprint(config).check(problem)
 
     def _offered(self, problem: GemmProblem) -> list[Config]:
         """The quickest, unless the kernel is forced."""
@@ -97,8 +104,9 @@ class TensorScaled(SelfTested[Config]):
 
     def _work(self, problem: GemmProblem, config: Config, shape: Shape) -> LaunchCost:
         tile, device, division = config.tile, self.device, self.divide(config, shape)
+        steps = config.b.steps, config.step_cycles
         mac, rest = cycles_of(
-            tile, config.format, division, config.b.steps, config.step_cycles, 1000, device.units
+            tile, config.format, division, *steps, tile.store_cycles, device.units
         )
         mac, rest = mac / device.hertz, rest / device.hertz
         written = math.prod(shape) * DTYPES[problem.out_dtype].size
@@ -122,7 +130,8 @@ class TensorScaled(SelfTested[Config]):
     def build(self, problem: GemmProblem, config: Config) -> Programs:
         device, source = self.device, source_for(problem, config)
         multiply = device.programs.get(self.name, source, rewrite=Retarget(config.tile))
-        return Programs(multiply, Packers.build(device, config.a), config.b.build(device))
+        packers = Packers.build(device, config.a)
+        return Programs(multiply, build_writer(device), packers, config.b.build(device))
 
     def refit(self, config: Config, problem: GemmProblem) -> Config:
         return Config.of(problem, config.tile)
@@ -143,6 +152,7 @@ class TensorScaled(SelfTested[Config]):
         a, b, tile = operands["a"], operands["b"], config.tile
         rows, weights = Lines.of(self.device, a, config.a), Shuffled.of(self.device, b, config.b)
         matrix = device_copies.last_matrix(problem.a, part.batches)
+        lines = rows.fill(pipeline, programs.packers, a, matrix, part.rows.stop)
         division = self.divide(config, (len(part.batches), len(part.rows), len(part.columns)))
         pipeline.launch(
             programs.multiply,
@@ -150,11 +160,10 @@ class TensorScaled(SelfTested[Config]):
             tile.threads,
             arguments.box_record(part),
             arguments.stack_record(problem.a),
-            config.a.record,
             arguments.longs(config.b.steps),
-            rows.fill(pipeline, programs.packers, a, matrix, part.rows.stop),
             device_copies.whole(pipeline, operands["a_scale"]) if problem.a_scales else None,
             weights.fill(pipeline, programs.shuffle, b, part.columns.stop),
+            write_maps(pipeline, programs.write_maps, Map(lines, config.a.record, tile.n)),
             *self._dealer.arguments(pipeline, tile, config.format, division),
             arguments.epilogue_record(problem, operands),
             *device_copies.epilogue_buffers(pipeline, problem, operands, part),

@@ -1,5 +1,6 @@
 """The tiles of `tensor_scaled`, with their sources and their pace."""
 
+import math
 from typing import NamedTuple, cast
 
 from engines.opencl.device import arguments
@@ -12,22 +13,27 @@ from engines.ops.activations import ACTIVATIONS
 from engines.ops.dtypes import FLOAT8
 from engines.ops.gemm_problem import FloatEpilogue, GemmProblem
 from engines.ops.quantized import PANEL_COLUMNS
-from engines.planner.tiling import round_up
+from engines.planner.tiling import ceil_div, round_up
 
 FETCHING_REGISTERS = 32
-SPARE_REGISTERS = 16  # For addresses and scales.
+SPARE_REGISTERS = 8  # For addresses and scales.
 SHORTEST_RING = 3
+LOADING_BYTES = 64 << 10  # Of weights. With more under way, memory serves the groups unevenly.
+BYTE_MACS = 4096  # In a cycle of a multiprocessor.
+# On an H100: the cycles of a step with next to no rows, and how far many fall short of that peak.
+PACES = {
+    "int4": (620, 1.7), "widened bytes": (780, 1.4), "fp8": (400, 1.6), "fp8 in blocks": (400, 2.3),
+}  # fmt: skip
+STORE_CYCLES = 20  # For each row of a tile.
 
 
 def _tile(columns: int, rows: int, crowd: int = 1) -> Tile:
     """Its m and n are the instruction's, which computes the transpose."""
-    return Tile("wgmma", columns, rows, 0, 0, 0, 0, crowd=crowd)
+    return Tile("wgmma", columns, rows, 0, rows * STORE_CYCLES, 0, 0, crowd=crowd)
 
 
-TILES = (
-    _tile(64, 8, 3), _tile(128, 8, 2), _tile(64, 16, 3), _tile(128, 16, 2), _tile(128, 32),
-    _tile(128, 64), _tile(192, 64), _tile(128, 128), _tile(192, 128),
-)  # fmt: skip
+TILES = _tile(128, 8, 2), _tile(128, 16, 2), _tile(128, 32), _tile(128, 64), _tile(128, 128)
+FLOAT8_TILES = *TILES, _tile(192, 128)  # Widening would spill that one's registers.
 
 
 class Config(NamedTuple):
@@ -48,7 +54,7 @@ class Config(NamedTuple):
             form = Format(left, PTX_TYPES[a.dtype], "f32", 2 - b.as_bytes)
         lines = Layout(a, not a.transposed, form.size, a.dtype == "float32", 16, summed=False)
         least = cls(tile, form, lines, b, problem.a_scales > 1)
-        depths = [x for x in (128, 64, 32) if x <= b.head_depth]
+        depths = [x for x in (128, 64, 32) if x <= min(b.head_depth, 128 // form.size)]
         ways = [
             least._replace(set_depth=depth, sets=batch // depth)
             for batch in (128, 64)
@@ -61,8 +67,7 @@ class Config(NamedTuple):
     def fits_registers(self) -> bool:
         tile, depth = self.tile, self.sets * self.set_depth
         needed = tile.n // 2 * (1 + self.sets) + depth * self.format.size // 8 + SPARE_REGISTERS
-        own = ring_defines(tile, FETCHING_REGISTERS)["MULTIPLYING_REGISTERS"]
-        return needed <= (own if tile.m > PANEL_COLUMNS else tile.registers)
+        return needed <= ring_defines(tile, FETCHING_REGISTERS)["MULTIPLYING_REGISTERS"]
 
     @property
     def stage_bytes(self) -> int:
@@ -72,16 +77,25 @@ class Config(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return min((self.tile.shared_bytes - 1024) // self.stage_bytes, 32)
+        tile, room = self.tile, (self.tile.shared_bytes - 512) // self.stage_bytes
+        loading = ceil_div(LOADING_BYTES, tile.m // PANEL_COLUMNS * self.b.block_bytes)
+        return room if tile.n > 64 else min(room, loading)
 
     @property
     def step_cycles(self) -> int:
-        tile, form = self.tile, self.format
-        return tile.m * max(form.b_planes * form.size * tile.n * STEP // 3000, 3)
+        """Of a multiprocessor."""
+        tile, form, values = self.tile, self.format, self.b.form.values
+        kind = "int4" if values == "int4" else "widened bytes"
+        if self.b.as_bytes:
+            kind = "fp8 in blocks" if self.is_in_blocks else "fp8"
+        waiting, slowness = PACES[kind]
+        multiplying = tile.m * tile.n * STEP * form.size * form.b_planes / BYTE_MACS
+        return round(math.hypot(waiting, slowness * multiplying))
 
 
 def configs_for(problem: GemmProblem) -> list[Config]:
-    return [x for tile in TILES if (x := Config.of(problem, tile)).stages >= SHORTEST_RING]
+    tiles = FLOAT8_TILES if problem.a.dtype in FLOAT8 else TILES
+    return [x for tile in tiles if (x := Config.of(problem, tile)).stages >= SHORTEST_RING]
 
 
 def source_for(problem: GemmProblem, config: Config) -> str:
@@ -99,6 +113,7 @@ def source_for(problem: GemmProblem, config: Config) -> str:
         "A_PLANES": config.format.b_planes,
         "A_SCALED": problem.a_scales > 0,
         "A_IN_BLOCKS": config.is_in_blocks,
+        "IN_QUADS": problem.n % 4 == 0,
         "OUT_DTYPE": arguments.DTYPE_CODES[epilogue.dtype],
         "ACTIVATION": list(ACTIVATIONS).index(epilogue.activation),
         "BIASED": epilogue.bias,

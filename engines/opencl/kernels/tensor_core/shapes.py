@@ -8,6 +8,7 @@ from engines.ops.gemm_problem import GemmProblem
 
 STEP_BYTES = 128  # Of K, in one stage.
 CHUNK_BYTES = 2048
+LONGEST_RING = 10  # With more stages under way, memory serves the groups unevenly.
 PLANE_AREA, PRODUCT_CYCLES = 24, 90  # A step's outputs in a cycle, and what it takes besides.
 DOUBLE_MACS = 108  # In a cycle of one of Hopper's multiprocessors.
 UNIT_SHARED_BYTES = 228 << 10  # Hopper's. Of each group's share, the system takes up to 2 KiB.
@@ -102,7 +103,8 @@ class Tile(NamedTuple):
 
     def stages(self, form: Format) -> int:
         room = self.shared_bytes - 1024 - self.warps * self.chunks * CHUNK_BYTES
-        return min(room // ((form.a_planes * self.m + form.b_planes * self.n) * STEP_BYTES), 32)
+        stage = (form.a_planes * self.m + form.b_planes * self.n) * STEP_BYTES
+        return min(room // stage, LONGEST_RING)
 
     def cycles(self, form: Format, gathers: bool) -> int:
         """Of a step."""
