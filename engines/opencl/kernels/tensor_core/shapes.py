@@ -8,6 +8,7 @@ from engines.ops.gemm_problem import GemmProblem
 
 STEP_BYTES = 128  # Of K, in one stage.
 CHUNK_BYTES = 2048
+LONGEST_RING = 10  # With more stages under way, memory serves the groups unevenly.
 PLANE_AREA, PRODUCT_CYCLES = 24, 90  # A step's outputs in a cycle, and what it takes besides.
 DOUBLE_MACS = 108  # In a cycle of one of Hopper's multiprocessors.
 UNIT_SHARED_BYTES = 228 << 10  # Hopper's. Of each group's share, the system takes up to 2 KiB.
@@ -45,7 +46,10 @@ def term_products(a_terms: int, b_terms: int) -> int:
     return sum(i + j <= 2 for i in range(a_terms) for j in range(b_terms))
 
 
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int8": "s8"}
+PTX_TYPES = {
+    "float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int8": "s8",
+    "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
+}  # fmt: skip
 TF32 = Format("tf32", "tf32", "f32", 4)
 
 
@@ -60,10 +64,10 @@ def format_of(problem: GemmProblem) -> Format | None:
         if problem.fast_math and a == b == "float32" and not problem.patches:
             return TF32._replace(has_long_sums=is_long)
         return Format("bf16", "bf16", "f32", 2, TERMS[a], TERMS[b], is_long)
-    if a not in _PTX_TYPES:
+    if a not in PTX_TYPES:
         return None
     sums, size = ("s32", 1) if problem.accumulator == "int32" else ("f32", 2)
-    return Format(_PTX_TYPES[a], _PTX_TYPES[b], sums, size, has_long_sums=is_long)
+    return Format(PTX_TYPES[a], PTX_TYPES[b], sums, size, has_long_sums=is_long)
 
 
 class Tile(NamedTuple):
@@ -99,7 +103,8 @@ class Tile(NamedTuple):
 
     def stages(self, form: Format) -> int:
         room = self.shared_bytes - 1024 - self.warps * self.chunks * CHUNK_BYTES
-        return min(room // ((form.a_planes * self.m + form.b_planes * self.n) * STEP_BYTES), 32)
+        stage = (form.a_planes * self.m + form.b_planes * self.n) * STEP_BYTES
+        return min(room // stage, LONGEST_RING)
 
     def cycles(self, form: Format, gathers: bool) -> int:
         """Of a step."""
