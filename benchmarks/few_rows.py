@@ -6,7 +6,7 @@ the weights take turns, so that none is found in the device's L2.
 
 import argparse
 from functools import partial
-from itertools import zip_longest
+from itertools import product, zip_longest
 from statistics import geometric_mean
 
 import numpy as np
@@ -30,13 +30,10 @@ from engines.runtime import Runtime, default_cache_dir
 
 # N and K, of layers of Llama 8B, 13B and 70B. In bfloat16 each is twice the size of L2 or more.
 SIZES = [(14336, 4096), (4096, 14336), (13824, 5120), (8192, 8192)]
-WIDE, NARROW = ("float32", "bfloat16"), ("int8", "float8_e4m3fn", "int4")
-ROWS = 1, 4, 16, 64, 256
-TARGETS = {
-    "int4": (2.5, 2.5, 2.5, 1.5),
-    "int8": (1.6,) * 3,
-    "float8_e4m3fn": (1.6,) * 3,
-}  # By ROWS.
+FLOAT8 = "float8_e4m3fn"
+WIDE, NARROW = ("float32", "bfloat16"), ("int8", FLOAT8, "int4")
+ROWS, FLOAT8_ROWS = (1, 4, 16, 64, 256), (16, 256, 4096)
+TARGETS = {"int4": (2.5, 2.5, 2.5, 1.5), "int8": (1.6,) * 3, FLOAT8: (1.6,) * 3}  # By ROWS.
 INT4_GROUP = 32
 BLOCK = 128, 128  # Of fp8's scales.
 PAST_L2_BYTES = 150 << 20
@@ -61,29 +58,57 @@ def torchs_int4(a: torch.Tensor, n: int) -> Timer:
     return lambda: timer() / count
 
 
+def rotating(
+    runtime: Runtime, config: BlockScaledGemm, rows: dict[str, Array], weights: dict[str, Stored]
+) -> tuple[str, Timer]:
+    """The kernel that the planner takes, on copies of the weights in turn."""
+    given = {**rows, **weights}
+    planned = Planned(runtime, Request.of(config, given))
+    plan, (step,) = planned.chosen, planned.executable.steps
+    slots = slots_for(step, runtime.shelf)
+    arrays = {name: slots[name](dict(given.items())).host for name in plan.problem.inputs}
+    operands, b = operands_of(arrays), arrays["b"]
+    copies = [operands | {"b": Operand(b)} for _ in range(-(-PAST_L2_BYTES // b.nbytes))]
+    return plan.kernel.name, our_stream(plan, copies)
+
+
+def race(title: str, ours: tuple[str, Timer], peers: dict[str, Timer]) -> dict[str, float]:
+    """Our speed over each peer's."""
+    own = (seconds := take_turns({"ours": ours[1], **peers}, 3, 0, settle=0)).pop("ours")
+    console.print(f"  {title}: {ours[0]}, {own * 1e6:.1f} µs")
+    return {peer: each / own for peer, each in seconds.items()}
+
+
 def compare(
     runtime: Runtime, kernel: str | None, name: str, m: int, weights: dict[str, Stored]
 ) -> dict[str, float]:
-    """Its speed over each peer's. A is float32 beside float32 weights, and else bfloat16."""
+    """A is float32 beside float32 weights, and else bfloat16."""
     k, n = weights["b"].shape
     rows = random_array(TensorSpec(name if name in WIDE else "bfloat16", (m, k)))
     fields = {"kernel": kernel, "b_block": BLOCK if "b_scale" in weights else None}
-    request = Request.of(BlockScaledGemm.model_validate(fields), {"a": rows, **weights})
-    planned = Planned(runtime, request)
-    plan, (step,) = planned.chosen, planned.executable.steps
-    b = slots_for(step, 0, runtime.shelf)["b"](dict(weights.items())).host
-    operands = operands_of({"a": rows.astype(plan.problem.a.dtype)})
-    copies = [operands | {"b": Operand(b)} for _ in range(-(-PAST_L2_BYTES // b.nbytes))]
+    ours = rotating(runtime, BlockScaledGemm.model_validate(fields), {"a": rows}, weights)
     a = to_torch(rows).cuda()
     theirs = torch.randn(n, k, dtype=a.dtype, device="cuda").T
-    timers = {"ours": our_stream(plan, copies)}
-    timers[f"cuBLAS's {rows.dtype}"] = torch_stream(partial(torch.matmul, a, theirs))
+    peers = {f"cuBLAS's {rows.dtype}": torch_stream(partial(torch.matmul, a, theirs))}
     if name == "int4":
-        timers["torch's int4"] = torchs_int4(a, n)
-    ours = (seconds := take_turns(timers, 3, 0, settle=0)).pop("ours")
-    rate = b.nbytes / ours / 1e12
-    console.print(f"  {m}×{n}×{k}: {plan.kernel.name}, {ours * 1e6:.1f} µs, {rate:.2f} TB/s")
-    return {peer: each / ours for peer, each in seconds.items()}
+        peers["torch's int4"] = torchs_int4(a, n)
+    return race(f"{m}×{n}×{k}", ours, peers)
+
+
+def compare_in_float8(
+    runtime: Runtime, m: int, weights: dict[str, Stored], in_blocks: bool
+) -> float:
+    """Over `_scaled_mm` with one scale for each operand, which is its quickest accurate way."""
+    (k, n), b = weights["b"].shape, weights["b"].segments[0].rows
+    a = random_array(TensorSpec(FLOAT8, (m, k)))
+    a_scale = np.ones((m, -(-k // BLOCK[0]) if in_blocks else 1), np.float32)
+    blocks = {"a_block": (1, BLOCK[0]) if in_blocks else None, "b_block": BLOCK}
+    config = BlockScaledGemm.model_validate(blocks | {"out": {"dtype": "bfloat16"}})
+    ours = rotating(runtime, config, {"a": a, "a_scale": a_scale}, weights)
+    left, right = to_torch(a).cuda(), to_torch(b).cuda().T.contiguous().T
+    one = torch.ones((), device="cuda")
+    theirs = torch_stream(lambda: torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16))
+    return race(f"{m}×{n}×{k}", ours, {"torch": theirs})["torch"]
 
 
 def main() -> None:
@@ -101,6 +126,10 @@ def main() -> None:
             for peer, wanted in zip(found[0], (target, target and 1), strict=False):
                 ratio = geometric_mean(each[peer] for each in found)
                 report(f"{name}, M = {m}, over {peer}", ratio, wanted)
+        for m, in_blocks in product(FLOAT8_ROWS if name == FLOAT8 else (), (False, True)):
+            ratio = geometric_mean(compare_in_float8(runtime, m, x, in_blocks) for x in weights)
+            scales, target = ("1 × 128", None) if in_blocks else ("row", 0.95)
+            report(f"fp8 by fp8, A scaled by {scales}, M = {m:,}, over `_scaled_mm`", ratio, target)
 
 
 if __name__ == "__main__":

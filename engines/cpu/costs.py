@@ -118,6 +118,7 @@ UNITS = {
     # The Python of a job that is one launch, of a window of another, and of staging A.
     "launch": Unit("launch", 10e3),
     "window": Unit("launch", 60e3),
+    "ranking": Unit("launch", 150e3),  # To make one, and to turn it into results.
     "stage.call": Unit("launch", 15e3),
     # Bringing in other threads, and each of them.
     "team": Unit("launch", 3e3),
@@ -139,8 +140,8 @@ class Rates:
 
     def least_seconds(self, problem: Problem) -> float:
         """For the Python of a job, in however many windows."""
-        launch, window = self.cycles["launch"], self.cycles["window"]
-        return (window if problem.top_k else min(launch, 2 * window)) / self.hertz
+        launch, window, ranking = (self.cycles[x] for x in ("launch", "window", "ranking"))
+        return (window + ranking if problem.top_k else min(launch, 2 * window)) / self.hertz
 
     def total(self, counts: Counts) -> float:
         return math.fsum(map(mul, counts.values(), map(self.cycles.__getitem__, counts)))
@@ -189,7 +190,7 @@ def _heap_levels(k: int, columns: int) -> float:
 
 def ranking_counts(problem: Problem, threads: int) -> dict[str, float]:
     rows, k = problem.batch * problem.m, problem.top_k
-    sorting = {"rank.sort": rows * k * math.log2(1 + k)} if k else {}
+    sorting = {"ranking": 1, "rank.sort": rows * k * math.log2(1 + k)} if k else {}
     return offering_counts(problem, rows, problem.n, threads) | sorting
 
 

@@ -63,13 +63,14 @@ def test_softmax(row_kernel, dtype):
         check(row_kernel, Softmax, {"scale": scale}, **tensors(dtype, a=(2, 3, n)))
 
 
-@pytest.mark.parametrize("shape", [(), (19,), (5, 1), (2, 1, 1, 19), (3, 5, 19), (2, 1, 1, 1)])
+@pytest.mark.parametrize("n", [19, 20])
 @pytest.mark.parametrize("causal", [False, True])
-def test_masks(row_kernel, shape, causal):
-    mask = np.asarray(np.random.default_rng(1).integers(0, 2, shape) * 256)
-    a = np.where(mask, tensors(a=(2, 3, 5, 19))["a"], np.float32("nan"))
-    check(row_kernel, Softmax, {"causal": causal}, a=a, mask=mask)
-    check(row_kernel, Softmax, {"causal": causal}, **tensors(a=(2, 19, 5)))
+def test_masks(row_kernel, n, causal):
+    for shape in [(), (n,), (5, 1), (2, 1, 1, n), (3, 5, n), (2, 1, 1, 1)]:
+        mask = np.asarray(np.random.default_rng(1).integers(0, 2, shape) * 256)
+        a = np.where(mask, tensors(a=(2, 3, 5, n))["a"], np.float32("nan"))
+        check(row_kernel, Softmax, {"causal": causal}, a=a, mask=mask)
+    check(row_kernel, Softmax, {"causal": causal}, **tensors(a=(2, n, 5)))
 
 
 @pytest.mark.parametrize("kind", [Normalize, Softmax])

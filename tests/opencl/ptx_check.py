@@ -15,13 +15,14 @@ import pytest
 from engines.opencl.device.device import UNIT_REGISTERS
 from engines.opencl.device.programs import Programs
 from engines.opencl.kernels.gemv import Gemv
+from engines.opencl.kernels.rowwise import Rowwise
 from engines.opencl.kernels.search import MOST_SCORERS, Screened
 from engines.opencl.kernels.streamed import registers_for
 from engines.opencl.kernels.tensor_core import gemv, maps, scaled_tiles, weight_only
 from engines.opencl.kernels.tensor_core.ptx import Retarget, has_registers, source_for
 from engines.opencl.kernels.tensor_core.shapes import TILES, format_of, instructions_for
 from engines.opencl.kernels.tiles import shipped_tiles
-from engines.ops.configs import Gemm, GemmLowp, Search
+from engines.ops.configs import Gemm, GemmLowp, Search, Softmax
 from engines.ops.gemm_problem import MOST_PLAIN_TERMS
 from engines.ops.quantized import FORMATS, Format
 from engines.ops.request import Request, TensorSpec
@@ -211,10 +212,22 @@ def test_the_screen_is_on_the_tensor_cores(engine, monkeypatch, queries, metric,
     specs = {"a": TensorSpec("float32", (queries, 96)), "b": TensorSpec("float16", (999, 96))}
     subject = Screened(engine)
     subject.compile(subject.plans(resolve(Request.of(Search(metric=metric), specs)).problem)[0])
-    assert spilled(assemble(builds["screen"][0], tmp_path)) <= FEW_ADDRESSES
+    source, options = builds["screen"]
+    options = [each.removeprefix("-cl-nv") for each in options]
+    assert spilled(assemble(source, tmp_path, *options)) <= FEW_ADDRESSES
     assert "mma.sync" in (tmp_path / "kernel.ptx").read_text()
     report = assemble(builds["rescore"][0], tmp_path).stderr
     assert int(re.search(r"Used (\d+) registers", report)[1]) <= UNIT_REGISTERS // MOST_SCORERS
+
+
+def test_rows_are_reduced_by_shuffles(engine, monkeypatch, tmp_path):
+    builds = {}
+    monkeypatch.setattr(Programs, "get", lambda _, name, *x: builds.update({name: x}) or UNBUILT)
+    vars(engine.hardware).update(vendor="nvidia", capability=(8, 0), is_cpu=False)
+    specs = {"a": TensorSpec("bfloat16", (9, 128)), "mask": TensorSpec("bool", (128,))}
+    Rowwise(engine).build(resolve(Request.of(Softmax(), specs)).problem, None)
+    assert spilled(assemble(builds["rowwise"][0], tmp_path)) == 0
+    assert "shfl.sync" in (tmp_path / "kernel.ptx").read_text()
 
 
 @pytest.mark.parametrize(

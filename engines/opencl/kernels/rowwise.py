@@ -24,6 +24,11 @@ class Rowwise(ElementwiseKernel[RowProblem]):
     operations = ("normalize", "softmax")
 
     @property
+    def specialize(self) -> bool:
+        """A CPU would take longer to compile a program for each pair of dtypes than it gained."""
+        return not self.device.is_cpu
+
+    @property
     def _threads(self) -> int:
         return 1 << self.device.flat_threads.bit_length() - 1
 
@@ -36,11 +41,12 @@ class Rowwise(ElementwiseKernel[RowProblem]):
         is_short = problem.n <= ITEM_ELEMENTS * self._threads
         defines |= {"ACTIVATED": False, "HELD": is_short * ITEM_ELEMENTS // 4}
         defines |= {kind.upper(): kind == problem.kind for kind in ("softmax", "layer", "l2")}
-        # A CPU would take longer to compile a program for each pair than it gained.
-        dtypes = {"A_DTYPE": problem.dtype, "OUT_DTYPE": problem.result}
-        defines |= {
-            x: arguments.DTYPE_CODES[y] * (not self.device.is_cpu) for x, y in dtypes.items()
-        }
+        mask, codes = dict(problem.stacks).get("mask"), arguments.DTYPE_CODES
+        known = {"A_DTYPE": codes[problem.dtype], "OUT_DTYPE": codes[problem.result]}
+        known |= {"HAS_MASK": bool(mask), "MASK_STEP": bool(mask and mask.columns > 1)}
+        in_quads = self.specialize and is_short and problem.n % 4 == 0
+        defines |= {name: value * in_quads for name, value in {**known, "IN_QUADS": 1}.items()}
+        defines["IS_AMPERE_OR_LATER"] = self.device.capability >= (8, 0)
         return self.device.programs.get("rowwise", gemm_source(["rowwise"], defines))
 
     def enqueue(

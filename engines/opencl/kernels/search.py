@@ -38,7 +38,8 @@ MOST_SLICES = 16
 SLICE_ROWS = 2048  # For each of the k best. In fewer, too many survivors would share a block.
 MOST_SCORERS = 512  # Of a work-group.
 SURVIVORS = 12  # For each of the k best, on Gaussian rows.
-MMA_MACS = 980  # For each cycle of a compute unit, bounds included.
+TALL_REGISTERS = 168  # For the tallest strips, so that each scheduler has three warps.
+MMA_MACS = 1100  # For each cycle of a compute unit, bounds included.
 LIST_CYCLES = 60_000  # To score a list and to sort it, which is all latency.
 QUANTIZING_PASSES = 12  # It takes as long as reading the rows so often.
 
@@ -139,22 +140,24 @@ class Screened(DeviceKernel[SearchProblem, Config]):
     def build(self, problem: SearchProblem, config: Config) -> Programs:
         metric = {"L2": problem.metric == "l2", "COSINE": problem.metric == "cosine"}
 
-        def program(name: str, **defines: int) -> Program:
+        def program(name: str, *options: str, **defines: int) -> Program:
             defines |= {
                 "STORED": arguments.DTYPE_CODES["float64"],
                 "IS_GPU": not self.device.is_cpu,
             }
-            return self.device.programs.get(name, source_of(["sums", "search", name], defines))
+            source = source_of(["sums", "search", name], defines)
+            return self.device.programs.get(name, source, options)
 
         length, table = self._lists(problem, 1, problem.n).length, problem.b.dtype
         local = SHORTEST_LIST if length == SHORTEST_LIST else LONGEST_LOCAL_LIST
         local *= length <= local and local * ENTRY_BYTES < self.device.local_bytes
         heights = [mask.rows for _, mask in problem.masks]
         masks = {"HAS_MASKS": bool(heights), "OWN_MASKS": max(heights, default=0) > 1}
+        cap = [f"-cl-nv-maxrregcount={TALL_REGISTERS}"] * (self.has_mma and config.octets == 8)
         return Programs(
             program("quantize", OCTETS=0, THREADS=self._row_threads, **metric),
             program("quantize", OCTETS=config.octets, THREADS=self._query_threads, **metric),
-            program("screen", OCTETS=config.octets, HAS_MMA=self.has_mma, **masks),
+            program("screen", *cap, OCTETS=config.octets, HAS_MMA=self.has_mma, **masks),
             program(
                 "rescore", TABLE=arguments.DTYPE_CODES[table], SIZE=DTYPES[table].size,
                 LOCAL=local, FETCHED=not problem.keeps_rows, **metric,

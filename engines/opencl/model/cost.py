@@ -22,7 +22,8 @@ GAP_SHARE = 0.2  # Of a part's commands: the time that the device idles between 
 EPILOGUE_DEPTH = 24  # Starting a tile and storing it take about as long as this much of K.
 LAUNCH_SHARE = 0.25  # Of what a part adds: one more launch.
 SELECTION_PASSES = 6  # Selecting from scores takes about as long as reading them this often.
-OFFER_SECONDS, CANDIDATE_SECONDS = 5e-5, 2e-7  # The host's, to merge a part's best into a ranking.
+OFFER_SECONDS, CANDIDATE_SECONDS = 5e-5, 6e-8  # The host's, to merge a part's best into a ranking.
+RANKING_SECONDS = 7e-5  # To make one, and to turn it into results.
 ENTRY_SECONDS = 2e-8  # Likewise, where the best come sorted and need no merge.
 RANKED_TALLNESS = 1 / 1024  # Each window of a row costs the host a merge, so they are wide.
 
@@ -205,4 +206,4 @@ def _predict(
         launch = rates.replay_seconds - rates.command_seconds + issuing
         if load.stays:  # A later step waits, and is issued while the device works on this one.
             launch = max(issuing - compute, GAP_SHARE * issuing)
-    return Terms(mac, prepare, merge + offering, transfer, launch)
+    return Terms(mac, prepare, merge + offering + RANKING_SECONDS * bool(top_k), transfer, launch)

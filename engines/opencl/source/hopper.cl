@@ -50,10 +50,9 @@ INLINE void arrive_when_copied(const uint barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
-// The copy engine may remember an earlier map at that address. After a barrier, all may use this one.
+// The copy engine may remember an earlier map at that address.
 INLINE void acquire_map(const ulong map) {
-  asm volatile(SM90A "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
-               "prefetch.tensormap [%0];" :: "l"(map) : "memory");
+  asm volatile(SM90A "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n" :: "l"(map) : "memory");
 }
 
 INLINE void load_box(const uint to, const ulong map, const int x, const int line, const int matrix,

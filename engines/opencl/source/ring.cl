@@ -3,6 +3,7 @@
 //
 //   TILE_M   of the instructions' results. A warpgroup takes 64 of them
 //   STAGES   length of the ring
+//   IN_TURNS   the warpgroups that multiply take turns
 //   FETCHING_REGISTERS, MULTIPLYING_REGISTERS   of a work-item in each role
 
 #define CONSUMERS ((TILE_M + 63) / 64)
@@ -29,13 +30,11 @@ INLINE uint full_of(const uint barriers, const uint stage) { return barriers + 8
 INLINE uint empty_of(const uint barriers, const uint stage) { return barriers + 8 * (STAGES + stage); }
 
 // By the whole group, since each barrier takes a while. So many arrivals fill a stage, and so many
-// empty it. The last warps also acquire the tensor maps that are `used`, of which each has a bit.
-INLINE void begin(const uint barriers, const uint filling, const uint emptying, const ulong maps,
-                  const uint used) {
-  const uint warp = warp_number(), map = THREADS / 32 - 1 - warp;
+// empty it.
+INLINE void init_ring(const uint barriers, const uint filling, const uint emptying) {
+  const uint warp = warp_number();
   if (is_elected()) {
-    if (used >> map & 1) acquire_map(maps + map * MAP_BYTES);
-    else for (uint i = warp; i < 2 * STAGES && map > 2; i += THREADS / 32 - 3)
+    ROLLED for (uint i = warp; i < 2 * STAGES; i += THREADS / 32)
       init_barrier(barriers + 8 * i, i < STAGES ? filling : emptying);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -56,13 +55,24 @@ INLINE void await_end(const uint barriers, const Turn turn) {
   await_empty(barriers, last);
 }
 
+// Warpgroups that start their instructions together also finish together, and leave the tensor cores
+// idle while they add. So they take turns. Barrier 1 + i lets warpgroup i go.
+INLINE void await_tensor_cores(const uint warp) {
+  if (IN_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + warp / 4) : "memory");
+}
+
+INLINE void pass_tensor_cores(const uint warp) {
+  if (IN_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(1 + (warp / 4 + 1) % CONSUMERS) : "memory");
+}
+
 // Registers go from the warpgroup that fetches to those that multiply.
 INLINE void give_registers() {
   if (CONSUMERS > 1)
     asm volatile(SM90A "setmaxnreg.dec.sync.aligned.u32 %0;\n" :: "n"(FETCHING_REGISTERS));
 }
 
-INLINE void take_registers() {
+INLINE void take_registers(const uint warp) {
   if (CONSUMERS > 1)
     asm volatile(SM90A "setmaxnreg.inc.sync.aligned.u32 %0;\n" :: "n"(MULTIPLYING_REGISTERS));
+  if (warp / 4 == CONSUMERS - 1) pass_tensor_cores(warp);
 }

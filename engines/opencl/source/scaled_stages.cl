@@ -55,13 +55,15 @@ INLINE uint widened(const uint *words, const int number, const float2 zero_point
 }
 
 // Starts the set that begins at that k of the stage, with the least terms of A first.
-INLINE void start_set(float *d, const uint *words, const uint stage, const uint block, const int k) {
+INLINE void start_set(float *d, const uint *words, const uint stage, const uint block, const int k,
+                      const uint warp) {
   const float2 zero_points = ZERO_POINTS ? load_head(block, k, true) : 0;
   uint x[4 * SET_INSTRUCTIONS];
   UNROLL for (int i = 0; i < 4 * SET_INSTRUCTIONS; i++) {
     x[i] = widened(words, i, zero_points);
     asm volatile("" : "+r"(x[i]));  // Nothing may write it after the fence.
   }
+  if (k % (SETS * SET_DEPTH) == 0) await_tensor_cores(warp);
   BEGIN();
   UNROLL for (int plane = A_PLANES - 1; plane >= 0; plane--)
     UNROLL for (int i = 0; i < SET_INSTRUCTIONS; i++) {
@@ -90,8 +92,8 @@ INLINE void add_set(float *total, float *d, const uint stage, const float2 scale
   }
 }
 
-INLINE void multiply_stage(float *total, float d[SETS][SUM_COUNT], const uint stage) {
-  const uint block = stage + BLOCKS_AT + get_local_id(0) / 128 * BLOCK_BYTES;
+INLINE void multiply_stage(float *total, float d[SETS][SUM_COUNT], const uint stage, const uint warp) {
+  const uint block = stage + BLOCKS_AT + warp / 4 * BLOCK_BYTES;
   UNROLL for (int k = 0; k < STEP; k += SETS * SET_DEPTH) {
     uint words[SETS * SET_SLICES * SLICE_WORDS];
     float2 scales[SETS];
@@ -99,13 +101,14 @@ INLINE void multiply_stage(float *total, float d[SETS][SUM_COUNT], const uint st
       load_slice(words + i * SLICE_WORDS, block, k / SLICE + i);
     UNROLL for (int i = 0; i < SETS; i++) scales[i] = load_head(block, k + i * SET_DEPTH, false);
     UNROLL for (int i = 0; i < SETS; i++)
-      start_set(d[i], words + i * SET_SLICES * SLICE_WORDS, stage, block, k + i * SET_DEPTH);
+      start_set(d[i], words + i * SET_SLICES * SLICE_WORDS, stage, block, k + i * SET_DEPTH, warp);
+    pass_tensor_cores(warp);
     UNROLL for (int i = 0; i < SETS; i++) add_set(total, d[i], stage, scales[i], SETS - 1 - i);
   }
 }
 
-INLINE void sum_tile(float *total, float d[SETS][SUM_COUNT], const uint shared, const int steps,
-                     Turn *turn) {
+INLINE void sum_tile(float *total, float d[SETS][SUM_COUNT], const uint shared, const uint warp,
+                     const int steps, Turn *turn) {
   UNROLL for (int i = 0; i < SUM_COUNT; i++) total[i] = 0;
 #if LONG_SUMS
   volatile float carried[SUM_COUNT] = {0};  // In memory, since registers are scarce.
@@ -113,7 +116,7 @@ INLINE void sum_tile(float *total, float d[SETS][SUM_COUNT], const uint shared, 
   int step = 0;
   ROLLED do {
     await_full(shared + BARRIERS_AT, *turn);
-    multiply_stage(total, d, shared + turn->stage * STAGE_BYTES);
+    multiply_stage(total, d, shared + turn->stage * STAGE_BYTES, warp);
     SYNC_WARP();
     if (get_local_id(0) % 32 == 0) arrive(empty_of(shared + BARRIERS_AT, turn->stage));
     *turn = next(*turn);

@@ -9,7 +9,7 @@
 //   HAS_MASKS, OWN_MASKS   there is some mask, and one has a row for each query
 
 // Steps. Low strips leave room for so many warps that what they fetched ahead would outgrow L2.
-#define AHEAD (OCTETS * 3 / 4)
+#define AHEAD (OCTETS / 8 * 6)
 
 #if HAS_MMA
 
@@ -81,7 +81,7 @@ kernel void screen(const Box box, const Search s, const long across,
     int4 sums[2][OCTETS];
     UNROLL for (int i = 0; i < 2 * OCTETS; i++) sums[i % 2][i / 2] = 0;
     global const uint4 *queries = query_bytes;
-    _Pragma("unroll 2") for (uint step = 0; step < steps; step++) {
+    ROLLED for (uint step = 0; step < steps; step++) {
       if (AHEAD && place / 4 * steps + step + AHEAD < BLOCK / 4 * steps)
         FETCH_AHEAD(row_bytes + 128 * AHEAD + 4 * lane);
       UNROLL for (int octet = 0; octet < OCTETS; octet++)

@@ -18,6 +18,7 @@ INLINE void fetch_tiles(const Box box, const Division division, const int steps,
                         const ulong map, global const uchar *b, const uint shared) {
   const uint barriers = shared + BARRIERS_AT, last = (box.column + box.columns - 1) / PANEL;
   Turn turn = {0, 0};
+  acquire_map(map);
   FOR_TASKS(number, division) {
     const Task task = task_of(box, division, number, TILE_N, TILE_M, steps);
     const uint panel = ((uint)box.column + task.place.column) / PANEL;
@@ -98,7 +99,7 @@ void tensor_scaled(const Box box, const Stack a_stack, const long all_steps,
                    global uint *counters, EPILOGUE_PARAMETERS) {
   const uint shared = shared_memory(), warp = warp_number();
   const int steps = all_steps;
-  begin(shared + BARRIERS_AT, 1 + 32 * A_IN_BLOCKS, 4 * CONSUMERS, (ulong)map, 1);
+  init_ring(shared + BARRIERS_AT, 1 + 32 * A_IN_BLOCKS, 4 * CONSUMERS);
 
   if (warp >= 4 * CONSUMERS) {
     give_registers();
@@ -106,7 +107,7 @@ void tensor_scaled(const Box box, const Stack a_stack, const long all_steps,
     if (warp % 4 == 1 && A_IN_BLOCKS)
       fetch_row_scales(box, division, steps, a_stack.rows, row_scales, shared);
   } else {
-    take_registers();
+    take_registers(warp);
     Epilogue known = epilogue;
     known.dtype = OUT_DTYPE, known.activation = ACTIVATION;
     float total[SUM_COUNT], d[SETS][SUM_COUNT];
@@ -114,7 +115,7 @@ void tensor_scaled(const Box box, const Stack a_stack, const long all_steps,
     FOR_TASKS(number, division) {
       const Task task = task_of(box, division, number, TILE_N, TILE_M, steps);
       UNROLL for (int i = 0; i < SETS * SUM_COUNT; i++) d[i / SUM_COUNT][i % SUM_COUNT] = 0;
-      sum_tile(total, d, shared, task.steps, &turn);
+      sum_tile(total, d, shared, warp, task.steps, &turn);
       if (number < division.whole || add_splits(total, division, task, partial, counters))
         store_tile(box, known, HAS_ADDENDS ? addends : 0, BIASED ? bias : 0, out, row_scales, total,
                    task.place);

@@ -62,14 +62,15 @@ void wgmma(PRODUCT_PARAMETERS, global const uchar *all_maps, const Division divi
            global uint4 *partial, global uint *counters, EPILOGUE_PARAMETERS) {
   const uint shared = shared_memory(), warp = warp_number();
   const ulong maps = (ulong)all_maps;
-  begin(shared + BARRIERS_AT, 1 + 128 * CONVOLUTION, 128 * CONSUMERS / RELEASING, maps,
-        !CONVOLUTION | 2 | (DIRECT ? 4 : 0));
+  init_ring(shared + BARRIERS_AT, 1 + 128 * CONVOLUTION, 128 * CONSUMERS / RELEASING);
 
   const int steps = (line_bytes + 127) / 128;
   Turn turn = {0, 0};
   if (warp >= 4 * CONSUMERS) {
     give_registers();
     if (CONVOLUTION || (warp == 4 * CONSUMERS && is_elected())) {
+      if (!CONVOLUTION) acquire_map(maps);
+      if (!CONVOLUTION || (warp % 4 == 0 && is_elected())) acquire_map(maps + MAP_BYTES);
       FOR_TASKS(number, division) {
         const Task task = task_of(box, division, number, TILE_M, TILE_N, steps);
         fetch_tile(PRODUCT, shared, maps, task, warp, &turn);
@@ -77,11 +78,13 @@ void wgmma(PRODUCT_PARAMETERS, global const uchar *all_maps, const Division divi
       await_end(shared + BARRIERS_AT, turn);
     }
   } else {
-    take_registers();
+    take_registers(warp);
     const uint chunks = shared + CHUNKS_AT + warp * CHUNKS * CHUNK_BYTES;
     uint stored = 0;
     part d[TILE_N / 2];
     UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0;
+    if (DIRECT && is_elected()) acquire_map(maps + 2 * MAP_BYTES);
+    SYNC_WARP();
     FOR_TASKS(number, division) {
       Task task = task_of(box, division, number, TILE_M, TILE_N, steps);
       task.place.row += warp * 16;

@@ -9,13 +9,15 @@ from engines.opencl.device import arguments
 from engines.opencl.device.device import Device
 from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.kernels.tensor_core.shapes import Format, Tile
+from engines.opencl.model.cost import LaunchCost
+from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div
 
 UNIT_WARPS = 64
 MOST_SPLITS, MOST_WAVES = 64, 3  # Of a tile, and of all splits.
-SPLIT_CYCLES = 2000  # To count a split, and to wait for the first of its sums.
-PARTIAL_BYTES_PER_CYCLE = 35  # That one multiprocessor writes or reads of those.
-STARTING_CYCLES = 2500  # Of a launch, to fill its ring.
+SPLIT_CYCLES = 5200  # To count a split, and to wait for the first of its sums.
+PARTIAL_BYTES_PER_CYCLE = 44  # That one multiprocessor writes or reads of those.
+STARTING_CYCLES = 3600  # Of a launch, to fill its ring.
 
 
 class Division(NamedTuple):
@@ -56,38 +58,43 @@ class Dealer:
         return [arguments.longs(*division), partial, self._counters]
 
 
-def divide(
-    tile: Tile, form: Format, tiles: int, steps: int, step_cycles: int, units: int
-) -> Division:
-    """Where the last wave is short, its tiles are split along K, if that repays adding them up."""
-    best, wave = Division(tiles, tiles, 1), units * tile.crowd
-    if tile.instruction != "wgmma" or not (rest := tiles % wave):
-        return best
-    ideal = round((steps * step_cycles / _partial_cycles(tile, form)) ** 0.5)
-    most = min(steps, ideal, MOST_SPLITS)
-    counts = {min(waves * units // rest, most) for waves in range(1, MOST_WAVES + 1)} - {0, 1}
-    others = [Division(tiles, tiles - rest, splits) for splits in sorted(counts)]
-    return min(
-        [best, *others], key=lambda x: sum(cycles_of(tile, form, x, steps, step_cycles, 0, units))
-    )
+class Work(NamedTuple):
+    """Of one launch. Cycles are a multiprocessor's."""
 
+    tile: Tile
+    form: Format
+    tiles: int
+    steps: int  # Of a tile.
+    step_cycles: int
+    store_cycles: float  # Of a tile.
+    moving_seconds: float  # That memory takes for the operands and the results.
 
-def cycles_of(
-    tile: Tile,
-    form: Format,
-    division: Division,
-    steps: int,
-    step_cycles: int,
-    store_cycles: float,
-    units: int,
-) -> tuple[float, float]:
-    """Those that the busiest multiprocessor spends on multiplying, and on all else."""
-    waves, last = ceil_div(division.whole, units), ceil_div(division.cut * division.splits, units)
-    partial = _partial_cycles(tile, form)
-    adding = last * (SPLIT_CYCLES + partial) + bool(last) * division.splits * partial
-    multiplying = (waves * steps + last * ceil_div(steps, division.splits)) * step_cycles
-    return multiplying, (waves + bool(last)) * store_cycles + adding
+    def divide(self, device: Device) -> Division:
+        """Where the last wave is short, its tiles are split along K, if that repays adding them."""
+        tiles, units = self.tiles, device.units
+        best = Division(tiles, tiles, 1)
+        if self.tile.instruction != "wgmma" or not (rest := tiles % (units * self.tile.crowd)):
+            return best
+        ideal = round((self.steps * self.step_cycles / self._partial_cycles) ** 0.5)
+        most = min(self.steps, ideal, MOST_SPLITS)
+        counts = {min(waves * units // rest, most) for waves in range(1, MOST_WAVES + 1)} - {0, 1}
+        others = [Division(tiles, tiles - rest, splits) for splits in sorted(counts)]
+        return min([best, *others], key=lambda x: sum(self._cost(x, device)))
 
+    def cost(self, device: Device) -> LaunchCost:
+        return self._cost(self.divide(device), device)
 
-def _partial_cycles(tile: Tile, form: Format) -> float:
-    return form.sum_size * tile.m * tile.n / PARTIAL_BYTES_PER_CYCLE
+    def _cost(self, division: Division, device: Device) -> LaunchCost:
+        """The busiest multiprocessor decides. Splits are added once memory has done its part."""
+        (_, whole, splits), units, partial = division, device.units, self._partial_cycles
+        waves, last = ceil_div(whole, units), ceil_div(division.cut * splits, units)
+        steps = waves * self.steps + last * ceil_div(self.steps, splits)
+        mac = steps * self.step_cycles / device.hertz
+        storing = (waves + bool(last)) * self.store_cycles / device.hertz
+        adding = last * (SPLIT_CYCLES + partial) + bool(last) * splits * partial
+        moving = exposed_reading(self.moving_seconds, mac + storing)
+        return LaunchCost(mac, moving, storing + (adding + STARTING_CYCLES) / device.hertz)
+
+    @property
+    def _partial_cycles(self) -> float:
+        return self.form.sum_size * self.tile.m * self.tile.n / PARTIAL_BYTES_PER_CYCLE

@@ -16,13 +16,7 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import Detail, check_unquantized_b
-from engines.opencl.kernels.tensor_core.division import (
-    STARTING_CYCLES,
-    Dealer,
-    Division,
-    cycles_of,
-    divide,
-)
+from engines.opencl.kernels.tensor_core.division import Dealer, Work
 from engines.opencl.kernels.tensor_core.lines import Layout, Lines, Packers, layouts
 from engines.opencl.kernels.tensor_core.maps import Map, build_writer, write_maps
 from engines.opencl.kernels.tensor_core.ptx import (
@@ -40,7 +34,6 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.gemm_problem import GemmProblem, IntegerEpilogue, Patches
 from engines.ops.problem import Window
 from engines.ops.rules import Violation
-from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div
 
 MAX_LINE_BYTES = 2**31 - 256  # The copy engine's coordinates are 32-bit.
@@ -118,7 +111,7 @@ class TensorCore(SelfTested[Config]):
         configs = [
             _config(problem, form, x) for x in self._usable(form) if has_registers(problem, x)
         ]
-        configs.sort(key=lambda x: sum(self._work(problem, x, whole)) + self._packing(x)[0])
+        configs.sort(key=lambda x: sum(self._cost(problem, x, whole)) + self._packing(x)[0])
         offered = configs if problem.context.kernel else configs[:OFFERED_TILES]
         return [self.plan_config(problem, config) for config in offered]
 
@@ -130,7 +123,7 @@ class TensorCore(SelfTested[Config]):
             lhs_info=LhsInfo(m0=tile.m, k0=depth),
             rhs_info=RhsInfo(n0=tile.n, k0=depth),
         )
-        work, (a_seconds, b_seconds) = partial(self._work, problem, config), self._packing(config)
+        work, (a_seconds, b_seconds) = partial(self._cost, problem, config), self._packing(config)
         # One operand is packed for each part, and the other once. Split ones each have a flag.
         packs, flags = (not a.in_place) + (not b.in_place), FLAG_COMMANDS * form.is_split
         load = Load(work, tile.m, _corner(problem, tile)[2], a_seconds, b_seconds, 1 + (packs > 0))
@@ -141,23 +134,20 @@ class TensorCore(SelfTested[Config]):
         rate, sides = self.engine.rates.memory_bytes_per_second / 2, (config.a, config.b)
         return [0.0 if x.in_place else (x.stack.nbytes + x.packed_bytes) / rate for x in sides]
 
-    def divide(self, problem: GemmProblem, config: Config, shape: Shape) -> Division:
-        tiles = groups_of(shape, _corner(problem, config.tile))
-        return divide(config.tile, config.format, tiles, *config.steps, self.device.units)
-
-    def _work(self, problem: GemmProblem, config: Config, shape: Shape) -> LaunchCost:
-        (tile, form, a, b), (batches, rows, columns), device = config, shape, self.device
+    def work(self, problem: GemmProblem, config: Config, shape: Shape) -> Work:
+        (tile, form, a, b), (batches, rows, columns) = config, shape
         store: float = tile.epilogue_cycles
         if stores_directly(problem, tile):
             store = tile.store_cycles * DTYPES[problem.out_dtype].size / 2
-        division = self.divide(problem, config, shape)
-        mac, rest = cycles_of(tile, form, division, *config.steps, store, device.units)
         moved = min(batches, problem.a.matrices) * rows * a.planes * a.line_bytes
         moved += min(batches, problem.b.matrices) * columns * b.planes * b.line_bytes
         moved += math.prod(shape) * DTYPES[problem.out_dtype].size
-        mac, rest = mac / device.hertz, rest / device.hertz
-        moving = exposed_reading(moved / self.engine.rates.memory_bytes_per_second, mac + rest)
-        return LaunchCost(mac, moving, rest + STARTING_CYCLES / device.hertz)
+        moving = moved / self.engine.rates.memory_bytes_per_second
+        tiles = groups_of(shape, _corner(problem, tile))
+        return Work(tile, form, tiles, *config.steps, store, moving)
+
+    def _cost(self, problem: GemmProblem, config: Config, shape: Shape) -> LaunchCost:
+        return self.work(problem, config, shape).cost(self.device)
 
     def variant(self, problem: GemmProblem, config: Config) -> Variant:
         traits = config.format, problem.a.dtype, config.a.is_across, config.b.is_across
@@ -210,8 +200,8 @@ class TensorCore(SelfTested[Config]):
             lines, packers = Lines.of(self.device, operands[name], layout), plan.program.packers
             buffers.append(lines.fill(pipeline, packers[name], operands[name], *ends[name]))
             sums.append(lines.sums)
-        division, persistent = self.divide(problem, plan.detail.config, shape), list[object]()
-        groups = division.tasks
+        division = self.work(problem, plan.detail.config, shape).divide(self.device)
+        groups, persistent = division.tasks, list[object]()
         if tile.instruction == "wgmma":
             groups = self._dealer.groups(tile, division)
             maps = write_maps(pipeline, plan.program.write_maps, *_maps(plan, shape, *buffers, out))

@@ -12,13 +12,7 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import Detail
-from engines.opencl.kernels.tensor_core.division import (
-    STARTING_CYCLES,
-    Dealer,
-    Division,
-    cycles_of,
-    divide,
-)
+from engines.opencl.kernels.tensor_core.division import Dealer, Work
 from engines.opencl.kernels.tensor_core.kernel import FLAG_COMMANDS
 from engines.opencl.kernels.tensor_core.lines import Lines, Packers
 from engines.opencl.kernels.tensor_core.maps import Map, build_writer, write_maps
@@ -34,7 +28,6 @@ from engines.ops.dtypes import DTYPES
 from engines.ops.gemm_problem import FLOAT8_PRODUCT, GemmProblem
 from engines.ops.problem import Window
 from engines.ops.rules import Violation
-from engines.planner.overlap import exposed_reading
 
 SELF_TEST_STEPS = 3
 
@@ -75,7 +68,7 @@ class TensorScaled(SelfTested[Config]):
     def _offered(self, problem: GemmProblem) -> list[Config]:
         """The quickest, unless the kernel is forced."""
         configs = configs_for(problem)
-        configs.sort(key=lambda x: sum(self._work(problem, x, problem.shape)))
+        configs.sort(key=lambda x: sum(self._cost(problem, x, problem.shape)))
         return configs if problem.context.kernel else configs[:1]
 
     def plans(self, problem: GemmProblem) -> list[ScaledPlan]:
@@ -89,7 +82,7 @@ class TensorScaled(SelfTested[Config]):
             rhs_info=RhsInfo(n0=tile.m, k0=STEP),
         )
         load = Load(
-            partial(self._work, problem, config), tile.n, tile.m,
+            partial(self._cost, problem, config), tile.n, tile.m,
             pack_seconds=0.0 if a.in_place else (a.stack.nbytes + a.packed_bytes) / rate,
             b_pack_seconds=2 * config.b.nbytes / rate,
             launches=3 - a.in_place - problem.constant_b,
@@ -97,22 +90,17 @@ class TensorScaled(SelfTested[Config]):
         )  # fmt: skip
         return self.plan(problem, config, info, load)
 
-    def divide(self, config: Config, shape: Shape) -> Division:
-        tile, steps = config.tile, config.b.steps
-        tiles = groups_of(shape, (1, tile.n, tile.m))
-        return divide(tile, config.format, tiles, steps, config.step_cycles, self.device.units)
-
-    def _work(self, problem: GemmProblem, config: Config, shape: Shape) -> LaunchCost:
-        tile, device, division = config.tile, self.device, self.divide(config, shape)
-        steps = config.b.steps, config.step_cycles
-        mac, rest = cycles_of(
-            tile, config.format, division, *steps, tile.store_cycles, device.units
-        )
-        mac, rest = mac / device.hertz, rest / device.hertz
-        written = math.prod(shape) * DTYPES[problem.out_dtype].size
+    def work(self, problem: GemmProblem, config: Config, shape: Shape) -> Work:
+        tile, written = config.tile, math.prod(shape) * DTYPES[problem.out_dtype].size
         moving = self.reading_seconds(problem, shape)
         moving += written / self.engine.rates.memory_bytes_per_second
-        return LaunchCost(mac, exposed_reading(moving, mac), rest + STARTING_CYCLES / device.hertz)
+        tiles, steps = groups_of(shape, (1, tile.n, tile.m)), config.b.steps
+        return Work(
+            tile, config.format, tiles, steps, config.step_cycles, tile.store_cycles, moving
+        )
+
+    def _cost(self, problem: GemmProblem, config: Config, shape: Shape) -> LaunchCost:
+        return self.work(problem, config, shape).cost(self.device)
 
     def variant(self, problem: GemmProblem, config: Config) -> Variant:
         traits = problem.a.dtype, problem.b.quantize, min(problem.a_scales, 2), config.tile
@@ -153,7 +141,8 @@ class TensorScaled(SelfTested[Config]):
         rows, weights = Lines.of(self.device, a, config.a), Shuffled.of(self.device, b, config.b)
         matrix = device_copies.last_matrix(problem.a, part.batches)
         lines = rows.fill(pipeline, programs.packers, a, matrix, part.rows.stop)
-        division = self.divide(config, (len(part.batches), len(part.rows), len(part.columns)))
+        shape = len(part.batches), len(part.rows), len(part.columns)
+        division = self.work(problem, config, shape).divide(self.device)
         pipeline.launch(
             programs.multiply,
             self._dealer.groups(tile, division),

@@ -10,6 +10,7 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program, gemm_source
 from engines.opencl.kernels.base import Detail
 from engines.opencl.kernels.streamed import options_for, registers_for
+from engines.opencl.kernels.tensor_core.division import STARTING_CYCLES
 from engines.opencl.kernels.tensor_core.self_tested import SelfTested, Variant
 from engines.opencl.kernels.tensor_core.shapes import TERMS
 from engines.opencl.kernels.tensor_core.warps import STEP, WARPS
@@ -31,7 +32,8 @@ MOST_STEPS = 4  # Of a batch.
 SPARE_REGISTERS = 64  # For widened weights, terms and addresses.
 # A scheduler's cycles for a step, by its instructions: to widen it, and for each term of an octet.
 WIDENING_CYCLES = {"int4": 130, "int8": 200, "float8_e4m3fn": 150, "float8_e5m2": 200}
-TERM_CYCLES, SCHEDULERS = 60, 4
+TERM_CYCLES, SCHEDULERS = 90, 4
+OVERLAP_NORM = 1.5  # Its loads wait for a batch of products, and those for a batch of loads.
 WAVE_CYCLES = 3000  # For the first loads, and for the epilogue.
 
 
@@ -76,7 +78,8 @@ class WeightOnly(SelfTested[Strip]):
             WAVE_CYCLES + ceil_div(problem.k, STEP * strip.warps) * step * UNIT_WARPS / SCHEDULERS
         )
         mac = ceil_div(warps, UNIT_WARPS * device.units) * wave / device.hertz
-        return LaunchCost(mac, exposed_reading(self.reading_seconds(problem, shape), mac))
+        reading = exposed_reading(self.reading_seconds(problem, shape), mac, OVERLAP_NORM)
+        return LaunchCost(mac, reading, STARTING_CYCLES / device.hertz)
 
     def variant(self, problem: GemmProblem, config: Strip) -> Variant:
         return Variant(
