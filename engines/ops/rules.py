@@ -30,8 +30,8 @@ RULES = {
     "b.quantize": Rule(
         "both",
         "`quantize` is on a stored `b` of `gemm` that is one real matrix. "
-        "On OpenCL, only `tiled`, `gemv` and `weight_only` take it or a scaled `b` that stays "
-        "narrow, and the last needs one.",
+        "On OpenCL, only `tiled`, `gemv`, `weight_only` and `tensor_scaled` take it or a scaled "
+        "`b` that stays narrow, and the last two need one.",
     ),
     "scale.dtype": Rule(
         "request", "Scaled values are int8, uint8 or fp8. A scale is a float, a zero point real."

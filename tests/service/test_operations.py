@@ -18,10 +18,11 @@ from tests.support.bodies import SAFETENSORS, begun, long_job, raw, refusal, rep
 from tests.support.server import ROOT, free_port, samples, serve
 
 SMALL = {"a": [2], "b": [3]}
+LONG = long_job(filter_size=1024, channels=1)  # Over the limit on waiting, on dozens of cores too.
 
 
 def occupy(http):
-    body = long_job()
+    body = LONG
     headers = {"Content-Type": SAFETENSORS, "Content-Length": len(body)}
     return begun(str(http.base_url), "/v1/gemm", headers, body)
 
@@ -33,7 +34,7 @@ def queue_length(http):
 def test_a_long_wait_is_refused_and_small_work_still_passes(http):
     with occupy(http):
         until(lambda: queue_length(http))
-        reply = http.post("/v1/gemm", **raw(long_job(), SAFETENSORS))
+        reply = http.post("/v1/gemm", **raw(LONG, SAFETENSORS))
         assert refusal(reply, 429)["code"] == "server.busy"
         backlog = samples(http)["gemm_queue_seconds", "cpu"]
         assert int(reply.headers["Retry-After"]) == pytest.approx(backlog - 10, abs=5)

@@ -16,6 +16,7 @@ from engines.opencl.kernels.streamed import (
 from engines.opencl.model.cost import LaunchCost, Load, Pace, Shape, groups_of
 from engines.ops.configs import KernelInfo, LhsInfo, RhsInfo
 from engines.ops.gemm_problem import GemmProblem
+from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div, round_up
 
 COLUMNS, SLICES = 64, 8  # Of a work-group, as source/gemv.cl has them.
@@ -24,6 +25,7 @@ COLUMNS, SLICES = 64, 8  # Of a work-group, as source/gemv.cl has them.
 CROWDS = {1: 7, 2: 4, 4: 4, 8: 4}
 LOP3_CAPABILITY = 5, 0
 BLOCKS, USUAL_BLOCKS = {"float32": 2, "int4": 8}, 4  # Fetched at once.
+NARROW_NORM = 1.5
 WEIGHT_ROWS = 0.75  # Reading and widening a weight takes as long as this many rows' arithmetic.
 
 
@@ -52,6 +54,8 @@ class Gemv(Streamed):
             groups, split = self.divide(problem, strip, shape)
             splits = ceil_div(problem.k, split)
             mac, reading, merge = self.loop_work(problem, shape, groups * splits, pace, split)
+            if problem.b.quantize:  # Widening takes about as long as reading, and hides it badly.
+                reading = exposed_reading(self.reading_seconds(problem, shape), mac, NARROW_NORM)
             return LaunchCost(mac, reading, merge + adding_seconds(rates, shape, splits))
 
         info = KernelInfo(

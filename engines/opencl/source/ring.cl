@@ -3,7 +3,6 @@
 //
 //   TILE_M   of the instructions' results. A warpgroup takes 64 of them
 //   STAGES   length of the ring
-//   IN_TURNS   the warpgroups that multiply take turns
 //   FETCHING_REGISTERS, MULTIPLYING_REGISTERS   of a work-item in each role
 
 #define CONSUMERS ((TILE_M + 63) / 64)
@@ -55,24 +54,13 @@ INLINE void await_end(const uint barriers, const Turn turn) {
   await_empty(barriers, last);
 }
 
-// Warpgroups that start their instructions together also finish together, and leave the tensor cores
-// idle while they add. So they take turns. Barrier 1 + i lets warpgroup i go.
-INLINE void await_tensor_cores(const uint warp) {
-  if (IN_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + warp / 4) : "memory");
-}
-
-INLINE void pass_tensor_cores(const uint warp) {
-  if (IN_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(1 + (warp / 4 + 1) % CONSUMERS) : "memory");
-}
-
 // Registers go from the warpgroup that fetches to those that multiply.
 INLINE void give_registers() {
   if (CONSUMERS > 1)
     asm volatile(SM90A "setmaxnreg.dec.sync.aligned.u32 %0;\n" :: "n"(FETCHING_REGISTERS));
 }
 
-INLINE void take_registers(const uint warp) {
+INLINE void take_registers() {
   if (CONSUMERS > 1)
     asm volatile(SM90A "setmaxnreg.inc.sync.aligned.u32 %0;\n" :: "n"(MULTIPLYING_REGISTERS));
-  if (warp / 4 == CONSUMERS - 1) pass_tensor_cores(warp);
 }

@@ -44,6 +44,19 @@ INLINE float2 load_head(const uint block, const int k, const bool later) {
   return as_float2((uint2)(x << 16, x & 0xffff0000));
 }
 
+// Warpgroups that start their instructions together also finish together, and leave the tensor cores
+// idle while they add. int4 has the most to add, so there they take turns. Barrier 1 + i lets
+// warpgroup i go.
+#define IN_TURNS (WEIGHTS == INT4)
+
+INLINE void await_tensor_cores(const uint warp) {
+  if (IN_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + warp / 4) : "memory");
+}
+
+INLINE void pass_tensor_cores(const uint warp) {
+  if (IN_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(1 + (warp / 4 + 1) % CONSUMERS) : "memory");
+}
+
 // Register `number` of a set.
 INLINE uint widened(const uint *words, const int number, const float2 zero_points) {
   if (AS_BYTES) return words[number];

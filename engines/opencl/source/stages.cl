@@ -94,14 +94,12 @@ INLINE void multiply_steps(part *total, const uint shared, const uint warp, cons
   int step = 0;
   ROLLED do {
     await_stage(shared, *turn);
-    await_tensor_cores(warp);
     BEGIN();
     UNROLL for (int order = 2; order >= 0; order--)
       UNROLL for (int plane = 0; plane <= order && plane < B_PLANES; plane++)
         multiply(d, shared + turn->stage * STAGE_BYTES, warp, order - plane, plane,
                  order < 2 || plane);
     COMMIT();
-    pass_tensor_cores(warp);
     AWAIT_ALL();
     release(shared, turn->stage);
     UNROLL for (int i = 0; i < TILE_N / 2; i++) total[i] += d[i];

@@ -107,7 +107,8 @@ void tensor_scaled(const Box box, const Stack a_stack, const long all_steps,
     if (warp % 4 == 1 && A_IN_BLOCKS)
       fetch_row_scales(box, division, steps, a_stack.rows, row_scales, shared);
   } else {
-    take_registers(warp);
+    take_registers();
+    if (warp / 4 == CONSUMERS - 1) pass_tensor_cores(warp);
     Epilogue known = epilogue;
     known.dtype = OUT_DTYPE, known.activation = ACTIVATION;
     float total[SUM_COUNT], d[SETS][SUM_COUNT];

@@ -78,7 +78,7 @@ void wgmma(PRODUCT_PARAMETERS, global const uchar *all_maps, const Division divi
       await_end(shared + BARRIERS_AT, turn);
     }
   } else {
-    take_registers(warp);
+    take_registers();
     const uint chunks = shared + CHUNKS_AT + warp * CHUNKS * CHUNK_BYTES;
     uint stored = 0;
     part d[TILE_N / 2];

@@ -71,7 +71,6 @@ def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
         "CHUNKS": tile.chunks,
         "A_PLANES": form.a_planes,
         "B_PLANES": form.b_planes,
-        "IN_TURNS": form.is_split and tile.m > 64,
         "A_ACROSS": a.is_across,
         "B_ACROSS": b.is_across,
         "DIRECT": 0,

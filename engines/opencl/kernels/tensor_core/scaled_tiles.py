@@ -108,7 +108,6 @@ def source_for(problem: GemmProblem, config: Config) -> str:
         "HAS_LOP3": True,
         "AS_FLOAT16": problem.a.dtype == "float16",
         "STAGES": config.stages,
-        "IN_TURNS": tile.n > 64,
         "SET_DEPTH": config.set_depth,
         "SETS": config.sets,
         "A_PLANES": config.format.b_planes,
