@@ -11,7 +11,7 @@ from tests.service.test_stored_operands import refused_alike
 from tests.support import oracle
 from tests.support.bodies import JSON, MULTIPART, SAFETENSORS, described, post, raw, result, typed
 from tests.support.harness import tensors
-from tests.support.scaled import E4M3, E5M2, scaled
+from tests.support.scaled import E4M3, E5M2, FLOAT8_SLACK, scaled
 
 A = tensors(a=(3, 70))["a"]
 
@@ -34,6 +34,20 @@ def test_a_checkpoints_layer(http, engine):
     document = {"b": b, "gemm_info": {"transpose_b": True}, "engine": engine}
     assert_product(post(http, "/v1/gemm", SAFETENSORS, {"a": A}, document), A, w.reals.T)
     assert_product(http.post("/v1/gemm", json=document | {"a": A.tolist()}), A, w.reals.T)
+
+
+@pytest.mark.parametrize("engine", ["cpu", "opencl"])
+def test_repeated_calls_in_fp8_each_bring_their_scales(http, engine):
+    w = scaled(E4M3, (200, 256), [128, 128])
+    document = {"gemm_info": {"transpose_b": True}, "engine": engine}
+    document["a"] = {"attached": "a", "scale": {"attached": "a_scale"}, "block": [1, 128]}
+    document["b"] = given(w, lambda x: put(http, x))
+    for seed in range(1, 5):
+        a = scaled(E4M3, (9, 256), [1, 128], seed=seed)
+        reply = post(http, "/v1/gemm", SAFETENSORS, a.operands("a"), document)
+        exact, mass = oracle.gemm({}, a.reals, w.reals.T)
+        slack = FLOAT8_SLACK if reply.headers["Gemm-Kernel"] == "tensor_scaled" else 1
+        oracle.assert_close(result(reply), exact, slack * mass, "float32")
 
 
 @pytest.mark.parametrize(("form", "dtype"), [(SAFETENSORS, E5M2), (MULTIPART, "uint8")])

@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import pytest
 from gemm_client import Client, InvalidRequestError, Step, Tensor
@@ -10,7 +11,7 @@ from gemm_client import Client, InvalidRequestError, Step, Tensor
 from tests.support.bodies import refusal
 from tests.support.harness import tensors
 from tests.support.neighbours import assert_neighbours
-from tests.support.server import samples
+from tests.support.server import samples, serve
 
 QUERIES, ROWS = tensors(a=(80, 48), b=(30_000, 48)).values()
 TABLE = Tensor("search.table")
@@ -99,6 +100,26 @@ def test_an_edit_leaves_the_prepared_forms_of_the_table(client, http, engine):
         client.update(table.name, [7], 9 * QUERIES[turn][None], delete=gone)
         assert not {*gone} & {*client.search(QUERIES, table, engine=engine)[1].ravel()}
         assert client.search(QUERIES[turn], table, 1, engine=engine)[1] == [7]
+
+
+@pytest.mark.opencl
+def test_a_device_with_room_for_the_screen_alone_serves_an_edited_table(http):
+    def shelf(of):
+        engines = of.get("/v1/engines").json()["engines"]
+        return next(x["shelf"] for x in engines if x["name"] == "opencl")
+
+    share = 0.75 * (ROWS.nbytes * 0.6) / shelf(http)["limit"]
+    with serve("--max-device-prepared-share", share) as url, Client(url) as client:
+        client.put(TABLE.name, ROWS)
+        rows, best = ROWS.copy(), int(np.argmax(ROWS @ QUERIES[0]))
+        rows[7] = 3 * QUERIES[1]
+        client.update(TABLE.name, [7], rows[7:8], delete=[best])
+        for _ in range(3):
+            values, indices = client.search(QUERIES[:2], TABLE, engine="opencl")
+            found = {"values": values, "indices": indices}
+            assert_neighbours(found, QUERIES[:2], rows, deleted=[best])
+        with httpx.Client(base_url=url, trust_env=False) as own:
+            assert ROWS.nbytes / 4 < shelf(own)["held"] < ROWS.nbytes / 2
 
 
 def test_one_search_reranks_anothers_rows(client):
