@@ -125,6 +125,8 @@ class Repeats:
 
     def answer(self, request: bytes) -> Whole | Promise | None:
         arrival, (body_start, data_start) = time.perf_counter(), _starts(request)
+        if data_start > len(request):  # As with any other form of body.
+            return None
         key: Hashable = request[:data_start]
         factors = None if key in self._known else _factors_of(request, body_start, data_start)
         known = self._known.get(key := factors.rest if factors else key)

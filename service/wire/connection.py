@@ -44,10 +44,11 @@ RECEIVED = "gemm.received"  # The bytes that `Answer` was shown and left, which 
 
 Whole = tuple[Headers, Pieces]  # A reply of status 200.
 Promise = asyncio.Future[Whole | None]  # With None, the request is parsed after all.
-Answer = Callable[[bytes], Whole | Promise | None]  # Is shown what begins a request.
+Answer = Callable[
+    [bytes], Whole | Promise | None
+]  # Is shown a request's first read, of up to 256 KiB.
 
 MAX_HEAD_BYTES = 64 << 10
-MAX_ANSWERED_BYTES = 64 << 10  # Of a request that `Answer` is shown.
 JOINED_UP_TO_BYTES = 32 << 10  # Of a reply. Below this, a copy costs less than another write.
 DROPPED_SHARE = 1 / 16  # Of too many connections, at once, so that the search for them is rare.
 
@@ -262,7 +263,7 @@ class Connection(HttpToolsProtocol):
         if self._promise:
             self._behind += data
             self.flow.pause_reading()
-        elif not self._may_answer_at_once(data):
+        elif not self._may_answer_at_once():
             self._parse(data)
         elif isinstance(answer := self._answer(data), asyncio.Future):
             self._promise = answer
@@ -302,10 +303,10 @@ class Connection(HttpToolsProtocol):
             message = f"the URL and the headers take over {MAX_HEAD_BYTES} bytes"
             self._refuse(HttpError("head.too_large", message))
 
-    def _may_answer_at_once(self, data: bytes) -> bool:
+    def _may_answer_at_once(self) -> bool:
         """Not while the server stops, since replies must then close their connections."""
         is_taken = self._is_in_request or self._is_answering() or self.flow.write_paused
-        return not is_taken and len(data) <= MAX_ANSWERED_BYTES and self.deadline == math.inf
+        return not is_taken and self.deadline == math.inf
 
     def _write_at_once(self, headers: Headers, pieces: Pieces) -> None:
         head = framing.head(self.server_state.default_headers + headers, sum(map(len, pieces)))

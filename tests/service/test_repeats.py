@@ -117,6 +117,15 @@ def test_a_whole_factor_keeps_integers_whole_and_another_does_not(http):
             np.testing.assert_array_equal(result(reply), expected, strict=True)
 
 
+def test_a_few_dozen_rows_of_a_layer_are_a_repeat_too(http):
+    a, w = (np.ones(shape, np.float32) for shape in ((24, 1024), (1024, 8)))
+    put(http, "w", w)
+    with line(http) as call:  # Only a request that comes in one read can be.
+        replies = [call(request({"a": x * a}, STORED)) for x in range(100)]
+    assert any("was-repeat" in reply.headers for reply in replies)
+    assert all((result(reply) == 1024 * x).all() for x, reply in enumerate(replies))
+
+
 def test_a_given_id_comes_back(http):
     with line(http) as call:
         assert (
