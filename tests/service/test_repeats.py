@@ -9,6 +9,7 @@ import pytest
 
 from service.settings import Settings
 from service.store.store import Store
+from tests.jobs.support import until
 from tests.store.support import put, storing
 from tests.support.bodies import (
     SAFETENSORS,
@@ -17,7 +18,7 @@ from tests.support.bodies import (
     result,
     safetensors_file,
 )
-from tests.support.server import command_after, samples
+from tests.support.server import START_SECONDS, command_after, samples
 
 # This server marks the replies that it gives from memory.
 MARKING = """
@@ -39,6 +40,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def http(folder):
     with storing(folder, command=command_after(MARKING)) as client:
+        # Each engine that opens drops the plans, and so makes a repeat new again.
+        until(lambda: client.get("/readyz").is_success, START_SECONDS)
         yield client
 
 
