@@ -44,9 +44,8 @@ RECEIVED = "gemm.received"  # The bytes that `Answer` was shown and left, which 
 
 Whole = tuple[Headers, Pieces]  # A reply of status 200.
 Promise = asyncio.Future[Whole | None]  # With None, the request is parsed after all.
-Answer = Callable[
-    [bytes], Whole | Promise | None
-]  # Is shown a request's first read, of up to 256 KiB.
+# Is shown a request's first read, which the event loop keeps to 256 KiB.
+Answer = Callable[[bytes], Whole | Promise | None]
 
 MAX_HEAD_BYTES = 64 << 10
 JOINED_UP_TO_BYTES = 32 << 10  # Of a reply. Below this, a copy costs less than another write.

@@ -102,11 +102,8 @@ def test_an_encoder_answers_each_job_without_binding_a_step(runtime, bound):
 @pytest.mark.parametrize("seed", range(6))
 def test_results_outlast_their_readers_wherever_runs_are_cut(runtime, monkeypatch, seed):
     rng, steps = np.random.default_rng(seed), []
-    add, copy, turn = (
-        Add(alpha=0.5, beta=-0.75),
-        View(),
-        View(permute=(1, 0)),
-    )  # Shared, as layers'.
+    # Shared, as the configs of layers are.
+    add, copy, turn = Add(alpha=0.5, beta=-0.75), View(), View(permute=(1, 0))
     for place in range(14):
         a, b = (x - 1 if x else "x" for x in rng.integers(place + 1, size=2).tolist())
         kinds = [(add, {"a": a, "b": b}), (copy, {"a": a}), (turn, {"a": a})]

@@ -34,10 +34,6 @@ class DeviceCopy:
         device, host = pipeline.device, operand.host
         return operand.form(device, lambda: cls(device.allocate(host.nbytes), host))
 
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [self.buffer]
-
     def fetch(self, device: Device, host: Array) -> None:
         """Fill `host`, after the launches that write this. Any thread may, and needs no lock."""
         with device_errors():

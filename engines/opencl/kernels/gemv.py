@@ -25,7 +25,7 @@ COLUMNS, SLICES = 64, 8  # Of a work-group, as source/gemv.cl has them.
 CROWDS = {1: 7, 2: 4, 4: 4, 8: 4}
 LOP3_CAPABILITY = 5, 0
 BLOCKS, USUAL_BLOCKS = {"float32": 2, "int4": 8}, 4  # Fetched at once.
-NARROW_NORM = 1.5
+NARROW_NORM = 1.5  # Between 1, where reading and widening add up, and the longer of the two.
 WEIGHT_ROWS = 0.75  # Reading and widening a weight takes as long as this many rows' arithmetic.
 
 

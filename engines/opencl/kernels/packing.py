@@ -105,10 +105,6 @@ class Packed:
 
         operand.kept_form(shelf, packing.key(device), sum(packing.buffer_sizes), pack)
 
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [self.buffer]
-
     def fill(
         self, pipeline: Pipeline, packer: Program, operand: Operand, matrix: int, lines: int
     ) -> cl.MemoryObject:

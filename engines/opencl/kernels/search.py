@@ -18,6 +18,7 @@ from engines.opencl.kernels.fetched_rows import (
     GATHERED_BYTES_PER_SECOND,
     rescore_fetching,
 )
+from engines.opencl.kernels.streamed import options_for
 from engines.opencl.model.cost import LaunchCost, Load, Shape
 from engines.operands.operand import Operand, Operands
 from engines.operands.tensors import PIECE_BYTES
@@ -38,7 +39,7 @@ MOST_SLICES = 16
 SLICE_ROWS = 2048  # For each of the k best. In fewer, too many survivors would share a block.
 MOST_SCORERS = 512  # Of a work-group.
 SURVIVORS = 12  # For each of the k best, on Gaussian rows.
-TALL_REGISTERS = 168  # For the tallest strips, so that each scheduler has three warps.
+TALL_CROWD = 3  # The warps of each scheduler, for the tallest strips.
 MMA_MACS = 1100  # For each cycle of a compute unit, bounds included.
 LIST_CYCLES = 60_000  # To score a list and to sort it, which is all latency.
 QUANTIZING_PASSES = 12  # It takes as long as reading the rows so often.
@@ -153,7 +154,7 @@ class Screened(DeviceKernel[SearchProblem, Config]):
         local *= length <= local and local * ENTRY_BYTES < self.device.local_bytes
         heights = [mask.rows for _, mask in problem.masks]
         masks = {"HAS_MASKS": bool(heights), "OWN_MASKS": max(heights, default=0) > 1}
-        cap = [f"-cl-nv-maxrregcount={TALL_REGISTERS}"] * (self.has_mma and config.octets == 8)
+        cap = options_for(TALL_CROWD) if self.has_mma and config.octets == 8 else []
         return Programs(
             program("quantize", OCTETS=0, THREADS=self._row_threads, **metric),
             program("quantize", OCTETS=config.octets, THREADS=self._query_threads, **metric),

@@ -23,8 +23,8 @@ EPILOGUE_DEPTH = 24  # Starting a tile and storing it take about as long as this
 LAUNCH_SHARE = 0.25  # Of what a part adds: one more launch.
 SELECTION_PASSES = 6  # Selecting from scores takes about as long as reading them this often.
 OFFER_SECONDS, CANDIDATE_SECONDS = 5e-5, 6e-8  # The host's, to merge a part's best into a ranking.
-RANKING_SECONDS = 7e-5  # To make one, and to turn it into results.
 ENTRY_SECONDS = 2e-8  # Likewise, where the best come sorted and need no merge.
+RANKING_SECONDS = 7e-5  # To make a ranking, and to turn it into results.
 RANKED_TALLNESS = 1 / 1024  # Each window of a row costs the host a merge, so they are wide.
 
 

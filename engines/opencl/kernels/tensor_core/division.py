@@ -13,7 +13,7 @@ from engines.opencl.model.cost import LaunchCost
 from engines.planner.overlap import exposed_reading
 from engines.planner.tiling import ceil_div
 
-UNIT_WARPS = 64
+RESIDENT_WARPS = 64  # The most that a multiprocessor holds.
 MOST_SPLITS, MOST_WAVES = 64, 3  # Of a tile, and of all splits.
 SPLIT_CYCLES = 5200  # To count a split, and to wait for the first of its sums.
 PARTIAL_BYTES_PER_CYCLE = 44  # That one multiprocessor writes or reads of those.
@@ -45,7 +45,7 @@ class Dealer:
     @lazy
     def _counters(self) -> Buffer:
         """One for each warp of a wave. Launches leave them at zero."""
-        return self._device.holding(np.zeros(self._device.units * UNIT_WARPS, np.uint32))
+        return self._device.holding(np.zeros(self._device.units * RESIDENT_WARPS, np.uint32))
 
     def groups(self, tile: Tile, division: Division) -> int:
         return min(division.tasks, self._device.units * tile.crowd)

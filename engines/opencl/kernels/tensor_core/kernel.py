@@ -132,7 +132,7 @@ class TensorCore(SelfTested[Config]):
     def _packing(self, config: Config) -> list[float]:
         """The seconds for A, and for B."""
         rate, sides = self.engine.rates.memory_bytes_per_second / 2, (config.a, config.b)
-        return [0.0 if x.in_place else (x.stack.nbytes + x.packed_bytes) / rate for x in sides]
+        return [x.packing_traffic / rate for x in sides]
 
     def work(self, problem: GemmProblem, config: Config, shape: Shape) -> Work:
         (tile, form, a, b), (batches, rows, columns) = config, shape

@@ -76,6 +76,11 @@ class Layout(NamedTuple):
         return 0 if self.in_place else self.stack.matrices * self.planes * self.lines * self.pitch
 
     @property
+    def packing_traffic(self) -> int:
+        """The bytes that are read and written to lay it out."""
+        return 0 if self.in_place else self.stack.nbytes + self.packed_bytes
+
+    @property
     def record(self) -> bytes:
         matrices = self.stack.matrices * self.planes
         if self.is_across:
@@ -161,10 +166,6 @@ class Lines:
             device_copies.keep(device, shelf, operand)
         size = layout.packed_bytes + layout.sums_bytes
         operand.kept_form(shelf, layout.key(device), size, lay_out)
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [each for each in (self.buffer, self.sums) if each]
 
     def fill(
         self, pipeline: Pipeline, packers: Packers, operand: Operand, matrix: int, count: int

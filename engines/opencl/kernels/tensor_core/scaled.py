@@ -83,7 +83,7 @@ class TensorScaled(SelfTested[Config]):
         )
         load = Load(
             partial(self._cost, problem, config), tile.n, tile.m,
-            pack_seconds=0.0 if a.in_place else (a.stack.nbytes + a.packed_bytes) / rate,
+            pack_seconds=a.packing_traffic / rate,
             b_pack_seconds=2 * config.b.nbytes / rate,
             launches=3 - a.in_place - problem.constant_b,
             window_commands=FLAG_COMMANDS // 2 * a.is_split,

@@ -10,11 +10,12 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program, source_of
 from engines.operands.operand import Operand
 from engines.operands.shelf import Shelf
+from engines.ops.gemm_problem import FLOAT8_DEPTH
 from engines.ops.problem import Stack
 from engines.ops.quantized import PANEL_COLUMNS, Format
 from engines.planner.tiling import ceil_div
 
-STEP = 128  # Of K, in a block.
+STEP = FLOAT8_DEPTH  # Of K, in a block. The kernel takes one scale of A for each.
 
 
 class Order(NamedTuple):
@@ -80,10 +81,6 @@ class Shuffled:
             return shuffled
 
         operand.kept_form(shelf, order.key(device), order.nbytes, shuffle)
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [self.buffer]
 
     def fill(self, pipeline: Pipeline, shuffler: Program, operand: Operand, columns: int) -> Buffer:
         """Make sure of the first `columns`."""
