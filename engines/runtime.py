@@ -19,7 +19,6 @@ from engines.operands.shelf import Shelf
 from engines.operands.tensors import Tensor
 from engines.ops.configs import Config
 from engines.ops.dtypes import Array
-from engines.ops.folding import find_folds, folded
 from engines.ops.graph import Graph
 from engines.ops.request import Request, Specs
 from engines.planner.choice import Planner
@@ -79,12 +78,10 @@ class Runtime:
             return executable
         # The executables of all shapes share one graph, and so all that it works out.
         graph = known.get(graph.key) or known.keep(graph.key, graph, graph.nbytes)
-        folds = find_folds(graph, inputs) if graph.nodes[1:] else ()
-        placement = place(self.planner, folded(graph, folds), inputs, self._max_result_bytes)
-        if folds and placement.violations:  # They must be of the steps as the caller wrote them.
-            folds, placement = (), place(self.planner, graph, inputs, self._max_result_bytes)
-        executable = Executable(placement, self.shelf, folds)
-        known.keep((graph.key, inputs), executable, executable.nbytes + graph.nbytes * bool(folds))
+        placement = place(self.planner, graph, inputs, self._max_result_bytes)
+        executable = Executable(placement, self.shelf)
+        size = executable.nbytes + graph.nbytes * bool(placement.folds)
+        known.keep((graph.key, inputs), executable, size)
         return executable
 
     def planned(self, graph: Graph, inputs: Specs) -> Executable | None:

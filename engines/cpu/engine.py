@@ -15,6 +15,7 @@ from engines.calibration.rates import Pace, at_once, calibrated, kept_rates
 from engines.cpu import machine
 from engines.cpu.add import Add
 from engines.cpu.arithmetic import HAS_VNNI
+from engines.cpu.attention import Attention
 from engines.cpu.bytewise.kernel import Bytewise
 from engines.cpu.calibration.rates import measure_rates
 from engines.cpu.calibration.tuning import tuned
@@ -40,6 +41,7 @@ KERNELS = (
     Screened,
     Rowwise,
     Gather,
+    Attention,
     Grouped,
 )
 

@@ -28,6 +28,11 @@ ARGUMENT_BYTES = 8 * len(_ARGUMENTS)
 _ARGUMENTS_OF_WINDOW = struct.Struct(f"8q{ARGUMENT_BYTES - 64}x")
 
 
+def batch_run_fields(*operands: str) -> list[tuple[str, Any]]:
+    """For each run: inner, length, and stride."""
+    return [(f"{name}_runs", ctypes.c_int64 * (3 * MAX_BATCH_RUNS)) for name in operands]
+
+
 class Work(Record):
     """Strides are in bytes, and 0 along a broadcast axis. A routine that is not needed is 0."""
 
@@ -42,8 +47,7 @@ class Work(Record):
             "top_k",  # Then `out` is a ranking, whose rows have no columns.
             "tile epilogue offer add_splits reduce_splits",  # Routines.
         )
-        # For each batch run: inner, length, and stride.
-        + [(f"{name}_runs", ctypes.c_int64 * (3 * MAX_BATCH_RUNS)) for name in "abc"]
+        + batch_run_fields(*"abc")
     )
 
     def arguments(self, window: Window, slice_index: int) -> bytes:

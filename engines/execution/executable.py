@@ -16,7 +16,6 @@ from engines.kernel import PLAN_BYTES, AnyPlan, Kernel
 from engines.memo import lazy
 from engines.operands.shelf import Shelf
 from engines.ops import stacking
-from engines.ops.folding import Fold
 from engines.ops.graph import Link
 from engines.ops.problem import LIVE
 from engines.planner.placement import Placement, Step
@@ -27,13 +26,9 @@ LAUNCH_BYTES, STEP_BYTES, PLACE_BYTES = 1 << 10, 2 << 10, 512
 class Executable:
     """All that is known of a request before its data is touched. It may have violations."""
 
-    def __init__(self, placement: Placement, shelf: Shelf, folds: tuple[Fold, ...] = ()) -> None:
-        """`shelf` keeps what is made of stored tensors in the host's memory.
-
-        The placement is of the graph with those `folds`.
-        """
-        self.folds = folds
-        self.graph, self.violations, self.steps, self.links, self.outputs = placement
+    def __init__(self, placement: Placement, shelf: Shelf) -> None:
+        """`shelf` keeps what is made of stored tensors in the host's memory."""
+        self.graph, self.violations, self.steps, self.links, self.outputs, self.folds = placement
         self._counts = Counter(self.steps)  # A model's layers share theirs.
         self._use({step: step.plan for step in self._counts})
         self.compiled: Sequence[Replay] = ()

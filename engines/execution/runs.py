@@ -59,7 +59,7 @@ class Run:
         if self.steps and not (is_idle or (can_record and self._can_follow(member, wires))):
             return False
         self.steps.append(compiled)
-        if is_idle:  # As a transposition is that has been folded.
+        if is_idle:  # As a step is that has been folded away.
             self._idle.add(link)
             return True
         self.seconds += compiled.seconds

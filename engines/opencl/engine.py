@@ -30,6 +30,7 @@ from engines.opencl.kernels.rowwise import Rowwise
 from engines.opencl.kernels.script import DeviceScript
 from engines.opencl.kernels.search import Screened
 from engines.opencl.kernels.streamed import THREADS
+from engines.opencl.kernels.tensor_core.attention import Attention
 from engines.opencl.kernels.tensor_core.gemv import TensorGemv
 from engines.opencl.kernels.tensor_core.kernel import TensorCore
 from engines.opencl.kernels.tensor_core.scaled import TensorScaled
@@ -60,6 +61,7 @@ class OpenClEngine(DeviceHost):
         self.kernels += (Grouped(self),)
         if instructions := instructions_for(device.capability):
             self.kernels += TensorCore(self, instructions), TensorGemv(self), WeightOnly(self)
+            self.kernels += (Attention(self),)
         if "wgmma" in instructions:
             self.kernels += (TensorScaled(self),)
         self._unpinned = memory.POOL.source, memory.POOL.idle_limit

@@ -1,23 +1,27 @@
 """Work that a product can do on its way: a sum or an activation after it, a transposition before.
 
 Every node keeps its place, so reports and errors still speak of the caller's steps. A sum that is
-folded becomes a view that hands its input on, and a transposition that no one reads any more
-becomes an empty one. A fold is made only if the product then resolves to the same results.
+folded becomes a view that hands its input on, and a step that no one reads any more an empty one.
+A fold is made only if the product then resolves to the same results. fusing.py adds attention.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from engines import hurry
-from engines.ops.configs import Add, Config, Gemm, View
+from engines.ops.configs import Add, Config, Gemm
 from engines.ops.dtypes import FLOATS
+from engines.ops.fusing import AttentionFold, find_attention
 from engines.ops.gemm import GEMM
-from engines.ops.graph import Graph, Link, Node, Source
+from engines.ops.graph import Graph, Link, Node, Source, view_on
 from engines.ops.operation import Resolution
 from engines.ops.request import Specs, TensorSpec
+from engines.ops.strides import swaps
 from engines.ops.table import resolve
+
+KEPT_FOLDINGS = 3  # Of one graph.
 
 
 class SumFold(NamedTuple):
@@ -31,7 +35,7 @@ class SumFold(NamedTuple):
         added = [(self.role, source) for name, source in terms if name != self.side]
         config = _with_sum(gemm, add, self.side, self.role if added else "")
         nodes[self.product] = Node(config, tuple(sorted([*sources, *added])), field)
-        handing_on = _view(add.engine, None), (("a", Link(self.product)),)
+        handing_on = view_on(add.engine, is_empty=False), (("a", Link(self.product)),)
         nodes[self.sum] = Node(*handing_on, nodes[self.sum].field)
 
 
@@ -39,33 +43,47 @@ class TranspositionFold(NamedTuple):
     product: int
     view: int
     operand: str
-    emptied_rank: int  # Of the view, if this was its last reader. Else 0.
+    is_last_reader: bool  # Of the view.
 
     def apply(self, nodes: list[Node]) -> None:
         (product, sources, field), view = nodes[self.product], nodes[self.view]
         read = dict(sources) | {self.operand: dict(view.sources)["a"]}
         nodes[self.product] = Node(_transposing(product, self.operand), (*read.items(),), field)
-        if self.emptied_rank:
-            nodes[self.view] = view._replace(config=_view(view.config.engine, self.emptied_rank))
+        if self.is_last_reader:
+            nodes[self.view] = view.idle(read[self.operand])
 
 
-Fold = SumFold | TranspositionFold
+Fold = SumFold | TranspositionFold | AttentionFold
+Folds = tuple[Fold, ...]
 
 
-def folded(graph: Graph, folds: tuple[Fold, ...]) -> Graph:
+def folded(graph: Graph, folds: Folds) -> Graph:
     """Folds that suit a graph suit all of the same key."""
     if not folds:
         return graph
-    if (found := graph.latest_folding.get(folds)) is None:
+    if (found := graph.foldings.get(folds)) is None:
         nodes = [*graph.nodes]
         for fold in folds:
             fold.apply(nodes)
-        graph.latest_folding.clear()
-        found = graph.latest_folding[folds] = Graph(tuple(nodes), graph.outputs)
-    return found
+        if len(graph.foldings) > KEPT_FOLDINGS:
+            graph.foldings.clear()
+        found = graph.foldings[folds] = Graph(tuple(nodes), graph.outputs)
+    return cast(Graph, found)
 
 
-def find_folds(graph: Graph, inputs: Specs) -> tuple[Fold, ...]:
+def ways_to_fold(graph: Graph, inputs: Specs) -> Iterator[Folds]:
+    """From the most folds to none. Attention has a kernel only for some shapes and engines."""
+    if graph.nodes[1:]:
+        if (fused := graph.foldings.get(AttentionFold)) is None:
+            fused = graph.foldings[AttentionFold] = tuple(find_attention(graph))
+        if fused:
+            yield fused + _find_folds(folded(graph, fused), inputs)
+        if folds := _find_folds(graph, inputs):
+            yield folds
+    yield ()
+
+
+def _find_folds(graph: Graph, inputs: Specs) -> Folds:
     """There are none for a graph that breaks a rule."""
     folder = _Folder(graph, inputs)
     for place in range(len(graph.nodes) if folder.has_candidates() else 0):
@@ -131,17 +149,17 @@ class _Folder:
 
     def _fold_transposition(self, place: int, name: str, source: Link) -> None:
         (product, sources, _), (view, read, _) = self._nodes[place], self._nodes[source.place]
-        if not (isinstance(product, Gemm) and _is_transposition(view) and name in ("a", "b")):
+        if not (isinstance(product, Gemm) and swaps(view, -2) and name in ("a", "b")):
             return
         info, spec = product.gemm_info, self._known[dict(read)["a"]]
         is_plain = not (info.convolution or info.reinterpret_input_as_3d or product.top_k)
-        if is_plain and not spec.is_edited and dict(sources).keys().isdisjoint(GEMM.scales):
-            rank = len(spec.shape) * (self._uses[source] == 1)
-            if self._try(TranspositionFold(place, source.place, name, rank)):
-                self._uses[source] -= 1
-                self._uses[dict(read)["a"]] += 1
+        is_plain = is_plain and not spec.is_edited and dict(sources).keys().isdisjoint(GEMM.scales)
+        fold = TranspositionFold(place, source.place, name, self._uses[source] == 1)
+        if is_plain and self._try(fold):
+            self._uses[source] -= 1
+            self._uses[dict(read)["a"]] += 1
 
-    def _try(self, fold: Fold) -> bool:
+    def _try(self, fold: SumFold | TranspositionFold) -> bool:
         """Make it, unless the product would be summed otherwise, or would convert an operand."""
         fold.apply(nodes := [*self._nodes])
         old, new = (self._resolve(each[fold.product]) for each in (self._nodes, nodes))
@@ -169,14 +187,7 @@ def _arithmetic(resolution: Resolution) -> Sequence[object]:
 
 def _is_pair(first: Config, second: Config) -> bool:
     is_sum = isinstance(first, Gemm) and isinstance(second, Add)
-    return is_sum or (isinstance(second, Gemm) and _is_transposition(first))
-
-
-def _is_transposition(config: Config) -> bool:
-    if not isinstance(config, View) or config.slice or config.reshape or config.kernel:
-        return False
-    rank = len(config.permute or ())
-    return [x % rank for x in config.permute or ()] == [*range(rank - 2), rank - 1, rank - 2]
+    return is_sum or (isinstance(second, Gemm) and swaps(first, -2))
 
 
 # Layers that share their configs share these too, and so are planned once.
@@ -195,10 +206,3 @@ def _transposing(product: Gemm, operand: str) -> Config:
     flag, info = f"transpose_{operand}", product.gemm_info
     flipped = info.model_copy(update={flag: not getattr(info, flag)})
     return product.model_copy(update={"gemm_info": flipped})
-
-
-@lru_cache
-def _view(engine: str, emptied_rank: int | None) -> Config:
-    """Without a rank, it is all of its input."""
-    empty = (*[None] * (emptied_rank - 1), (0, 0)) if emptied_rank else ()
-    return View(engine=engine, slice=empty)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,14 +19,10 @@ from engines.ops.request import Request, Shape, TensorSpec
 from engines.ops.rules import MAX_RANK, Violation
 from engines.ops.scalars import Scalars
 from engines.ops.shapes import check_out_shape
+from engines.ops.strides import Axis, Strided, merged, stages_of
 
 WHOLE_TABLE_BYTES = 256 << 20
 MOST_KEPT_OFFSETS = 128  # With a plan. More are made for each run.
-
-
-class Axis(NamedTuple):
-    length: int
-    stride: int  # In elements.
 
 
 @dataclass(frozen=True)
@@ -105,9 +101,7 @@ def _copy(request: Request, dtype: str, size: int) -> GatherProblem:
 def _view(request: Request, config: View) -> Resolution:
     a = request.operands["a"]
     try:
-        ranges = _ranges(config.slice, a.shape)
-        reshaped = _reshaped(config.reshape, sliced := tuple(map(len, ranges)))
-        order = _order(config.permute, len(reshaped))
+        ranges, reshaped, order = stages_of(config, a.shape)
     except InvalidRequestError as error:
         return Resolution(error.violations)
     shape = tuple([reshaped[axis] for axis in order])
@@ -115,16 +109,16 @@ def _view(request: Request, config: View) -> Resolution:
         return Resolution(violations)
 
     given, outputs, picked = a.shape, {"out": TensorSpec(a.dtype, shape)}, {}
-    if a.stored and sliced[:1] != given[:1]:
-        picked["a"], ranges[0], given = ranges[0], range(sliced[0]), (sliced[0], *given[1:])
+    if a.stored and given and (count := len(ranges[0])) != given[0]:
+        picked["a"], ranges[0], given = ranges[0], range(count), (count, *given[1:])
     views: dict[str, Any] = {}
-    axes, start = _sliced(given, ranges)
+    strided = Strided.dense(given).sliced(ranges)
     if order != sorted(order) and 0 not in shape:
-        if (split := _split(axes, reshaped)) is None:  # No strides describe it, so it is copied.
+        if not (split := strided.reshaped(reshaped)):  # So it is copied first.
             views["a"] = partial(_cut, given, ranges)
-            given, (split, start) = reshaped, _sliced(reshaped, [*map(range, reshaped)])
-        axes = [split[axis] for axis in order]
-    axes, size = _merged(axes), math.prod(given)
+            given, split = reshaped, Strided.dense(reshaped)
+        strided = split.permuted(order)
+    axes, start, size = merged(strided.axes), strided.start, math.prod(given)
     if 0 in shape or axes in ([Axis(size, 1)], [] if size == 1 else None):
         return Resolution((), outputs, _copy(request, a.dtype, size), views, picked=picked)
 
@@ -139,39 +133,8 @@ def _view(request: Request, config: View) -> Resolution:
     return Resolution((), outputs, problem, views, picked=picked)
 
 
-def _sliced(shape: Shape, ranges: Sequence[range]) -> tuple[list[Axis], int]:
-    """With the offset of the first element."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    pairs = [*zip(ranges, strides, strict=True)]
-    return [Axis(len(x), stride) for x, stride in pairs], sum([x.start * y for x, y in pairs])
-
-
 def _cut(shape: Shape, ranges: Sequence[range], array: Array) -> Array:
     return array.reshape(shape)[tuple(slice(x.start, x.stop) for x in ranges)]
-
-
-def _merged(axes: Sequence[Axis]) -> list[Axis]:
-    """The fewest axes that visit the same elements in the same order."""
-    merged: list[Axis] = []
-    for length, stride in axes:
-        if merged and merged[-1].stride == length * stride:
-            merged[-1] = Axis(merged[-1].length * length, stride)
-        elif length != 1:
-            merged.append(Axis(length, stride))
-    return merged
-
-
-def _split(axes: Sequence[Axis], shape: Shape) -> list[Axis] | None:
-    """Those elements in that shape, if strides can describe it."""
-    runs, split, (left, stride) = _merged(axes), list[Axis](), Axis(1, 1)
-    for length in reversed(shape):
-        if left == 1 < length:
-            left, stride = runs.pop()
-        if left % length:
-            return None
-        split.insert(0, Axis(length, stride))
-        left, stride = left // length, stride * length
-    return split
 
 
 def _offsets(start: int, axes: Sequence[Axis]) -> Array:
@@ -179,38 +142,6 @@ def _offsets(start: int, axes: Sequence[Axis]) -> Array:
     for length, stride in axes:
         offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
     return offsets
-
-
-def _refusal(field: str, given: object, advice: str) -> InvalidRequestError:
-    message = f"{field} is {given}; {advice}".replace("None", "null")
-    return InvalidRequestError([Violation(f"view.{field}", field, message)])
-
-
-def _ranges(bounds: Sequence[tuple[int | None, int | None] | None], shape: Shape) -> list[range]:
-    if len(bounds) > len(shape):
-        raise _refusal("slice", f"for {len(bounds)} axes", f"a has the shape {list(shape)}")
-    bounds = *bounds, *[None] * (len(shape) - len(bounds))
-    return [range(n)[slice(*x or [None])] for x, n in zip(bounds, shape, strict=True)]
-
-
-def _reshaped(wanted: Shape | None, shape: Shape) -> Shape:
-    if wanted is None:
-        return shape
-    lengths = [x or (shape[axis] if axis < len(shape) else 0) for axis, x in enumerate(wanted)]
-    size, known = math.prod(shape), math.prod([x for x in lengths if x != -1])
-    if lengths.count(-1) == 1 and known > 0:
-        lengths[lengths.index(-1)] = size // known
-    if min(lengths, default=0) < 0 or math.prod(lengths) != size:
-        advice = f"it must hold the {size} elements of {list(shape)}, and have at most one −1"
-        raise _refusal("reshape", list(wanted), advice)
-    return tuple(lengths)
-
-
-def _order(wanted: Shape | None, rank: int) -> list[int]:
-    order = [*range(rank)] if wanted is None else [x + rank * (x < 0) for x in wanted]
-    if sorted(order) != [*range(rank)]:
-        raise _refusal("permute", list(wanted or ()), f"it must list each of {rank} axes once")
-    return order
 
 
 def _check_take(a: TensorSpec, indices: TensorSpec) -> Iterator[Violation]:

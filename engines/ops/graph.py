@@ -2,14 +2,15 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
 from engines.memo import lazy, weight
-from engines.ops.configs import Config
+from engines.ops.configs import Config, View
 from engines.ops.dtypes import Array
 from engines.ops.request import Request, TensorSpec
 from engines.ops.rules import Violation
-from engines.ops.table import OPERATIONS
+from engines.ops.table import ALL_OPERATIONS
 
 NODE_BYTES = 2 << 10
 
@@ -42,6 +43,16 @@ class Node(NamedTuple):
             return Request(self.config, tuple([(name, known[x]) for name, x in self.sources]))
         except KeyError:
             return None
+
+    def idle(self, source: Source) -> "Node":
+        """In its place, a view of none of that. No step may read it."""
+        return Node(view_on(self.config.engine, is_empty=True), (("a", source),), self.field)
+
+
+@lru_cache
+def view_on(engine: str, is_empty: bool) -> Config:
+    """Of all of its input, or of none. Nodes that share a config can share a step."""
+    return View(engine=engine, slice=((0, 0),) * is_empty)
 
 
 class Wires(NamedTuple):
@@ -77,7 +88,7 @@ class Graph:
     @lazy
     def key(self) -> Hashable:
         """The same for all graphs that differ only in their `arguments`. A set keeps its hash."""
-        nodes = [(OPERATIONS[x.op].key(x), sources, field) for x, sources, field in self.nodes]
+        nodes = [(ALL_OPERATIONS[x.op].key(x), sources, field) for x, sources, field in self.nodes]
         return frozenset([*enumerate(nodes), self.outputs])
 
     @lazy
@@ -111,13 +122,13 @@ class Graph:
     @lazy
     def _results(self) -> list[dict[str, Link]]:
         return [
-            {name: Link(place, name) for name in OPERATIONS[config.op].results(vars(config))}
+            {name: Link(place, name) for name in ALL_OPERATIONS[config.op].results(vars(config))}
             for place, (config, _, _) in enumerate(self.nodes)
         ]
 
     @lazy
-    def latest_folding(self) -> dict[Hashable, "Graph"]:
-        """One entry at most. See folding.py."""
+    def foldings(self) -> dict[Hashable, Any]:
+        """What folding.py has made of it lately."""
         return {}
 
     @lazy
@@ -130,7 +141,7 @@ class Graph:
         return {
             Argument(place, name): array
             for place, (config, _, _) in enumerate(self.nodes)
-            for name, array in OPERATIONS[config.op].arguments(config).items()
+            for name, array in ALL_OPERATIONS[config.op].arguments(config).items()
         }
 
     @lazy

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from engines.ops.attention import NAMES
 from engines.ops.graph import Graph, Source
 from engines.ops.request import Request, TensorSpec
 
@@ -59,10 +60,17 @@ def _view(config: Any, specs: Specs, stacked: Collection[str], rank: int) -> boo
     return keeps and config.slice[:1] in ((), (None,))
 
 
+def _attention(config: Any, specs: Specs, stacked: Collection[str], rank: int) -> bool:
+    views = [view for each in config.views for view in each]
+    mask = {x: specs[x] for x in specs.keys() & {"mask"}}
+    is_apart = rank > 2 + config.joins_heads and all(_view(x, {}, (), 0) for x in views)
+    return is_apart and {*stacked} >= {*NAMES} and _broadcasts(mask, stacked, rank)
+
+
 KEEPS_FIRST_AXIS: dict[str, Callable[[Any, Specs, Collection[str], int], bool]] = {
     "gemm": _product, "gemmlowp": _product, "mul": _elementwise, "add": _elementwise,
     "normalize": _rowwise, "softmax": _rowwise, "search": _search, "view": _view,
-    "take": lambda config, specs, stacked, rank: {*stacked} == {"indices"},
+    "take": lambda config, specs, stacked, rank: {*stacked} == {"indices"}, "attention": _attention,
 }  # fmt: skip
 
 
@@ -72,7 +80,8 @@ def can_stack(
     """Each step comes with its results. The `inputs` have first axes of one length."""
     stacked, passed = set[Source](inputs), set[tuple[int, tuple[str, ...]]]()
     for wires, (request, results) in zip(graph.wires, steps, strict=True):
-        if not (own := tuple([x for x, source in wires.sources.items() if source in stacked])):
+        own = tuple([x for x, source in wires.sources.items() if source in stacked])
+        if not own or wires.results.get("out") in wires.ending:  # Or else no one reads it.
             continue
         # A model's layers share their requests.
         if (key := (id(request), own)) not in passed and not _keeps_apart(request, results, own):

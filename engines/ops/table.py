@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from engines.ops.add import ADD
+from engines.ops.attention import ATTENTION
 from engines.ops.gather import TAKE, VIEW
 from engines.ops.gemm import GEMM
 from engines.ops.gemmlowp import GEMMLOWP
@@ -17,10 +18,11 @@ OPERATIONS = {
     operation.name: operation
     for operation in (GEMM, GEMMLOWP, MUL, ADD, SEARCH, NORMALIZE, SOFTMAX, TAKE, VIEW)
 }
+ALL_OPERATIONS = OPERATIONS | {ATTENTION.name: ATTENTION}  # With those that only folding makes.
 
 
 def resolve(request: Request) -> Resolution:
-    operation = OPERATIONS[request.config.op]
+    operation = ALL_OPERATIONS[request.config.op]
     if violations := tuple(_check_operands(operation, request)):
         return Resolution(violations)
     return operation.resolve(request, request.config)

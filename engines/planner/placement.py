@@ -17,6 +17,7 @@ from engines.memo import lazy
 from engines.operands.ranking import Ranking
 from engines.operands.tensors import Rows, parts_of, pieces_of
 from engines.ops.dtypes import DTYPES
+from engines.ops.folding import Folds, folded, ways_to_fold
 from engines.ops.graph import Graph, Link, Source, within
 from engines.ops.operation import Resolution
 from engines.ops.request import Request, Specs, TensorSpec
@@ -64,11 +65,12 @@ class Step:
 
 
 class Placement(NamedTuple):
-    graph: Graph
+    graph: Graph  # With its folds made.
     violations: tuple[Violation, ...]
     steps: Sequence[Step]  # One for each node, unless there are violations.
     links: Mapping[str, Link]  # Of the outputs, like the next. Violations may leave both empty.
     outputs: Mapping[str, TensorSpec]
+    folds: Folds = ()
 
 
 def place(planner: Planner, graph: Graph, inputs: Specs, max_result_bytes: int) -> Placement:
@@ -76,10 +78,19 @@ def place(planner: Planner, graph: Graph, inputs: Specs, max_result_bytes: int) 
 
     A device that loses at every single node may win at them all, since results then stay on it.
     """
-    best = _place_on("auto", planner, graph, inputs, max_result_bytes)
+
+    def place_on(engine: str) -> Placement:
+        """Violations must be of the steps as the caller wrote them, which are tried last."""
+        for folds in ways_to_fold(graph, inputs):
+            placement = _place_on(engine, planner, folded(graph, folds), inputs, max_result_bytes)
+            if not placement.violations:
+                break
+        return placement._replace(folds=folds)
+
+    best = place_on("auto")
     for engine in planner.engines if len(best.steps) > 1 and not best.violations else ():
         if engine.result_form and not engine.fault and _may_win(engine, best):
-            other = _place_on(engine.name, planner, graph, inputs, max_result_bytes)
+            other = place_on(engine.name)
             best = best if other.violations else min(best, other, key=_seconds)
     return best
 

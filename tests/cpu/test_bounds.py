@@ -21,7 +21,7 @@ from tests.cpu.guards import guarded, guarded_copies
 from tests.engines import test_grouped_conformance as grouped
 from tests.engines.test_gather_conformance import check as check_copy
 from tests.engines.test_rowwise_conformance import check as check_rows
-from tests.support import oracle
+from tests.support import attention, oracle
 from tests.support.harness import Subject, bytes_pair, stored, tensors
 from tests.support.neighbours import assert_neighbours
 from tests.support.scaled import E4M3, scaled
@@ -178,6 +178,14 @@ def test_between_products(subject, dtype):
         check_rows(rowwise, Softmax, {}, a=a, mask=weight > 0)
         check_copy(gather, View, {"permute": (1, 0)}, a.T, a=a)
         check_copy(gather, Take, {}, a[[2, 0]], a=a, indices=np.array([2, 0]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_attention(subject, dtype):
+    for m, keys, depth in SIZES[:70:3]:
+        given = attention.operands(dtype, 5 * m, keys, depth, m)
+        mask = attention.random_mask(5 * m, keys)
+        assert attention.check(subject("attention"), scale=0.1, **given, mask=mask)
 
 
 def test_one_byte_too_far_is_caught():

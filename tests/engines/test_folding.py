@@ -6,6 +6,7 @@ import pytest
 from engines.ops.configs import Add, Gemm, Mul, View
 from engines.ops.request import Request
 from engines.runtime import Runtime
+from tests.engines.test_rowwise_conformance import softmax
 from tests.support import oracle
 from tests.support.availability import engines_to_test
 from tests.support.harness import open_runtime, stored, tensors
@@ -34,7 +35,12 @@ def step_by_step(steps, given):
         document = config.model_dump(exclude_unset=True, exclude_none=True)
         operands = {name: values[x] for name, x in sources.items()}
         if config.op == "view":
-            values[place] = operands["a"].transpose(config.permute)
+            x = operands["a"][tuple(slice(*each or [None]) for each in config.slice)]
+            values[place] = x.reshape(config.reshape or x.shape).transpose(
+                config.permute or range(len(config.reshape or x.shape))
+            )
+        elif config.op == "softmax":
+            values[place] = softmax(**operands, scale=config.scale, causal=config.causal)
         else:
             values[place] = getattr(oracle, config.op)(document, **operands)[0]
     return values

@@ -18,10 +18,11 @@ from engines.opencl.kernels.gemv import Gemv
 from engines.opencl.kernels.rowwise import Rowwise
 from engines.opencl.kernels.search import MOST_SCORERS, Screened
 from engines.opencl.kernels.streamed import registers_for
-from engines.opencl.kernels.tensor_core import gemv, maps, scaled_tiles, weight_only
+from engines.opencl.kernels.tensor_core import attention, gemv, maps, scaled_tiles, weight_only
 from engines.opencl.kernels.tensor_core.ptx import Retarget, has_registers, source_for
 from engines.opencl.kernels.tensor_core.shapes import TILES, format_of, instructions_for
 from engines.opencl.kernels.tiles import shipped_tiles
+from engines.ops.attention import Attention
 from engines.ops.configs import Gemm, GemmLowp, Search, Softmax
 from engines.ops.gemm_problem import MOST_PLAIN_TERMS
 from engines.ops.quantized import FORMATS, Format
@@ -189,6 +190,24 @@ def test_tensor_scaled_assembles_without_spilled_sums_or_serialised_products(
 def test_tensor_gemv_fits_its_share_of_the_registers(strip, b_dtype, transposed, tmp_path):
     problem = problem_of("float32", Gemm(gemm_info={"transpose_b": transposed}), b_dtype)
     check_fit(gemv, problem, strip, strip.crowd, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "strips", "mask", "capability"),
+    [
+        *[("float16", 32, 2, 1, each) for each in CAPABILITIES],
+        ("bfloat16", 64, 2, 2, (9, 0)),
+        ("float16", 128, 1, 1, (9, 0)),
+    ],
+)
+def test_attention_keeps_its_scores_in_registers(dtype, depth, strips, mask, capability, tmp_path):
+    specs = dict.fromkeys("qkv", TensorSpec(dtype, (99, depth)))
+    specs["mask"] = TensorSpec("bool", (99,) * mask)
+    problem = resolve(Request.of(Attention(causal=True), specs)).problem
+    source = attention.source_for(attention.defines_for(problem, strips))
+    result = assemble(source, tmp_path, capability=capability)
+    assert result.returncode == 0, result.stderr
+    assert spilled(result) <= FEW_ADDRESSES
 
 
 def test_the_writer_of_tensor_maps_assembles(tmp_path):

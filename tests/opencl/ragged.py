@@ -21,6 +21,8 @@ from tests.opencl.support import forced, tiles
 from tests.opencl.test_residency import check_ranking, run, whole_numbers
 from tests.opencl.test_tiles import ALL_TILES, check_layout
 from tests.opencl.warp_emulation import add_kernel
+from tests.support.attention import check as check_attention
+from tests.support.attention import operands, random_mask
 from tests.support.harness import bytes_pair, stored, tensors
 from tests.support.neighbours import assert_neighbours
 from tests.support.scaled import E4M3, scaled
@@ -139,6 +141,13 @@ def tensor_gemv(engine):
     subject.gemm({"gemm_info": {"transpose_b": True}}, a=a, b=b)
 
 
+def attention(engine):
+    add_kernel("attention", engine, pytest.MonkeyPatch())
+    engine.kernels[-1].find_failure = lambda *_: None
+    given = operands("bfloat16", 3, 65, 8, 8)
+    assert check_attention(forced(engine, "attention"), **given, mask=random_mask(3, 65))
+
+
 def top_k(engine):
     selection.CHUNK = 64  # So that short rows take several rounds.
     a, b = whole_numbers(a=(2, 3, 2), b=(2, 2, 203))
@@ -190,7 +199,7 @@ GROUPS = {
     each.__name__: each
     for each in (
         every_tile, floats, integers, acl, elementwise, gemv, weights, scales, weight_only,
-        tensor_gemv,
+        tensor_gemv, attention,
         top_k, search, wide_dtypes, groups, between_products,
     )
 }  # fmt: skip

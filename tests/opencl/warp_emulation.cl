@@ -11,9 +11,17 @@ INLINE uint pick_bytes(const uint low, const uint high, const uint which) {
   return x;
 }
 
-INLINE float2 both_of(const pair x) { return (float2)(from_bfloat16(x), from_bfloat16(x >> 16)); }
+#if IN_FLOAT16
+#define from_narrow from_float16
+#define to_narrow to_float16
+#else
+#define from_narrow from_bfloat16
+#define to_narrow to_bfloat16
+#endif
 
-INLINE pair round_to_pair(const float2 x) { return upsample(to_bfloat16(x.s1), to_bfloat16(x.s0)); }
+INLINE float2 both_of(const pair x) { return (float2)(from_narrow(x), from_narrow(x >> 16)); }
+
+INLINE pair round_to_pair(const float2 x) { return upsample(to_narrow(x.s1), to_narrow(x.s0)); }
 
 INLINE pair fused_pairs(const pair x, const pair y, const pair z) {
   return round_to_pair(fma(both_of(x), both_of(y), both_of(z)));
@@ -42,6 +50,35 @@ INLINE float4 multiply_through(local uint *board, float4 sums, const uint4 left,
   barrier(CLK_LOCAL_MEM_FENCE);
   return sums;
 }
+
+#define load_rights(from) transposed_through(board, *(from))
+INLINE uint4 transposed_through(local uint *board, const uint4 row) {
+  const uint item = get_local_id(0), g = item % 32 / 4, t = item % 4;
+  vstore4(row, 0, board + 6 * item);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  uint x[4];
+  for (int i = 0; i < 4; i++) {
+    local const uint *even = board + 6 * (item - item % 32 + 8 * i + 2 * t) + g / 2;
+    x[i] = upsample((ushort)(even[6] >> g % 2 * 16), (ushort)(even[0] >> g % 2 * 16));
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return vload4(0, x);
+}
+
+#define of_other_lane(...) swapped_through(board, __VA_ARGS__)
+INLINE float2 swapped_through(local uint *board, const float2 x, const uint bits) {
+  vstore2(as_uint2(x), 0, board + 6 * get_local_id(0));
+  barrier(CLK_LOCAL_MEM_FENCE);
+  const uint2 other = vload2(0, board + 6 * (get_local_id(0) ^ bits));
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return as_float2(other);
+}
+
+INLINE void begin_copy(local uint4 *to, global const void *from, const bool is_read) {
+  *to = is_read ? *(global const uint4 *)from : 0;
+}
+
+INLINE void await_copies() {}
 
 // Hundreds of unrolled barriers would take minutes to compile.
 #undef UNROLL

@@ -1,30 +1,34 @@
-"""`weight_only` and `tensor_gemv` on a device without tensor cores."""
+"""The kernels on warp.cl, on a device without tensor cores."""
 
-from functools import partial
+import re
 from pathlib import Path
 
 from engines.opencl.device import pocl
-from engines.opencl.device.programs import source_of
-from engines.opencl.kernels.tensor_core import gemv, weight_only
+from engines.opencl.device.programs import Programs, source_of
+from engines.opencl.kernels.tensor_core import attention, gemv, weight_only
 
+# Each is given a board, by which lanes exchange registers.
+IN_STEPS = {
+    "void multiply_step(": "void multiply_step(local uint *board, ",
+    " multiply_step(sums": " multiply_step(board, sums",
+    "  // Groups that read": "  local uint board[6 * 32 * WARPS];\n  // Groups that read",
+}
+IN_ATTENTION = {"  local uint4 k_block": "  local uint board[6 * 128];\n  local uint4 k_block"}
 KERNELS = {
-    "weight_only": (weight_only, weight_only.WeightOnly),
-    "tensor_gemv": (gemv, gemv.TensorGemv),
+    "weight_only": (weight_only.WeightOnly, IN_STEPS),
+    "tensor_gemv": (gemv.TensorGemv, IN_STEPS),
+    "attention": (attention.Attention, IN_ATTENTION),
 }
 
 
-def emulated_source(source_for, defines):
-    """The function that multiplies is also handed a board, by which lanes exchange registers."""
-    source = source_for(defines | {"HAS_LOP3": False})
+def emulated_source(source, changes):
     for old, new in {
         source_of(["warp"], {}).removeprefix(source_of([], {})): _read_emulation(),
-        "void multiply_step(": "void multiply_step(local uint *board, ",
-        " multiply_step(sums": " multiply_step(board, sums",
-        "  // Groups that read": "  local uint board[6 * 32 * WARPS];\n  // Groups that read",
+        **changes,
     }.items():
         assert old in source
         source = source.replace(old, new)
-    return source
+    return re.sub("#define (HAS_LOP3|IS_AMPERE_OR_LATER) 1", "", source)
 
 
 def _read_emulation():
@@ -33,11 +37,16 @@ def _read_emulation():
 
 def add_kernel(name, engine, monkeypatch):
     """A device that has the instructions uses them."""
-    module, kind = KERNELS[name]
-    if not any(kernel.name == name for kernel in engine.kernels):
-        emulated = partial(emulated_source, module.source_for)
-        monkeypatch.setattr(module, "source_for", emulated)
-        # PoCL would optimize the loops around those barriers for half a minute.
-        options = ["-cl-opt-disable"] if engine.hardware.platform == pocl.PLATFORM else []
-        monkeypatch.setattr(module, "options_for", lambda _: options)
-        engine.kernels = (*engine.kernels, kind(engine))
+    if any(kernel.name == name for kernel in engine.kernels):
+        return
+    (kind, changes), get = KERNELS[name], Programs.get
+    # PoCL would optimize the loops around those barriers for half a minute.
+    options = ["-cl-opt-disable"] if engine.hardware.platform == pocl.PLATFORM else []
+
+    def get_emulated(programs, program, source, *more, **named):
+        if program != name:
+            return get(programs, program, source, *more, **named)
+        return get(programs, program, emulated_source(source, changes), options)
+
+    monkeypatch.setattr(Programs, "get", get_emulated)
+    engine.kernels = (*engine.kernels, kind(engine))

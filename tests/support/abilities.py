@@ -40,6 +40,11 @@ def tensor_core(problem):
     return problem.accumulator == "float32" and not problem.b.quantize
 
 
+def attention(problem):
+    is_in_units = problem.depth % 8 == problem.width % 8 == 0
+    return problem.dtype in HALVES and is_in_units and max(problem.depth, problem.width) <= 128
+
+
 def acl(problem, request):
     config, specs = request.config, request.operands
     info, dtype = config.gemm_info, specs["a"].dtype
@@ -70,6 +75,7 @@ ABILITIES = {
     ("opencl", "gemv"): without_patches(has_float32_sums),
     ("opencl", "tensor_core"): tensor_core,
     ("opencl", "tensor_gemv"): without_patches(lambda x: has_float32_sums(x) and not x.b.quantize),
+    ("opencl", "attention"): attention,
     ("opencl", "weight_only"): narrow,
     ("opencl", "tensor_scaled"): tensor_scaled,
     **{("opencl", name): acl for name in ("native", "reshaped", "reshaped_only_rhs")},

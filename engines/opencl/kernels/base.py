@@ -8,7 +8,7 @@ from functools import partial
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 from engines import hurry
-from engines.calibration.self_test import SelfTest
+from engines.calibration.self_test import KnownAnswer
 from engines.errors import DeviceError
 from engines.kernel import AnyPlan, Kernel, Launch, Offer, Plan, ProblemT, Terms
 from engines.opencl.device import device_copies
@@ -117,7 +117,7 @@ class DeviceKernel(Kernel[ProblemT, Detail[ConfigT]]):
         """`other`, compiled, to stand in for a plan that cannot run."""
         return (other.staying if plan.stays else other).compiled
 
-    def find_failure(self, self_test: SelfTest, plan: AnyPlan) -> str | None:
+    def find_failure(self, self_test: KnownAnswer, plan: AnyPlan) -> str | None:
         """Why the plan does not build or fails its self-test, if it does."""
         try:
             return self_test.run(DeviceKernel.compile(self, plan))
