@@ -213,7 +213,8 @@ def compare(case: Case, plans: list[AnyPlan], dtype: str) -> tuple[dict[str, flo
     for plan in plans:
         cl.enqueue_fill_buffer(device.launches, out, np.uint8(255), 0, problem.out_bytes)
         tile = plan.detail.config.tile
-        timers[f"{tile.instruction} {tile.m}×{tile.n}"] = our_stream(plan, [operands], out)
+        name = f"{tile.instruction} {tile.m}×{tile.n}{' in turns' * tile.alternates}"
+        timers[name] = our_stream(plan, [operands], out)
         last = np.empty(theirs.shape, DTYPES[problem.out_dtype].numpy)
         cl.enqueue_copy(
             device.launches, last.view(np.uint8), out, src_offset=problem.out_bytes - last.nbytes

@@ -109,7 +109,9 @@ def variants():
                 continue
             found = [x for x in CAPABILITIES if tile.instruction in instructions_for(x)]
             for each in found if name in EVERY_TILE else found[:1]:
-                title = f"{name}, {tile.instruction} {tile.m}x{tile.n}, {each}"
+                title = (
+                    f"{name}, {tile.instruction} {tile.m}x{tile.n}{'*' * tile.alternates}, {each}"
+                )
                 yield pytest.param(problem, tile, each, id=title)
 
 

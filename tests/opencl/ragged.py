@@ -199,8 +199,7 @@ GROUPS = {
     each.__name__: each
     for each in (
         every_tile, floats, integers, acl, elementwise, gemv, weights, scales, weight_only,
-        tensor_gemv, attention,
-        top_k, search, wide_dtypes, groups, between_products,
+        tensor_gemv, attention, top_k, search, wide_dtypes, groups, between_products,
     )
 }  # fmt: skip
 

@@ -89,7 +89,7 @@ void attention(const Box box, const long head_count, const long key_count, const
     if (MASK || first + KEYS > (CAUSAL ? min(keys, (int)box.row + corner) : keys))
       UNROLL for (int j = 0; j < KEYS / 8; j++) {
         const int4 key = first + 8 * j + 2 * (int)(lane % 4) + (int4)(0, 1, 0, 1);
-        const int2 at = min(key.lo, keys - 1);
+        const int2 at = min(key.lo, (int2)(keys - 1));
         UNROLL for (int s = 0; s < STRIPS; s++) {
           const int4 own = row + 16 * s + (int4)(0, 0, 8, 8);
           int4 is_kept = key < keys;
@@ -98,7 +98,7 @@ void attention(const Box box, const long head_count, const long key_count, const
 #endif
 #if MASK
           global const uchar *even = mask + at.s0 * mask_at.row_stride, *odd = mask + at.s1 * mask_at.row_stride;
-          const int2 rows = MASK == 2 ? min(own.even, last_row) : 0;
+          const int2 rows = MASK == 2 ? min(own.even, (int2)last_row) : 0;
           is_kept &= (int4)(even[rows.s0], odd[rows.s0], even[rows.s1], odd[rows.s1]) != 0;
 #endif
           scores[s][j] = select((float4)-INFINITY, scores[s][j], is_kept);

@@ -22,6 +22,12 @@ INLINE bool is_elected() {
   return is;
 }
 
+INLINE uint2 load_shared(const uint at) {
+  uint x, y;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x), "=r"(y) : "r"(at) : "memory");
+  return (uint2)(x, y);
+}
+
 INLINE void init_barrier(const uint barrier, const uint arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
 }

@@ -104,7 +104,7 @@ void mma(PRODUCT_PARAMETERS, EPILOGUE_PARAMETERS) {
   const int steps = (line_bytes + 63) / 64;
 #if CONVOLUTION
   Corner corners[4];
-  UNROLL for (int i = 0; i < 4; i++) corners[i] = corner_of(PRODUCT, 1, place.row + item / 4 + 32 * i);
+  UNROLL for (int i = 0; i < 4; i++) corners[i] = corner_of(PRODUCT, place.row + item / 4 + 32 * i);
   Tap tap = tap_of(PRODUCT, item % 4);
 #endif
 
@@ -121,7 +121,7 @@ void mma(PRODUCT_PARAMETERS, EPILOGUE_PARAMETERS) {
       const uint to = shared + (uint)ahead % STAGES * STAGE_BYTES;
 #if CONVOLUTION
       UNROLL for (int i = 0; i < 4; i++)
-        gather(PRODUCT, to + in_stage(item / 4 + 32 * i, item % 4), corners[i], tap, 0);
+        gather(PRODUCT, to + in_stage(item / 4 + 32 * i, item % 4), corners[i], tap);
       tap = advanced(PRODUCT, tap, 4);
 #else
       fetch_lines(to, left, a_lines, box.row + place.row, TILE_M, ahead);

@@ -18,6 +18,11 @@ INLINE Turn next(const Turn turn) {
   return after;
 }
 
+INLINE Turn skipping(const Turn turn, const uint steps) {
+  const Turn after = {(turn.stage + steps) % STAGES, turn.phase ^ (turn.stage + steps) / STAGES % 2};
+  return after;
+}
+
 // ptx.py gives it its size.
 INLINE uint shared_memory() {
   uint shared;
@@ -63,4 +68,14 @@ INLINE void give_registers() {
 INLINE void take_registers() {
   if (CONSUMERS > 1)
     asm volatile(SM90A "setmaxnreg.inc.sync.aligned.u32 %0;\n" :: "n"(MULTIPLYING_REGISTERS));
+}
+
+// Warpgroups that start their instructions together also finish together, and leave the tensor cores
+// idle while they do the rest. Where that is much, they go IN_TURNS. Barrier 1 + i lets warpgroup i go.
+INLINE void await_tensor_cores(const uint warp) {
+  if (IN_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + warp / 4) : "memory");
+}
+
+INLINE void pass_tensor_cores(const uint warp) {
+  if (IN_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(1 + (warp / 4 + 1) % CONSUMERS) : "memory");
 }

@@ -18,12 +18,6 @@
 #define SET_SLICES (SET_DEPTH / SLICE)
 #define SET_INSTRUCTIONS (SET_SLICES * BOXES)
 
-INLINE uint2 load_shared(const uint at) {
-  uint x, y;
-  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x), "=r"(y) : "r"(at) : "memory");
-  return (uint2)(x, y);
-}
-
 INLINE void load_slice(uint *words, const uint block, const int slice) {
   const uint at = block + SLICES_AT + (slice * 128 + get_local_id(0) % 128) * 4 * SLICE_WORDS;
 #if WEIGHTS == INT4
@@ -42,19 +36,6 @@ INLINE float2 load_head(const uint block, const int k, const bool later) {
   uint x;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(head + 4 * couple) : "memory");
   return as_float2((uint2)(x << 16, x & 0xffff0000));
-}
-
-// Warpgroups that start their instructions together also finish together, and leave the tensor cores
-// idle while they add. int4 has the most to add, so there they take turns. Barrier 1 + i lets
-// warpgroup i go.
-#define IN_TURNS (WEIGHTS == INT4)
-
-INLINE void await_tensor_cores(const uint warp) {
-  if (IN_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + warp / 4) : "memory");
-}
-
-INLINE void pass_tensor_cores(const uint warp) {
-  if (IN_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(1 + (warp / 4 + 1) % CONSUMERS) : "memory");
 }
 
 // Register `number` of a set.

@@ -29,12 +29,12 @@ INLINE Task task_of(const Box box, const Division division, const uint number, c
   return task;
 }
 
-// A warp leaves its sums of a split in `partial`. The last to do so adds up all of them, in the
-// order of K, and gets true. It leaves its counter at zero, for the next launch.
-INLINE bool add_splits(part *d, const Division division, const Task task, global uint4 *partial,
-                       global uint *counters) {
+// A warp leaves its sums of a split, for that `strip` of 16 rows, in `partial`. The last to do so adds
+// up all of them, in the order of K, and gets true. It leaves its counter at zero, for the next launch.
+INLINE bool add_splits(part *d, const Division division, const Task task, const uint strip,
+                       global uint4 *partial, global uint *counters) {
   const uint lane = get_local_id(0) % 32, splits = division.splits;
-  const uint slot = (task.tile - division.whole) * 4 * CONSUMERS + get_local_id(0) / 32;
+  const uint slot = (task.tile - division.whole) * 4 * CONSUMERS + strip;
   const int per_unit = 16 / sizeof(part), units = TILE_N / 2 / per_unit;
   union { uint4 all; uint word[4]; part lane[16 / sizeof(part)]; } x;
   partial += slot * splits * units * 32 + lane;

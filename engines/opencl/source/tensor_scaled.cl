@@ -117,7 +117,7 @@ void tensor_scaled(const Box box, const Stack a_stack, const long all_steps,
       const Task task = task_of(box, division, number, TILE_N, TILE_M, steps);
       UNROLL for (int i = 0; i < SETS * SUM_COUNT; i++) d[i / SUM_COUNT][i % SUM_COUNT] = 0;
       sum_tile(total, d, shared, warp, task.steps, &turn);
-      if (number < division.whole || add_splits(total, division, task, partial, counters))
+      if (number < division.whole || add_splits(total, division, task, warp, partial, counters))
         store_tile(box, known, HAS_ADDENDS ? addends : 0, BIASED ? bias : 0, out, row_scales, total,
                    task.place);
     }

@@ -7,7 +7,10 @@
 // for a kernel that demands them.
 //
 //   TILE_M, TILE_N  outputs of a group. Below 64 rows, wgmma also multiplies rows that nobody reads
-//   A_PLANES        1, or 3 for float32 as bfloat16 terms; then B has B_PLANES of them
+//   IN_TURNS        each of two warpgroups takes every other tile whole, and stores it while the
+//                   other multiplies. Otherwise they share each tile
+//   SPLITS          A is float32, of which a stage has two boxes, and is split into bfloat16 terms
+//                   in registers. B has B_PLANES of such terms
 //   TF32            operands are float32, which the copy engine rounds
 //   WGMMA, SUMS     the instruction's text, and its list of register operands
 //   A_ACROSS        A's lines run across K, and wgmma transposes them. Likewise B_ACROSS
@@ -22,15 +25,15 @@ INLINE void load_lines(const uint to, const ulong map, const bool is_across, con
 
 INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, const Task task,
                        const uint warp, Turn *turn) {
-  const int a_matrix = A_PLANES * matrix_of(a_stack, box.batch + task.place.batch);
+  const int a_matrix = matrix_of(a_stack, box.batch + task.place.batch);
   const int b_matrix = B_PLANES * matrix_of(b_stack, box.batch + task.place.batch);
   const int row = box.row + task.place.row, column = LANES * box.column + task.place.column;
 #if CONVOLUTION
   const uint item = get_local_id(0) % 128;
   Corner corners[TILE_M / 16];
   UNROLL for (int i = 0; i < TILE_M / 16; i++)
-    corners[i] = corner_of(PRODUCT, A_PLANES, task.place.row + item / 8 + 16 * i);
-  Tap tap = tap_of(PRODUCT, 8 * task.first + item % 8);
+    corners[i] = corner_of(PRODUCT, task.place.row + item / 8 + 16 * i);
+  Tap tap = tap_of(PRODUCT, 8 * A_BOXES * task.first + item % 8);
 #endif
   ROLLED for (int step = task.first; step < task.first + task.steps; step++, *turn = next(*turn)) {
     const uint full = full_of(shared + BARRIERS_AT, turn->stage);
@@ -38,31 +41,40 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
     await_empty(shared + BARRIERS_AT, *turn);
     if (!CONVOLUTION || (warp % 4 == 0 && is_elected())) {
       expect_bytes(full, STAGE_BYTES - CONVOLUTION * B_AT);
-      UNROLL for (int plane = 0; plane < A_PLANES; plane++) {
-        if (!CONVOLUTION)
-          load_lines(at + plane * A_BYTES, maps, A_ACROSS, row, TILE_M, step, a_matrix + plane, full);
-        if (plane < B_PLANES)
-          load_lines(at + B_AT + plane * B_BYTES, maps + MAP_BYTES, B_ACROSS, column, TILE_N, step,
-                     b_matrix + plane, full);
-      }
+      UNROLL for (int i = 0; i < !CONVOLUTION * A_BOXES; i++)
+        load_lines(at + i * A_BYTES, maps, A_ACROSS, row, TILE_M, A_BOXES * step + i, a_matrix, full);
+      UNROLL for (int plane = 0; plane < B_PLANES; plane++)
+        load_lines(at + B_AT + plane * B_BYTES, maps + MAP_BYTES, B_ACROSS, column, TILE_N, step,
+                   b_matrix + plane, full);
     }
 #if CONVOLUTION
-    UNROLL for (int i = 0; i < A_PLANES * TILE_M / 16; i++)
-      gather(PRODUCT, at + in_chunk(item / 8, item % 8) + i * CHUNK_BYTES,
-             corners[i % (TILE_M / 16)], tap, i / (TILE_M / 16));
+    UNROLL for (int to = 0; to < B_AT; to += A_BYTES, tap = advanced(PRODUCT, tap, 8))
+      UNROLL for (int i = 0; i < TILE_M / 16; i++)
+        gather(PRODUCT, at + to + in_chunk(item / 8, item % 8) + i * CHUNK_BYTES, corners[i], tap);
     arrive_when_copied(full);
-    tap = advanced(PRODUCT, tap, 8);
 #endif
   }
 }
 
+#if SPLITS
+// Whether a lane's sums within the box are finite. If not, some terms may not have stood for A.
+INLINE bool are_finite(const Box box, const part *d, const Place place) {
+  const int lane = get_local_id(0) % 32, rows = box.rows - place.row - lane / 4;
+  const int columns = LANES * box.columns - place.column - lane % 4 * 2;
+  float zero = 0;
+  UNROLL for (int i = 0; i < SUM_COUNT; i++)
+    if (i / 2 % 2 * 8 < rows && i / 4 * 8 + i % 2 < columns) zero += d[i] * 0;
+  return zero == 0;
+}
+#endif
+
 // `all_maps` are those of A, of B and of the results.
 kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
 void wgmma(PRODUCT_PARAMETERS, global const uchar *all_maps, const Division division,
-           global uint4 *partial, global uint *counters, EPILOGUE_PARAMETERS) {
+           global uint4 *partial, global uint *counters, global int *unsplittable, EPILOGUE_PARAMETERS) {
   const uint shared = shared_memory(), warp = warp_number();
   const ulong maps = (ulong)all_maps;
-  init_ring(shared + BARRIERS_AT, 1 + 128 * CONVOLUTION, 128 * CONSUMERS / RELEASING);
+  init_ring(shared + BARRIERS_AT, 1 + 128 * CONVOLUTION, 128 * CONSUMERS / STRIPS / RELEASING);
 
   const int steps = (line_bytes + 127) / 128;
   Turn turn = {0, 0};
@@ -81,22 +93,34 @@ void wgmma(PRODUCT_PARAMETERS, global const uchar *all_maps, const Division divi
     take_registers();
     const uint chunks = shared + CHUNKS_AT + warp * CHUNKS * CHUNK_BYTES;
     uint stored = 0;
-    part d[TILE_N / 2];
-    UNROLL for (int i = 0; i < TILE_N / 2; i++) d[i] = 0;
+    part sums[STRIPS * SUM_COUNT];
+    UNROLL for (int i = 0; i < STRIPS * SUM_COUNT; i++) sums[i] = 0;
     if (DIRECT && is_elected()) acquire_map(maps + 2 * MAP_BYTES);
     SYNC_WARP();
+    if (warp / 4 == CONSUMERS - 1) pass_tensor_cores(warp);
+    bool is_own = warp >= 4;
     FOR_TASKS(number, division) {
-      Task task = task_of(box, division, number, TILE_M, TILE_N, steps);
-      task.place.row += warp * 16;
-      multiply_tile(d, shared, warp, task.steps, &turn);
-      if (warp * 16 >= TILE_M || task.place.row >= box.rows) continue;
-      if (number >= division.whole && !add_splits(d, division, task, partial, counters)) continue;
-#if DIRECT
-      store_directly(box, EPILOGUE, chunks, maps + 2 * MAP_BYTES, d, task.place, &stored);
-#else
-      store_sums(PRODUCT, EPILOGUE, chunks, d, TILE_N / 2 / PER_CHUNK, TILE_N / 2 / PER_CHUNK,
-                 task.place);
+      const Task task = task_of(box, division, number, TILE_M, TILE_N, steps);
+      if (IN_TURNS && !(is_own = !is_own)) {
+        turn = skipping(turn, task.steps);
+        continue;
+      }
+      sum_tile(sums, shared, warp, task.steps, &turn);
+      UNROLL for (int i = 0; i < STRIPS; i++) {
+        const uint strip = IN_TURNS ? 4 * i + warp % 4 : warp;
+        const Place place = {task.place.batch, task.place.row + 16 * strip, task.place.column};
+        part *d = sums + i * SUM_COUNT;
+        if (16 * strip >= TILE_M || place.row >= box.rows) continue;
+#if SPLITS
+        if (!are_finite(box, d, place)) *unsplittable = 1;
 #endif
+        if (number >= division.whole && !add_splits(d, division, task, strip, partial, counters)) continue;
+#if DIRECT
+        store_directly(box, EPILOGUE, chunks, maps + 2 * MAP_BYTES, d, place, &stored);
+#else
+        store_sums(PRODUCT, EPILOGUE, chunks, d, SUM_COUNT / PER_CHUNK, SUM_COUNT / PER_CHUNK, place);
+#endif
+      }
     }
     if (DIRECT) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   }

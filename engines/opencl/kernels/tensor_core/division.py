@@ -90,7 +90,10 @@ class Work(NamedTuple):
         waves, last = ceil_div(whole, units), ceil_div(division.cut * splits, units)
         steps = waves * self.steps + last * ceil_div(self.steps, splits)
         mac = steps * self.step_cycles / device.hertz
-        storing = (waves + bool(last)) * self.store_cycles / device.hertz
+        exposed = self.store_cycles  # Of each tile but the last.
+        if self.tile.alternates:
+            exposed = max(exposed - self.steps * self.step_cycles, 0) / 2
+        storing = ((waves + bool(last) - 1) * exposed + self.store_cycles) / device.hertz
         adding = last * (SPLIT_CYCLES + partial) + bool(last) * splits * partial
         moving = exposed_reading(self.moving_seconds, mac + storing)
         return LaunchCost(mac, moving, storing + (adding + STARTING_CYCLES) / device.hertz)

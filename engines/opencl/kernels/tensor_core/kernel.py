@@ -17,7 +17,7 @@ from engines.opencl.device.programs import Program
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import Detail, check_unquantized_b
 from engines.opencl.kernels.tensor_core.division import Dealer, Work
-from engines.opencl.kernels.tensor_core.lines import Layout, Lines, Packers, layouts
+from engines.opencl.kernels.tensor_core.lines import Flag, Layout, Lines, Packers, layouts
 from engines.opencl.kernels.tensor_core.maps import Map, build_writer, write_maps
 from engines.opencl.kernels.tensor_core.ptx import (
     Retarget,
@@ -100,7 +100,7 @@ class TensorCore(SelfTested[Config]):
             yield Violation("a.dtype.unsupported", "a", message)
             return
         config = _config(problem, form, self._usable(form)[0])
-        if (size := config.b.line_bytes) > MAX_LINE_BYTES:
+        if (size := max(config.a.line_bytes, config.b.line_bytes)) > MAX_LINE_BYTES:
             message = f"a row of a takes {size} bytes; tensor_core takes {MAX_LINE_BYTES}"
             yield Violation("device.memory", "a", message)
         yield from self.footprint(config).check(problem)
@@ -205,7 +205,8 @@ class TensorCore(SelfTested[Config]):
         if tile.instruction == "wgmma":
             groups = self._dealer.groups(tile, division)
             maps = write_maps(pipeline, plan.program.write_maps, *_maps(plan, shape, *buffers, out))
-            persistent = [maps, *self._dealer.arguments(pipeline, tile, form, division)]
+            flag = self._flag_of(operands).buffer if form.is_split else None
+            persistent = [maps, *self._dealer.arguments(pipeline, tile, form, division), flag]
         pipeline.launch(
             plan.program.multiply,
             groups,
@@ -231,8 +232,14 @@ class TensorCore(SelfTested[Config]):
 
     def is_faithful(self, config: Config, operands: Operands) -> bool:
         """Infinities and values near the ends of float32's range do not split."""
-        sides = (operands["a"], config.a), (operands["b"], config.b)
-        return all(Lines.of(self.device, *side).is_faithful(self.device) for side in sides)
+        return not config.format.is_split or (
+            Lines.of(self.device, operands["b"], config.b).is_faithful(self.device)
+            and not self._flag_of(operands).is_set(self.device)
+        )
+
+    def _flag_of(self, operands: Operands) -> Flag:
+        """A job's own, for A."""
+        return operands["scalars"].form(Flag, partial(Flag, self.device, self.device.allocate))
 
 
 def _config(problem: GemmProblem, form: Format, tile: Tile) -> Config:

@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     is_doubled: bool = False  # Each column of a complex B is two lines.
     is_gathered: bool = False  # Its lines are pixels, which are read a unit at a time.
     may_be_across: bool = False  # The instruction can also read it with K as the slower axis.
+    unit: int = 16  # Bytes, to which lines and sections are padded.
 
     @property
     def planes(self) -> int:
@@ -49,7 +50,7 @@ class Layout(NamedTuple):
 
     @property
     def line_bytes(self) -> int:
-        return self.sections * round_up(self.depth // self.sections * self.size, 16)
+        return self.sections * round_up(self.depth // self.sections * self.size, self.unit)
 
     @property
     def in_place(self) -> bool:
@@ -102,12 +103,14 @@ def layouts(problem: GemmProblem, form: Format, tile: Tile) -> tuple[Layout, Lay
     a, b, epilogue, summed = problem.a, problem.b, problem.epilogue, (False, False)
     if isinstance(epilogue, IntegerEpilogue):
         summed = epilogue.b_zero_point, epilogue.a_zero_point
-    transposes = tile.instruction == "wgmma" and form.size == 2
+    transposes = tile.instruction == "wgmma" and form.size == 2 and not form.is_split
     alignment = STEP_BYTES if problem.constant_b or problem.m > OFTEN_ROWS else 16
+    wider = 1 + form.is_split  # Than its terms. A pixel must be as long as a section of B.
+    unit = 16 * wider if problem.patches else 16
     return (
         Layout(
-            a, not a.transposed, form.size, form.is_split, 16, summed[0],
-            is_gathered=bool(problem.patches), may_be_across=transposes and tile.m >= 64,
+            a, not a.transposed, wider * form.size, False, unit, summed[0],
+            is_gathered=bool(problem.patches), may_be_across=transposes and tile.m >= 64, unit=unit,
         ),
         Layout(
             b, b.transposed, form.size, form.is_split, alignment, summed[1], problem.sections,
@@ -131,6 +134,19 @@ class Packers(NamedTuple):
         return cls(pack, kernel("line_sums", adding) if layout.summed else None)
 
 
+class Flag:
+    """A word that a launch sets if it meets a value that bfloat16 terms cannot stand for."""
+
+    def __init__(self, device: Device, allocate: Callable[[int], Buffer]) -> None:
+        self.buffer = allocate(4)
+        cl.enqueue_fill_buffer(device.launches, self.buffer, np.zeros(1, np.int32), 0, 4)
+
+    def is_set(self, device: Device) -> bool:
+        word = np.zeros(1, np.int32)
+        cl.enqueue_copy(device.launches, word, self.buffer)
+        return bool(word[0])
+
+
 class Lines:
     """Like a device copy, it is filled as far as windows have needed."""
 
@@ -138,10 +154,7 @@ class Lines:
         self.layout = layout
         self.buffer = None if layout.in_place else allocate(layout.packed_bytes)
         self.sums = allocate(layout.sums_bytes) if layout.summed else None
-        self._flag = None
-        if layout.is_split:
-            self._flag = allocate(4)
-            cl.enqueue_fill_buffer(device.launches, self._flag, np.zeros(1, np.int32), 0, 4)
+        self._flag = Flag(device, allocate) if layout.is_split else None
         self._filled = 0  # Lines, through all matrices.
         self._checked, self._faithful = 0, True
 
@@ -185,7 +198,8 @@ class Lines:
                 sizes = *shape, layout.along_k, units, new.start, len(new)
                 pipeline.launch(
                     packers.pack, ceil_div(len(new) * units, threads), threads,
-                    *map(arguments.longs, sizes), stored, lines, self._flag, phase="pack",
+                    *map(arguments.longs, sizes), stored, lines, self._flag and self._flag.buffer,
+                    phase="pack",
                 )  # fmt: skip
             if packers.add_up and self.sums:
                 sizes_of_sum = arguments.DTYPE_CODES[layout.stack.dtype], units, new.start
@@ -199,7 +213,5 @@ class Lines:
     def is_faithful(self, device: Device) -> bool:
         """False if the lines so far held a value that bfloat16 terms cannot stand for."""
         if self._flag and self._checked < self._filled:
-            flag = np.zeros(1, np.int32)
-            cl.enqueue_copy(device.launches, flag, self._flag)
-            self._checked, self._faithful = self._filled, not flag[0]
+            self._checked, self._faithful = self._filled, not self._flag.is_set(device)
         return self._faithful

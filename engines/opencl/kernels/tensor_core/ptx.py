@@ -48,7 +48,11 @@ def stores_directly(problem: GemmProblem, tile: Tile) -> bool:
 
 def has_registers(problem: GemmProblem, tile: Tile) -> bool:
     """Gathering takes so many that the largest tiles have too few left for the common epilogue."""
-    return not problem.patches or tile.m * tile.n <= 128 * 192 or stores_directly(problem, tile)
+    sums = tile.m * tile.n * (1 + tile.alternates)
+    if problem.patches and sums > 192 * 192:
+        return False
+    is_roomy = sums <= (128 * 192 if problem.patches else 192 * 192)
+    return is_roomy or stores_directly(problem, tile)
 
 
 def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
@@ -69,7 +73,8 @@ def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
     defines |= ring_defines(tile, GATHERING_REGISTERS if problem.patches else LOADING_REGISTERS) | {
         "STAGES": tile.stages(form),
         "CHUNKS": tile.chunks,
-        "A_PLANES": form.a_planes,
+        "SPLITS": form.is_split,
+        "IN_TURNS": tile.alternates,
         "B_PLANES": form.b_planes,
         "A_ACROSS": a.is_across,
         "B_ACROSS": b.is_across,
@@ -82,8 +87,10 @@ def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
             defines["IS_LENGTHY"] = epilogue.activation not in _SHORT_ACTIVATIONS
             defines["BIASED"] = epilogue.bias
             defines["ADDENDS"] = arguments.DTYPE_CODES[epilogue.c.dtype] if epilogue.c else 0
-    head = "" if form.size == 8 else wgmma_macros(form, tile.n, (a.is_across, b.is_across))
-    return head + gemm_source([*files, *RING_FILES, "stages", "direct_store", "wgmma"], defines)
+    transposes = (False,) if form.is_split else (a.is_across, b.is_across)
+    head = "" if form.size == 8 else wgmma_macros(form, tile.n, transposes)
+    files += [*RING_FILES, *["warp", "terms"] * form.is_split]
+    return head + gemm_source([*files, "stages", "direct_store", "wgmma"], defines)
 
 
 def ring_defines(tile: Tile, fetching_registers: int) -> dict[str, int]:

@@ -110,6 +110,7 @@ def source_for(problem: GemmProblem, config: Config) -> str:
         "STAGES": config.stages,
         "SET_DEPTH": config.set_depth,
         "SETS": config.sets,
+        "IN_TURNS": config.b.form.values == "int4",
         "A_PLANES": config.format.b_planes,
         "A_SCALED": problem.a_scales > 0,
         "A_IN_BLOCKS": config.is_in_blocks,

@@ -29,7 +29,7 @@ class Format(NamedTuple):
 
     @property
     def is_split(self) -> bool:
-        """Into bfloat16 terms, each of which is a plane."""
+        """Into bfloat16 terms: those of B as planes, and those of A as it is read."""
         return self.a_planes > 1
 
     @property
@@ -82,6 +82,7 @@ class Tile(NamedTuple):
     gathering_cycles: int  # That a step takes longer if it gathers K-sections.
     chunks: int = 2
     crowd: int = 1  # The groups that share a multiprocessor.
+    alternates: bool = False  # Whether two warpgroups each take every other tile whole.
 
     @property
     def warps(self) -> int:
@@ -103,7 +104,7 @@ class Tile(NamedTuple):
 
     def stages(self, form: Format) -> int:
         room = self.shared_bytes - 1024 - self.warps * self.chunks * CHUNK_BYTES
-        stage = (form.a_planes * self.m + form.b_planes * self.n) * STEP_BYTES
+        stage = ((1 + form.is_split) * self.m + form.b_planes * self.n) * STEP_BYTES
         return min(room // stage, LONGEST_RING)
 
     def cycles(self, form: Format, gathers: bool) -> int:
@@ -113,13 +114,13 @@ class Tile(NamedTuple):
         # Further products of the same planes need not wait for loads.
         multiplying = form.products * (max(self.m, 64) * self.n // PLANE_AREA + PRODUCT_CYCLES)
         step = max(multiplying, self.step_cycles) if form.is_split else self.step_cycles
-        return step + form.a_planes * gathers * self.gathering_cycles
+        return step + (1 + form.is_split) * gathers * self.gathering_cycles
 
     def takes(self, form: Format) -> bool:
         """Doubles, split float32s and long sums each need twice the registers for their sums."""
         if self.instruction != "wgmma":  # Its stages have no room for planes.
             return (form.size == 8) == (self.instruction == "dmma") and not form.is_split
-        has_room = self.n <= 128 and self.registers >= 168
+        has_room = self.n <= 128 and self.registers >= 168 and not self.alternates
         if form.size == 8:
             return has_room and self.m >= 128
         return has_room or not (form.is_split or form.has_long_sums)
@@ -131,6 +132,8 @@ TILES = (
     Tile("wgmma", 128, 192, 990, 1850, 12000, 270),
     Tile("wgmma", 192, 128, 1050, 1200, 12000, 280),
     Tile("wgmma", 128, 128, 710, 950, 8000, 450),
+    Tile("wgmma", 128, 192, 990, 3700, 24000, 270, chunks=1, alternates=True),
+    Tile("wgmma", 128, 128, 710, 1900, 16000, 450, alternates=True),
     Tile("wgmma", 128, 64, 510, 750, 4000, 330),
     Tile("wgmma", 64, 128, 530, 400, 4000, 130, crowd=2),
     Tile("wgmma", 64, 64, 290, 900, 3000, 380),
