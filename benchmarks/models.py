@@ -67,6 +67,10 @@ def main() -> None:
             "A sentence of a new length, over one of a known length", new / seen, 1.1, at_most=True
         )
 
+        calls = [timed(partial(embed, tokens(1, n))) for n in rng.integers(4, 129, 1000)]
+        new, seen = (sum(call() for call in calls) for _ in range(2))
+        report("1,000 sentences of 4 to 128 tokens, over the same again", new / seen)
+
         def crowd(callers: int) -> None:
             with ThreadPoolExecutor(callers) as pool:
                 [*pool.map(embed, [tokens(1, 16)] * 8 * CALLERS)]

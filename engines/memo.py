@@ -1,11 +1,13 @@
 """Remembered results, within a budget of bytes.
 
 What is remembered here is keyed by callers' input, and one entry may be a thousand times the size
-of another, so a limit on their number bounds nothing. A memo that is full starts afresh: entries
-in use come back at the cost of one miss each, and a hit stays as quick as a dict's.
+of another, so a limit on their number bounds nothing. A memo that is full drops entries at random:
+a hit stays as quick as a dict's, and calls that need a little more than the budget mostly hit.
 """
 
+import random
 import sys
+import threading
 from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any, Generic, TypeVar, cast
@@ -15,7 +17,7 @@ from pydantic import BaseModel
 ResultT = TypeVar("ResultT")
 
 DEFAULT_BUDGET_BYTES = 4 << 20
-SLOT_BYTES = 128  # Of the table itself, for each entry.
+SLOT_BYTES = 192  # Of the table itself, for each entry.
 NUMBER_BYTES = 40  # A Python number, and the pointer to it.
 MODEL_BYTES = 640  # A pydantic model, without its values.
 LONGEST_RECORD = 32  # A longer tuple that starts with a number holds only numbers.
@@ -39,15 +41,27 @@ def weight(value: object) -> int:
 class Memo(dict[Hashable, ResultT]):
     def __init__(self, budget_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
         self._budget, self._held = budget_bytes, 0
+        self._sizes: list[tuple[Hashable, int]] = []  # Also of keys that were deleted or replaced.
+        self._lock = threading.Lock()
 
     def keep(self, key: Hashable, result: ResultT, size: int) -> ResultT:
         """`size` is the bytes of both."""
-        self._held += SLOT_BYTES + size
-        if self._held > self._budget:
-            self.clear()
-            self._held = SLOT_BYTES + size
-        self[key] = result
+        with self._lock:
+            sizes, self._held = self._sizes, self._held + SLOT_BYTES + size
+            while self._held > self._budget and sizes:
+                place = random.randrange(len(sizes))
+                sizes[place], sizes[-1] = sizes[-1], sizes[place]
+                dropped, freed = sizes.pop()
+                self.pop(dropped, None)
+                self._held -= freed
+            sizes.append((key, SLOT_BYTES + size))
+            self[key] = result
         return result
+
+    def clear(self) -> None:
+        with self._lock:
+            super().clear()
+            self._sizes, self._held = [], 0
 
 
 def memo(

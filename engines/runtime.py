@@ -80,8 +80,9 @@ class Runtime:
         graph = known.get(graph.key) or known.keep(graph.key, graph, graph.nbytes)
         placement = place(self.planner, graph, inputs, self._max_result_bytes)
         executable = Executable(placement, self.shelf)
-        size = executable.nbytes + graph.nbytes * bool(placement.folds)
-        known.keep((graph.key, inputs), executable, size)
+        if placement.folds and placement.graph not in known:  # Shapes share that too.
+            known.keep(placement.graph, placement.graph, graph.nbytes)
+        known.keep((graph.key, inputs), executable, executable.nbytes)
         return executable
 
     def planned(self, graph: Graph, inputs: Specs) -> Executable | None:

@@ -6,9 +6,9 @@ A fold is made only if the product then resolves to the same results. fusing.py 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 from engines import hurry
 from engines.ops.configs import Add, Config, Gemm
@@ -21,7 +21,9 @@ from engines.ops.request import Specs, TensorSpec
 from engines.ops.strides import swaps
 from engines.ops.table import resolve
 
-KEPT_FOLDINGS = 3  # Of one graph.
+T = TypeVar("T")
+
+KEPT_FOLDINGS = 5  # Of one graph, with what is found in it.
 
 
 class SumFold(NamedTuple):
@@ -74,9 +76,7 @@ def folded(graph: Graph, folds: Folds) -> Graph:
 def ways_to_fold(graph: Graph, inputs: Specs) -> Iterator[Folds]:
     """From the most folds to none. Attention has a kernel only for some shapes and engines."""
     if graph.nodes[1:]:
-        if (fused := graph.foldings.get(AttentionFold)) is None:
-            fused = graph.foldings[AttentionFold] = tuple(find_attention(graph))
-        if fused:
+        if fused := _remembered(graph, find_attention):
             yield fused + _find_folds(folded(graph, fused), inputs)
         if folds := _find_folds(graph, inputs):
             yield folds
@@ -85,12 +85,31 @@ def ways_to_fold(graph: Graph, inputs: Specs) -> Iterator[Folds]:
 
 def _find_folds(graph: Graph, inputs: Specs) -> Folds:
     """There are none for a graph that breaks a rule."""
+    if not _remembered(graph, _has_candidates):
+        return ()
     folder = _Folder(graph, inputs)
-    for place in range(len(graph.nodes) if folder.has_candidates() else 0):
+    for place in range(len(graph.nodes)):
         hurry.need()
         if not folder.take(place):
             return ()
     return tuple(folder.folds)
+
+
+def _remembered(graph: Graph, find: Callable[[Graph], T]) -> T:
+    """What no shape changes."""
+    if (found := graph.foldings.get(find)) is None:
+        found = graph.foldings[find] = find(graph)
+    return cast(T, found)
+
+
+def _has_candidates(graph: Graph) -> bool:
+    """Most graphs have none, and are spared being resolved twice."""
+    return any(
+        _is_pair(graph.nodes[source.place].config, node.config)
+        for node in graph.nodes
+        for _, source in node.sources
+        if isinstance(source, Link)
+    )
 
 
 class _Folder:
@@ -101,15 +120,6 @@ class _Folder:
         self._uses = Counter([*outputs, *(x for node in graph.nodes for _, x in node.sources)])
         self._sums: dict[Source, int] = {}  # For each that is folded, its product's place.
         self._resolved: dict[tuple[int, Specs], tuple[Config, Resolution]] = {}
-
-    def has_candidates(self) -> bool:
-        """Most graphs have none, and are spared being resolved twice."""
-        return any(
-            _is_pair(self._nodes[source.place].config, node.config)
-            for node in self._nodes
-            for _, source in node.sources
-            if isinstance(source, Link)
-        )
 
     def take(self, place: int) -> bool:
         """Fold what that node allows. False if it is not valid."""

@@ -36,8 +36,8 @@ class AttentionFold(NamedTuple):
         nodes[last] = Node(config, tuple(sorted(sources.items())), nodes[last].field)
 
 
-def find_attention(graph: Graph) -> Iterator[AttentionFold]:
-    nodes, taken = graph.nodes, set[int]()
+def find_attention(graph: Graph) -> tuple[AttentionFold, ...]:
+    nodes, taken, folds = graph.nodes, set[int](), []
     uses = Counter([*graph.links.values(), *(x for node in nodes for _, x in node.sources)])
     readers = {x: place for place, node in enumerate(nodes) for _, x in node.sources}
 
@@ -72,7 +72,8 @@ def find_attention(graph: Graph) -> Iterator[AttentionFold]:
                     core += [after] * swaps(nodes[after].config, -3)
                 views = tuple(map(views_before, _read(nodes[scores], mixing)))
                 taken.update(core)
-                yield AttentionFold(views, tuple(core))
+                folds.append(AttentionFold(views, tuple(core)))
+    return tuple(folds)
 
 
 _OPERANDS = {Gemm: ["a b"], Softmax: ["a", "a mask"], View: ["a"]}

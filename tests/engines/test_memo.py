@@ -43,3 +43,11 @@ def test_a_result_is_computed_once_while_there_is_room():
     remembered = memo(lambda key: calls.append(key) or key * 2)
     assert [remembered(key) for key in (1, 2, 1, 2, 1)] == [2, 4, 2, 4, 2]
     assert calls == [1, 2]
+
+
+def test_a_cycle_a_little_over_the_budget_mostly_hits():
+    calls = []
+    remembered = memo(lambda key: calls.append(key) or 1, BUDGET, lambda _: BUDGET // 100)
+    for key in [*range(110)] * 20:
+        remembered(key)
+    assert 110 < len(calls) < 110 * 20 / 2
