@@ -261,12 +261,14 @@ class Attention(CpuKernel[AttentionProblem, Partition]):
     def build(self, plan: Plan[AttentionProblem, Partition]) -> Work:
         problem, routine = plan.problem, self.engine.compiler.routine
         work, dtype, mask = self.new_work(AttentionWork, plan, _macro_kernel), problem.dtype, ""
-        for name, (stack, *offsets, runs) in problem.operands:
+        for name, (stack, *offsets, strides) in problem.operands:
             size, own = ALL_DTYPES[stack.dtype].size, FIELDS[name]
             for suffix, x in zip(("start", "row_stride", "column_stride"), offsets, strict=True):
                 setattr(work, f"{own}_{suffix}", x * size)
-            steps = [x for inner, length, stride in runs for x in (inner, length, stride * size)]
-            getattr(work, f"{own}_runs")[: len(steps)] = steps
+            runs = getattr(work, f"{own}_runs")
+            for axis, length in enumerate(problem.lead):
+                inner = math.prod(problem.lead[axis + 1 :])
+                runs[3 * axis : 3 * axis + 3] = inner, length, strides[axis] * size
         if "mask" in problem.inputs:
             mask = "by query" if work.bias_column_stride else "by key"
         work.heads, work.keys, work.k = problem.heads, problem.keys, problem.depth

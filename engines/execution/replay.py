@@ -24,7 +24,7 @@ from engines.operands.shelf import Origin, Part, Segment, Shelf, Shelved
 from engines.operands.tensors import Stored
 
 BINDING_SECONDS = 1e-4  # About what Python takes to launch a step on a device, or to record it.
-LEAST_GAIN = 0.02
+LEAST_GAIN = 0.01
 MOST_SIGHTINGS = 256  # For each run, the kinds of job whose visits are counted.
 LEAST_SHARE, LARGEST_SHARE = 1 / 1024, 1 / 4  # Of the engine's budget, for one recording.
 

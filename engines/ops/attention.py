@@ -17,12 +17,12 @@ from engines.memo import lazy
 from engines.ops.configs import Config, View
 from engines.ops.dtypes import DTYPES, FLOATS, Array
 from engines.ops.operation import Operation, Resolution
-from engines.ops.problem import MAX_BATCH_RUNS, BatchRun, Box, Context, Input, Problem, Stack
+from engines.ops.problem import MAX_BATCH_RUNS, Box, Context, Input, Problem, Stack
 from engines.ops.request import Request, Shape, TensorSpec
 from engines.ops.rules import Violation
 from engines.ops.scalars import Scalars
 from engines.ops.shapes import broadcast, to_rank
-from engines.ops.strides import Axis, Strided, merged, stages_of
+from engines.ops.strides import Strided, stages_of
 
 NAMES = "q", "k", "v"
 MOST_KEYS = 1 << 15  # More would need carried sums, and outlast a window.
@@ -46,7 +46,7 @@ class Matrices(NamedTuple):
     start: int
     row_stride: int
     column_stride: int
-    runs: tuple[BatchRun, ...]
+    strides: tuple[int, ...]  # Along the problem's `lead`.
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class AttentionProblem(Problem):
     [keys, width] and of `mask` [keys, m].
     """
 
+    lead: Shape  # The axes that its matrices lie along, the heads' last. None has the length 1.
     heads: int
     keys: int
     depth: int
@@ -131,13 +132,13 @@ def _fused(request: Request, config: Attention) -> Resolution | None:
         strided["mask"] = Strided.dense((*outer, columns, rows))
         if rows > 1 < columns:
             views["mask"] = partial(_by_key, shape)
-    operands = tuple([(x, _matrices(stacks[x], strided[x], lead)) for x in stacks])
-    if any(len(x.runs) > MAX_BATCH_RUNS for _, x in operands):
+    if len(axes := [axis for axis, length in enumerate(lead) if length > 1]) > MAX_BATCH_RUNS:
         return None
+    operands = tuple([(x, _matrices(stacks[x], strided[x], axes)) for x in stacks])
     heads = lead[-1] if config.joins_heads else 1
     problem = AttentionProblem(
-        math.prod(lead) // heads, m, heads * width, Context.of(request), heads, keys, depth,
-        config.causal, operands,
+        math.prod(lead) // heads, m, heads * width, Context.of(request),
+        tuple([lead[axis] for axis in axes]), heads, keys, depth, config.causal, operands,
     )  # fmt: skip
     shape = (*lead[:-1], m, heads, width) if config.joins_heads else (*lead, m, width)
     return Resolution((), {"out": TensorSpec(dtype, shape)}, problem, views)
@@ -162,13 +163,9 @@ def _by_key(shape: Shape, mask: Array) -> Array:
     return mask.reshape(shape).swapaxes(-1, -2)
 
 
-def _matrices(stack: Stack, strided: Strided, lead: Shape) -> Matrices:
+def _matrices(stack: Stack, strided: Strided, axes: Sequence[int]) -> Matrices:
     *strides, row, column = [stride * (length > 1) for length, stride in strided.axes]
-    runs, inner = [], 1
-    for length, stride in reversed(merged([*map(Axis, lead, strides)])):
-        runs += [BatchRun(inner, length, stride)] * bool(stride)
-        inner *= length
-    return Matrices(stack, strided.start, row, column, tuple(runs))
+    return Matrices(stack, strided.start, row, column, tuple([strides[axis] for axis in axes]))
 
 
 ATTENTION = Operation(

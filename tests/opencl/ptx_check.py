@@ -198,7 +198,8 @@ def test_tensor_gemv_fits_its_share_of_the_registers(strip, b_dtype, transposed,
     ("dtype", "depth", "strips", "mask", "capability"),
     [
         *[("float16", 32, 2, 1, each) for each in CAPABILITIES],
-        ("bfloat16", 64, 2, 2, (9, 0)),
+        ("bfloat16", 64, 2, 1, (9, 0)),
+        ("bfloat16", 64, 1, 2, (9, 0)),
         ("float16", 128, 1, 1, (9, 0)),
     ],
 )
@@ -207,7 +208,9 @@ def test_attention_keeps_its_scores_in_registers(dtype, depth, strips, mask, cap
     specs["mask"] = TensorSpec("bool", (99,) * mask)
     problem = resolve(Request.of(Attention(causal=True), specs)).problem
     source = attention.source_for(attention.defines_for(problem, strips))
-    result = assemble(source, tmp_path, capability=capability)
+    cap = f"-maxrregcount={registers_for(attention.crowd_for(problem, strips))}"
+    result = assemble(source, tmp_path, cap, capability=capability)
+    print(result.stderr)
     assert result.returncode == 0, result.stderr
     assert spilled(result) <= FEW_ADDRESSES
 

@@ -30,7 +30,7 @@ def test_heads_in_two_strips_with_a_mask_by_key(subject, monkeypatch):
 
 
 def test_a_causal_mask_by_query(subject):
-    given = operands("bfloat16", 130, 129, 40, 8)
+    given = operands("bfloat16", 130, 129, 72, 8)
     assert check(subject, causal=True, **given, mask=random_mask(130, 129))
 
 

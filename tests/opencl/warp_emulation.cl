@@ -74,6 +74,16 @@ INLINE float2 swapped_through(local uint *board, const float2 x, const uint bits
   return as_float2(other);
 }
 
+#define lanes_where(holds) counted_through(board, holds)
+INLINE uint counted_through(local uint *board, const uint holds) {
+  board[get_local_id(0)] = holds;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  uint lanes = 0;
+  for (int i = 0; i < 32; i++) lanes |= (uint)(board[get_local_id(0) / 32 * 32 + i] != 0) << i;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return lanes;
+}
+
 INLINE void begin_copy(local uint4 *to, global const void *from, const bool is_read) {
   *to = is_read ? *(global const uint4 *)from : 0;
 }

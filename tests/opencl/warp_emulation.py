@@ -13,7 +13,7 @@ IN_STEPS = {
     " multiply_step(sums": " multiply_step(board, sums",
     "  // Groups that read": "  local uint board[6 * 32 * WARPS];\n  // Groups that read",
 }
-IN_ATTENTION = {"  local uint4 k_block": "  local uint board[6 * 128];\n  local uint4 k_block"}
+IN_ATTENTION = {"  local uint4 blocks": "  local uint board[6 * 128];\n  local uint4 blocks"}
 KERNELS = {
     "weight_only": (weight_only.WeightOnly, IN_STEPS),
     "tensor_gemv": (gemv.TensorGemv, IN_STEPS),

@@ -2,14 +2,14 @@
 // of its four warps STRIPS times 16 of them, whose scores never leave its registers.
 //
 // Keys come in blocks. Each raises the greatest score so far, and what earlier blocks have added is
-// scaled down to match. A block of v arrives while the scores are made, and the next of k while the
-// weights meet v. Any order of the depth will do, so a lane takes whole units of q and of k.
+// scaled down to match. The next block arrives meanwhile. Any order of the depth will do, so a lane
+// takes whole units of q and of k.
 //
 //   DEPTH, WIDTH    of a head, in units of 8 elements
 //   CAUSAL
 //   MASK            0; 1 if it is by key; 2 if by query too
 
-#define KEYS 64
+#define KEYS (DEPTH > 8 || WIDTH > 8 ? 32 : 64)  // Two blocks must fit 48 KB.
 #define HEIGHT (64 * STRIPS)
 #define STEPS ((DEPTH + 3) / 4)  // Each is 32 of the depth.
 #define TILES ((WIDTH + 1) / 2 * 2)
@@ -17,13 +17,20 @@
 #define K_PITCH (4 * (STEPS | 1))
 #define V_PITCH (TILES + 1)
 
-// The `stack` has runs whose strides count elements, like the other two.
+#define V_AT (KEYS * K_PITCH)
+
+// `scale` is in powers of two, and its sign is `flips`, which are the sign bits of a pair.
 typedef struct {
-  Stack stack;
-  long start, row_stride;
+  long heads, keys, flips, scale, lead[3];
+} Attention;
+
+typedef struct {
+  long start, row_stride, strides[3];
 } Matrices;
 
-#define MATRIX(x) (x + x##_at.start + matrix_of(x##_at.stack, matrix))
+INLINE long offset_of(const Matrices x, const uint3 at) {
+  return x.start + at.s0 * x.strides[0] + at.s1 * x.strides[1] + at.s2 * x.strides[2];
+}
 
 // What lies past the last key or column is zeros.
 INLINE void fetch_block(local uint4 *to, const int pitch, const int padded, global const ushort *from,
@@ -31,27 +38,38 @@ INLINE void fetch_block(local uint4 *to, const int pitch, const int padded, glob
   UNROLL for (int i = 0; i < KEYS * padded; i += 128) {
     const uint at = i + get_local_id(0), row = at / padded, unit = at % padded;
     const bool is_read = first + (int)row < keys && unit < units;
-    begin_copy(to + row * pitch + unit, from + (is_read ? (first + row) * stride + 8 * unit : 0), is_read);
+    if (KEYS * padded % 128 == 0 || row < KEYS)
+      begin_copy(to + row * pitch + unit, from + (is_read ? (first + row) * stride + 8 * unit : 0), is_read);
   }
 }
 
-// `scale` is in powers of two, and its sign is `flips`, which are the sign bits of a pair.
-kernel __attribute__((reqd_work_group_size(128, 1, 1)))
-void attention(const Box box, const long head_count, const long key_count, const long flips,
-               const long scale_bits, const Matrices q_at, const Matrices k_at, const Matrices v_at,
-               const Matrices mask_at, global const ushort *q, global const ushort *k,
-               global const ushort *v, global const uchar *mask, global pair *out) {
-  local uint4 k_block[KEYS * K_PITCH], v_block[KEYS * V_PITCH];
-  const float scale = as_float((uint)scale_bits);
-  const uint lane = get_local_id(0) % 32, heads = head_count;
+#define FETCH(first)                                                                             \
+  do {                                                                                           \
+    local uint4 *to = blocks[(first) / KEYS % 2];                                                \
+    fetch_block(to, K_PITCH, 4 * STEPS, k, k_at.row_stride, DEPTH, first, keys);                 \
+    fetch_block(to + V_AT, V_PITCH, TILES, v, v_at.row_stride, WIDTH, first, keys);              \
+    UNROLL for (int i = 0, key = first + lane; i < KEYS / 32; i++, key += 32)                    \
+      flags[i] = key >= keys ? 0 : MASK == 1 ? mask[key * mask_at.row_stride] : 1;               \
+  } while (0)
+
+kernel IN_GROUPS_OF(128)
+void attention(const Box box, const Attention all, const Matrices q_at, const Matrices k_at,
+               const Matrices v_at, const Matrices mask_at, global const ushort *q,
+               global const ushort *k, global const ushort *v, global const uchar *mask,
+               global pair *out) {
+  local uint4 blocks[2][KEYS * (K_PITCH + V_PITCH)];
+  const float scale = as_float((uint)all.scale);
+  const uint lane = get_local_id(0) % 32, heads = all.heads;
   const uint down = ((uint)box.rows + HEIGHT - 1) / HEIGHT, number = get_group_id(0) / down;
   // The last rows go first, since they have the most keys if it is causal.
   const int corner = (down - 1 - get_group_id(0) % down) * HEIGHT, last_row = box.row + box.rows - 1;
   const int row = box.row + corner + get_local_id(0) / 32 * 16 * STRIPS + lane / 4;
-  const int keys = CAUSAL ? min((int)key_count, (int)box.row + corner + HEIGHT) : key_count;
-  const long matrix = box.batch * heads + number;
-  q = MATRIX(q), k = MATRIX(k), v = MATRIX(v), mask = MATRIX(mask);
-  fetch_block(k_block, K_PITCH, 4 * STEPS, k, k_at.row_stride, DEPTH, 0, keys);
+  const int keys = CAUSAL ? min((int)all.keys, (int)box.row + corner + HEIGHT) : all.keys;
+  const uint matrix = box.batch * heads + number, outer = matrix / (uint)all.lead[2];
+  const uint3 at = {outer / (uint)all.lead[1], outer % (uint)all.lead[1], matrix % (uint)all.lead[2]};
+  q += offset_of(q_at, at), k += offset_of(k_at, at), v += offset_of(v_at, at), mask += offset_of(mask_at, at);
+  uint flags[KEYS / 32];  // Of the block that is under way, for the keys with the lane's number.
+  FETCH(0);
 
   uint4 queries[STRIPS][2][STEPS];  // For a lane's two rows of each strip.
   float2 tops[STRIPS], totals[STRIPS];
@@ -60,7 +78,7 @@ void attention(const Box box, const long head_count, const long key_count, const
     UNROLL for (int i = 0; i < 2 * STEPS; i++) {
       global const ushort *line = q + min(row + 16 * s + i % 2 * 8, last_row) * q_at.row_stride;
       const uint unit = i / 2 * 4 + lane % 4;
-      queries[s][i % 2][i / 2] = unit < DEPTH ? ((global const uint4 *)line)[unit] ^ (uint)flips : 0;
+      queries[s][i % 2][i / 2] = unit < DEPTH ? ((global const uint4 *)line)[unit] ^ (uint)all.flips : 0;
     }
     tops[s] = -INFINITY, totals[s] = 0;
     UNROLL for (int j = 0; j < TILES; j++) sums[s][j] = 0;
@@ -69,7 +87,10 @@ void attention(const Box box, const long head_count, const long key_count, const
   ROLLED for (int first = 0; first < keys; first += KEYS) {
     await_copies();
     barrier(CLK_LOCAL_MEM_FENCE);
-    fetch_block(v_block, V_PITCH, TILES, v, v_at.row_stride, WIDTH, first, keys);
+    local const uint4 *k_block = blocks[first / KEYS % 2], *v_block = k_block + V_AT;
+    uint kept[KEYS / 32];
+    UNROLL for (int i = 0; i < KEYS / 32; i++) kept[i] = lanes_where(flags[i] != 0);
+    if (first + KEYS < keys) FETCH(first + KEYS);
     float4 scores[STRIPS][KEYS / 8];
     UNROLL for (int j = 0; j < KEYS / 8; j++)
       UNROLL for (int step = 0; step < STEPS; step++) {
@@ -81,25 +102,21 @@ void attention(const Box box, const long head_count, const long key_count, const
           scores[s][j] = multiply_tile(half_way, (uint4)(x.s2, y.s2, x.s3, y.s3), key.hi);
         }
       }
-    await_copies();
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (first + KEYS < keys)
-      fetch_block(k_block, K_PITCH, 4 * STEPS, k, k_at.row_stride, DEPTH, first + KEYS, keys);
 
-    if (MASK || first + KEYS > (CAUSAL ? min(keys, (int)box.row + corner) : keys))
+    if (MASK == 2 || ~(kept[0] & kept[KEYS / 32 - 1]) || (CAUSAL && first + KEYS > box.row + corner))
       UNROLL for (int j = 0; j < KEYS / 8; j++) {
         const int4 key = first + 8 * j + 2 * (int)(lane % 4) + (int4)(0, 1, 0, 1);
-        const int2 at = min(key.lo, (int2)(keys - 1));
+        const uint4 bits = (kept[j / 4] >> 2 * (lane % 4)) & (uint4)(1, 2, 1, 2) << (uint4)(j % 4 * 8);
         UNROLL for (int s = 0; s < STRIPS; s++) {
           const int4 own = row + 16 * s + (int4)(0, 0, 8, 8);
-          int4 is_kept = key < keys;
+          int4 is_kept = bits != 0;
 #if CAUSAL
           is_kept &= key <= own;
 #endif
-#if MASK
-          global const uchar *even = mask + at.s0 * mask_at.row_stride, *odd = mask + at.s1 * mask_at.row_stride;
-          const int2 rows = MASK == 2 ? min(own.even, (int2)last_row) : 0;
-          is_kept &= (int4)(even[rows.s0], odd[rows.s0], even[rows.s1], odd[rows.s1]) != 0;
+#if MASK == 2
+          const long4 x = convert_long4(min(key, (int4)(keys - 1))) * mask_at.row_stride +
+                          convert_long4(min(own, (int4)last_row));
+          is_kept &= (int4)(mask[x.s0], mask[x.s1], mask[x.s2], mask[x.s3]) != 0;
 #endif
           scores[s][j] = select((float4)-INFINITY, scores[s][j], is_kept);
         }

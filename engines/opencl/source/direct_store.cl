@@ -48,6 +48,17 @@ INLINE real2 load_addends(global const void *from, const long at) {
   return *(global const real2 *)((global const real *)from + at);
 #endif
 }
+
+// As far as L2, while the strip is being multiplied. Otherwise each chunk would wait for memory.
+INLINE void fetch_addends(const Box box, EPILOGUE_PARAMETERS, const Place place) {
+  const int lane = get_local_id(0) % 32, size = ADDENDS == FLOAT16 || ADDENDS == BFLOAT16 ? 2 : sizeof(real);
+  const long row = box.row + min(place.row + lane / 2, (int)box.rows - 1);
+  const long first = broadcast_index(epilogue.c, matrix_of(epilogue.c, box.batch + place.batch), row, box.column);
+  UNROLL for (int i = 0; i < TILE_N; i += 256 / size) {
+    const int column = min(place.column + i + lane % 2 * 128 / size, (int)box.columns - 1);
+    asm volatile("prefetch.global.L2 [%0];" :: "l"((ulong)addends + (first + column) * size));
+  }
+}
 #endif
 
 INLINE void finish_chunk(const Box box, EPILOGUE_PARAMETERS, part *fragments, const Place place) {

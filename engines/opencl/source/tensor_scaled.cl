@@ -17,6 +17,7 @@
 INLINE void fetch_tiles(const Box box, const Division division, const int steps, const Stack a_stack,
                         const ulong map, global const uchar *b, const uint shared) {
   const uint barriers = shared + BARRIERS_AT, last = (box.column + box.columns - 1) / PANEL;
+  const uint height = min((long)TILE_N, a_stack.transposed ? a_stack.columns : a_stack.rows);
   Turn turn = {0, 0};
   acquire_map(map);
   FOR_TASKS(number, division) {
@@ -26,7 +27,7 @@ INLINE void fetch_tiles(const Box box, const Division division, const int steps,
     FOR_STEPS(step, task, turn) {
       const uint full = full_of(barriers, turn.stage), at = shared + turn.stage * STAGE_BYTES;
       await_empty(barriers, turn);
-      expect_bytes(full, ROW_SCALES_AT);
+      expect_bytes(full, A_PLANES * BOXES * 128 * height + CONSUMERS * BLOCK_BYTES);
       UNROLL for (uint i = 0; i < CONSUMERS; i++) {
         const ulong block = min(panel + i, last) * steps + step;
         load_bytes(at + BLOCKS_AT + i * BLOCK_BYTES, b + block * BLOCK_BYTES, BLOCK_BYTES, full);

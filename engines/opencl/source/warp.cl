@@ -68,6 +68,13 @@ INLINE float2 of_other_lane(const float2 x, const uint bits) {
   return (float2)(y[0], y[1]);
 }
 
+// A bit for each.
+INLINE uint lanes_where(const uint holds) {
+  uint lanes;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1;}" : "=r"(lanes) : "r"(holds));
+  return lanes;
+}
+
 // Of a unit or, unless it `is_read`, of zeros. It has arrived after `await_copies`.
 INLINE void begin_copy(local uint4 *to, global const void *from, const bool is_read) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"

@@ -16,11 +16,18 @@
 //   A_ACROSS        A's lines run across K, and wgmma transposes them. Likewise B_ACROSS
 //   CONVOLUTION     the whole warpgroup that fetches gathers A, and the copy engine loads only B
 
+// The copy engine takes longer to pad a box than to fill it. So a box has 64 lines, or all that
+// there are, and only those with some of a tile's `count` lines are loaded.
 INLINE void load_lines(const uint to, const ulong map, const bool is_across, const int first,
                        const int count, const int step, const int matrix, const uint full) {
-  if (!is_across) load_box(to, map, step * (TF32 ? 32 : 128), first, matrix, full);
-  else UNROLL for (int i = 0; i < 256; i += 64)
-    if (i < count) load_box(to + 128 * i, map, 2 * (first + i), 64 * step, matrix, full);
+  UNROLL for (int i = 0; i < 256; i += 64)
+    if (i == 0 || i < count)
+      load_box(to + 128 * i, map, is_across ? 2 * (first + i) : step * (TF32 ? 32 : 128),
+               is_across ? 64 * step : first + i, matrix, full);
+}
+
+INLINE uint bytes_of_lines(const Lines lines, const bool is_across, const int tile, const int count) {
+  return 128 * (is_across ? 64 : min(min(tile, 64), (int)lines.lines)) * ((count + 63) / 64);
 }
 
 INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, const Task task,
@@ -28,6 +35,10 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
   const int a_matrix = matrix_of(a_stack, box.batch + task.place.batch);
   const int b_matrix = B_PLANES * matrix_of(b_stack, box.batch + task.place.batch);
   const int row = box.row + task.place.row, column = LANES * box.column + task.place.column;
+  const int rows = min(TILE_M, (int)box.rows - task.place.row);
+  const int columns = min((long)TILE_N, LANES * box.columns - task.place.column);
+  const uint bytes = !CONVOLUTION * A_BOXES * bytes_of_lines(a_lines, A_ACROSS, TILE_M, rows) +
+                     B_PLANES * bytes_of_lines(b_lines, B_ACROSS, TILE_N, columns);
 #if CONVOLUTION
   const uint item = get_local_id(0) % 128;
   Corner corners[TILE_M / 16];
@@ -40,11 +51,11 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
     const uint at = shared + turn->stage * STAGE_BYTES;
     await_empty(shared + BARRIERS_AT, *turn);
     if (!CONVOLUTION || (warp % 4 == 0 && is_elected())) {
-      expect_bytes(full, STAGE_BYTES - CONVOLUTION * B_AT);
+      expect_bytes(full, bytes);
       UNROLL for (int i = 0; i < !CONVOLUTION * A_BOXES; i++)
-        load_lines(at + i * A_BYTES, maps, A_ACROSS, row, TILE_M, A_BOXES * step + i, a_matrix, full);
+        load_lines(at + i * A_BYTES, maps, A_ACROSS, row, rows, A_BOXES * step + i, a_matrix, full);
       UNROLL for (int plane = 0; plane < B_PLANES; plane++)
-        load_lines(at + B_AT + plane * B_BYTES, maps + MAP_BYTES, B_ACROSS, column, TILE_N, step,
+        load_lines(at + B_AT + plane * B_BYTES, maps + MAP_BYTES, B_ACROSS, column, columns, step,
                    b_matrix + plane, full);
     }
 #if CONVOLUTION
@@ -54,6 +65,11 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
     arrive_when_copied(full);
 #endif
   }
+}
+
+INLINE Place strip_of(const Task task, const uint warp, const int number) {
+  return (Place){task.place.batch, task.place.row + 16 * (IN_TURNS ? 4 * number + warp % 4 : warp),
+                 task.place.column};
 }
 
 #if SPLITS
@@ -105,10 +121,13 @@ void wgmma(PRODUCT_PARAMETERS, global const uchar *all_maps, const Division divi
         turn = skipping(turn, task.steps);
         continue;
       }
+#if DIRECT && ADDENDS
+      UNROLL for (int i = 0; i < STRIPS; i++) fetch_addends(box, EPILOGUE, strip_of(task, warp, i));
+#endif
       sum_tile(sums, shared, warp, task.steps, &turn);
       UNROLL for (int i = 0; i < STRIPS; i++) {
-        const uint strip = IN_TURNS ? 4 * i + warp % 4 : warp;
-        const Place place = {task.place.batch, task.place.row + 16 * strip, task.place.column};
+        const Place place = strip_of(task, warp, i);
+        const uint strip = (place.row - task.place.row) / 16;
         part *d = sums + i * SUM_COUNT;
         if (16 * strip >= TILE_M || place.row >= box.rows) continue;
 #if SPLITS

@@ -15,16 +15,17 @@ from engines.opencl.device.pipeline import Buffer, Pipeline
 from engines.opencl.device.programs import Program, source_of
 from engines.opencl.host import DeviceHost
 from engines.opencl.kernels.base import Detail, DeviceKernel
+from engines.opencl.kernels.streamed import THREADS, options_for
 from engines.opencl.model.cost import LaunchCost, Load, Shape
 from engines.operands.operand import Operands
 from engines.ops.attention import NAMES, UNFUSED, AttentionProblem, Matrices, scale_range
 from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import HALVES
-from engines.ops.problem import Window
+from engines.ops.problem import MAX_BATCH_RUNS, Window
 from engines.ops.rules import Violation
-from engines.planner.tiling import ceil_div
+from engines.planner.tiling import ceil_div, round_up
 
-THREADS, KEYS, ROWS, UNIT = 128, 64, 64, 8  # ROWS are those of a group for each of its strips.
+KEYS, ROWS, UNIT = 64, 64, 8  # ROWS are those of a group for each of its strips.
 MOST_COLUMNS = 128  # Of a head. The blocks of more would not fit shared memory.
 # A multiprocessor's for ROWS by KEYS: the softmax, and each column of q and of v.
 BLOCK_CYCLES, COLUMN_CYCLES = 200, 2
@@ -63,7 +64,7 @@ class Attention(DeviceKernel[AttentionProblem, int]):
         """Two strips share their loads of k and v, where registers and the groups suffice."""
         groups = problem.batch * problem.heads * ceil_div(problem.m, 2 * ROWS)
         is_full = groups >= CROWD * self.device.units and -problem.m % (2 * ROWS) < ROWS
-        strips = 1 + (is_full and problem.depth + problem.width <= 128)
+        strips = 1 + (is_full and max(problem.depth, problem.width) <= 64)
         load = Load(partial(self._cost, problem, strips), strips * ROWS, problem.n, streams=True)
         return [self.plan(problem, strips, KernelInfo(name=self.name), load)]
 
@@ -76,7 +77,10 @@ class Attention(DeviceKernel[AttentionProblem, int]):
         return LaunchCost(seconds, max(moved - seconds, 0.0))
 
     def build(self, problem: AttentionProblem, config: int) -> Program:
-        return self.device.programs.get(self.name, source_for(defines_for(problem, config)))
+        options = options_for(crowd_for(problem, config))
+        return self.device.programs.get(
+            self.name, source_for(defines_for(problem, config)), options
+        )
 
     def enqueue(
         self, pipeline: Pipeline, plan: AttentionPlan, operands: Operands, part: Window, out: Buffer
@@ -90,17 +94,25 @@ class Attention(DeviceKernel[AttentionProblem, int]):
             _groups(problem, plan.detail.config, cast(Shape, tuple(map(len, part)))),
             THREADS,
             arguments.box_record(part),
-            *map(arguments.longs, numbers),
+            arguments.longs(*numbers, *_padded(problem.lead, 1)),
             *(_record(found.get(name, found["q"])) for name in names),
             *(device_copies.whole(pipeline, operands[x]) if x in found else None for x in names),
             out,
         )
 
 
+def crowd_for(problem: AttentionProblem, strips: int) -> int:
+    """The groups whose registers fit a multiprocessor."""
+    return {32: (4, 3), 64: (4, 2)}.get(round_up(max(problem.depth, problem.width), 32), (3,))[
+        strips - 1
+    ]
+
+
 def defines_for(problem: AttentionProblem, strips: int) -> dict[str, int]:
     mask = dict(problem.operands).get("mask")
     return {
         "IS_AMPERE_OR_LATER": True,
+        "IS_CAPPED": True,
         "IN_FLOAT16": problem.dtype == "float16",
         "DEPTH": problem.depth // UNIT,
         "WIDTH": problem.width // UNIT,
@@ -119,10 +131,13 @@ def _groups(problem: AttentionProblem, strips: int, shape: Shape) -> int:
 
 
 def _is_in_units(x: Matrices) -> bool:
-    offsets = x.start, x.row_stride, *(run.stride for run in x.runs)
+    offsets = x.start, x.row_stride, *x.strides
     return x.column_stride == 1 and not any(each % UNIT for each in offsets)
 
 
 def _record(x: Matrices) -> bytes:
-    stack = arguments.stack_record(x.stack._replace(runs=x.runs))
-    return stack + arguments.longs(x.start, x.row_stride)
+    return arguments.longs(x.start, x.row_stride, *_padded(x.strides, 0))
+
+
+def _padded(values: tuple[int, ...], fill: int) -> tuple[int, ...]:
+    return (fill,) * (MAX_BATCH_RUNS - len(values)) + values

@@ -250,7 +250,9 @@ def _maps(plan: TensorPlan, shape: Shape, *buffers: Buffer) -> Iterator[Map]:
     """Of A, of B and of the results. What the copy engine does not move has an empty one."""
     problem, (tile, form, a, b), (batches, rows, columns) = plan.problem, plan.detail.config, shape
     for x, count, buffer in zip((a, b), (tile.m, tile.n), buffers, strict=False):
-        own = Map(buffer, x.record, 64 if x.is_across else count, form.a == "tf32")
+        own = Map(
+            buffer, x.record, 64 if x.is_across else min(64, count, x.lines), form.a == "tf32"
+        )
         yield Map() if x.is_gathered else own
     if stores_directly(problem, tile):
         row_bytes = columns * DTYPES[problem.out_dtype].size

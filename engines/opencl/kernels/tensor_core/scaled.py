@@ -143,6 +143,7 @@ class TensorScaled(SelfTested[Config]):
         lines = rows.fill(pipeline, programs.packers, a, matrix, part.rows.stop)
         shape = len(part.batches), len(part.rows), len(part.columns)
         division = self.work(problem, config, shape).divide(self.device)
+        height = min(tile.n, config.a.lines)  # Padding a box takes longer than filling it.
         pipeline.launch(
             programs.multiply,
             self._dealer.groups(tile, division),
@@ -152,7 +153,7 @@ class TensorScaled(SelfTested[Config]):
             arguments.longs(config.b.steps),
             device_copies.whole(pipeline, operands["a_scale"]) if problem.a_scales else None,
             weights.fill(pipeline, programs.shuffle, b, part.columns.stop),
-            write_maps(pipeline, programs.write_maps, Map(lines, config.a.record, tile.n)),
+            write_maps(pipeline, programs.write_maps, Map(lines, config.a.record, height)),
             *self._dealer.arguments(pipeline, tile, config.format, division),
             arguments.epilogue_record(problem, operands),
             *device_copies.epilogue_buffers(pipeline, problem, operands, part),
