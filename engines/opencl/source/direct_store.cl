@@ -48,17 +48,6 @@ INLINE real2 load_addends(global const void *from, const long at) {
   return *(global const real2 *)((global const real *)from + at);
 #endif
 }
-
-// As far as L2, while the strip is being multiplied. Otherwise each chunk would wait for memory.
-INLINE void fetch_addends(const Box box, EPILOGUE_PARAMETERS, const Place place) {
-  const int lane = get_local_id(0) % 32, size = ADDENDS == FLOAT16 || ADDENDS == BFLOAT16 ? 2 : sizeof(real);
-  const long row = box.row + min(place.row + lane / 2, (int)box.rows - 1);
-  const long first = broadcast_index(epilogue.c, matrix_of(epilogue.c, box.batch + place.batch), row, box.column);
-  UNROLL for (int i = 0; i < TILE_N; i += 256 / size) {
-    const int column = min(place.column + i + lane % 2 * 128 / size, (int)box.columns - 1);
-    asm volatile("prefetch.global.L2 [%0];" :: "l"((ulong)addends + (first + column) * size));
-  }
-}
 #endif
 
 INLINE void finish_chunk(const Box box, EPILOGUE_PARAMETERS, part *fragments, const Place place) {
@@ -77,13 +66,15 @@ INLINE void finish_chunk(const Box box, EPILOGUE_PARAMETERS, part *fragments, co
   UNROLL for (int i = 0; i < WIDTH / 8; i++) {
     part *x = fragments + 4 * i;
     const int column = min(place.column + 8 * i + (int)lane % 4 * 2, (int)box.columns - 2);
-    sum4 y = epilogue.alpha * (sum4)(x[0], x[1], x[2], x[3]);
+    sum4 y = (sum4)(x[0], x[1], x[2], x[3]);
+#if BIASED
+    y = epilogue.alpha * y + ((global const real2 *)(bias + box.column + column))->xyxy;
+#else
+    y *= epilogue.alpha;
+#endif
 #if ADDENDS
     y += epilogue.beta *
          (sum4)(load_addends(addends, rows[0] + column), load_addends(addends, rows[1] + column));
-#endif
-#if BIASED
-    y += ((global const real2 *)(bias + box.column + column))->xyxy;
 #endif
 #if ACTIVATED
     y = activate(ACTIVATION, y, epilogue.activation_a, epilogue.activation_b);

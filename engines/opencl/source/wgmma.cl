@@ -67,11 +67,6 @@ INLINE void fetch_tile(PRODUCT_PARAMETERS, const uint shared, const ulong maps, 
   }
 }
 
-INLINE Place strip_of(const Task task, const uint warp, const int number) {
-  return (Place){task.place.batch, task.place.row + 16 * (IN_TURNS ? 4 * number + warp % 4 : warp),
-                 task.place.column};
-}
-
 #if SPLITS
 // Whether a lane's sums within the box are finite. If not, some terms may not have stood for A.
 INLINE bool are_finite(const Box box, const part *d, const Place place) {
@@ -121,13 +116,10 @@ void wgmma(PRODUCT_PARAMETERS, global const uchar *all_maps, const Division divi
         turn = skipping(turn, task.steps);
         continue;
       }
-#if DIRECT && ADDENDS
-      UNROLL for (int i = 0; i < STRIPS; i++) fetch_addends(box, EPILOGUE, strip_of(task, warp, i));
-#endif
       sum_tile(sums, shared, warp, task.steps, &turn);
       UNROLL for (int i = 0; i < STRIPS; i++) {
-        const Place place = strip_of(task, warp, i);
-        const uint strip = (place.row - task.place.row) / 16;
+        const uint strip = IN_TURNS ? 4 * i + warp % 4 : warp;
+        const Place place = {task.place.batch, task.place.row + 16 * strip, task.place.column};
         part *d = sums + i * SUM_COUNT;
         if (16 * strip >= TILE_M || place.row >= box.rows) continue;
 #if SPLITS

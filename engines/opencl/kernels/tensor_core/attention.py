@@ -23,12 +23,13 @@ from engines.ops.configs import KernelInfo
 from engines.ops.dtypes import HALVES
 from engines.ops.problem import MAX_BATCH_RUNS, Window
 from engines.ops.rules import Violation
-from engines.planner.tiling import ceil_div, round_up
+from engines.planner.tiling import ceil_div
 
 KEYS, ROWS, UNIT = 64, 64, 8  # ROWS are those of a group for each of its strips.
 MOST_COLUMNS = 128  # Of a head. The blocks of more would not fit shared memory.
 # A multiprocessor's for ROWS by KEYS: the softmax, and each column of q and of v.
-BLOCK_CYCLES, COLUMN_CYCLES = 200, 2
+BLOCK_CYCLES, COLUMN_CYCLES = 150, 4
+STARTING_SECONDS = 4e-6
 CROWD = 3  # Fewer groups on a multiprocessor leave it waiting.
 
 AttentionPlan = Plan[AttentionProblem, Detail[int]]
@@ -74,7 +75,7 @@ class Attention(DeviceKernel[AttentionProblem, int]):
         cycles = strips * blocks * (BLOCK_CYCLES + COLUMN_CYCLES * (problem.depth + problem.width))
         seconds = max(ceil_div(groups, device.units), CROWD) * cycles / device.hertz
         moved = 4 * math.prod(shape) * 2 / self.engine.rates.memory_bytes_per_second
-        return LaunchCost(seconds, max(moved - seconds, 0.0))
+        return LaunchCost(seconds, max(moved - seconds, 0.0), STARTING_SECONDS)
 
     def build(self, problem: AttentionProblem, config: int) -> Program:
         options = options_for(crowd_for(problem, config))
@@ -103,9 +104,8 @@ class Attention(DeviceKernel[AttentionProblem, int]):
 
 def crowd_for(problem: AttentionProblem, strips: int) -> int:
     """The groups whose registers fit a multiprocessor."""
-    return {32: (4, 3), 64: (4, 2)}.get(round_up(max(problem.depth, problem.width), 32), (3,))[
-        strips - 1
-    ]
+    columns = max(problem.depth, problem.width)
+    return (5 if columns <= 32 else 3) if strips == 1 else (3 if columns <= 32 else 2)
 
 
 def defines_for(problem: AttentionProblem, strips: int) -> dict[str, int]:

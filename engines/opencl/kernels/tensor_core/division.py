@@ -100,4 +100,5 @@ class Work(NamedTuple):
 
     @property
     def _partial_cycles(self) -> float:
-        return self.form.sum_size * self.tile.m * self.tile.n / PARTIAL_BYTES_PER_CYCLE
+        size = self.form.sum_size * self.tile.m * self.tile.n
+        return size * (1 + self.tile.alternates) / PARTIAL_BYTES_PER_CYCLE

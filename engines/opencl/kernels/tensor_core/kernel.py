@@ -22,6 +22,7 @@ from engines.opencl.kernels.tensor_core.maps import Map, build_writer, write_map
 from engines.opencl.kernels.tensor_core.ptx import (
     Retarget,
     has_registers,
+    is_lengthy,
     source_for,
     stores_directly,
 )
@@ -39,6 +40,7 @@ from engines.planner.tiling import ceil_div
 MAX_LINE_BYTES = 2**31 - 256  # The copy engine's coordinates are 32-bit.
 SELF_TEST_SIZE = 200, 264, 301  # Over a tile each way. Lines across K are whole units.
 CHUNK_ROWS = 16
+ACTIVATION_CYCLES = 35  # That a warp takes for each column of a strip, if it is like GELU.
 FLAG_COMMANDS = 4  # To clear two flags, and to read them.
 OFFERED_TILES = 2  # Unless the kernel is forced. Scheduling a plan takes about a millisecond.
 
@@ -139,6 +141,7 @@ class TensorCore(SelfTested[Config]):
         store: float = tile.epilogue_cycles
         if stores_directly(problem, tile):
             store = tile.store_cycles * DTYPES[problem.out_dtype].size / 2
+        store += is_lengthy(problem) * ACTIVATION_CYCLES * tile.n * (1 + tile.alternates)
         moved = min(batches, problem.a.matrices) * rows * a.planes * a.line_bytes
         moved += min(batches, problem.b.matrices) * columns * b.planes * b.line_bytes
         moved += math.prod(shape) * DTYPES[problem.out_dtype].size

@@ -46,13 +46,16 @@ def stores_directly(problem: GemmProblem, tile: Tile) -> bool:
     return is_plain and (problem.accumulator in DOUBLES) == (problem.out_dtype in DOUBLES)
 
 
+def is_lengthy(problem: GemmProblem) -> bool:
+    """Whether its activation is more than a few instructions."""
+    return problem.epilogue.activation not in _SHORT_ACTIVATIONS
+
+
 def has_registers(problem: GemmProblem, tile: Tile) -> bool:
     """Gathering takes so many that the largest tiles have too few left for the common epilogue."""
-    sums = tile.m * tile.n * (1 + tile.alternates)
-    if problem.patches and sums > 192 * 192:
-        return False
-    is_roomy = sums <= (128 * 192 if problem.patches else 192 * 192)
-    return is_roomy or stores_directly(problem, tile)
+    if tile.alternates:
+        return not problem.patches and stores_directly(problem, tile)
+    return not problem.patches or tile.m * tile.n <= 128 * 192 or stores_directly(problem, tile)
 
 
 def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
@@ -84,7 +87,7 @@ def source_for(problem: GemmProblem, form: Format, tile: Tile) -> str:
         defines["DIRECT"] = arguments.DTYPE_CODES[problem.out_dtype]
         if isinstance(epilogue := problem.epilogue, FloatEpilogue):
             defines["ACTIVATION"] = list(ACTIVATIONS).index(epilogue.activation)
-            defines["IS_LENGTHY"] = epilogue.activation not in _SHORT_ACTIVATIONS
+            defines["IS_LENGTHY"] = is_lengthy(problem)
             defines["BIASED"] = epilogue.bias
             defines["ADDENDS"] = arguments.DTYPE_CODES[epilogue.c.dtype] if epilogue.c else 0
     transposes = (False,) if form.is_split else (a.is_across, b.is_across)

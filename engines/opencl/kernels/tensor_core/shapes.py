@@ -9,7 +9,7 @@ from engines.ops.gemm_problem import GemmProblem
 STEP_BYTES = 128  # Of K, in one stage.
 CHUNK_BYTES = 2048
 LONGEST_RING = 10  # With more stages under way, memory serves the groups unevenly.
-PLANE_AREA, PRODUCT_CYCLES = 24, 90  # A step's outputs in a cycle, and what it takes besides.
+PLANE_AREA, PRODUCT_CYCLES = 29, 85  # A step's outputs in a cycle, and what it takes besides.
 DOUBLE_MACS = 108  # In a cycle of one of Hopper's multiprocessors.
 UNIT_SHARED_BYTES = 228 << 10  # Hopper's. Of each group's share, the system takes up to 2 KiB.
 # The bfloat16s that add up to a value, or to each of its parts.
@@ -127,16 +127,15 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile("wgmma", 128, 256, 1330, 2800, 16000, 130, chunks=4),
-    Tile("wgmma", 192, 192, 1460, 2600, 18000, 160, chunks=1),
-    Tile("wgmma", 128, 192, 990, 1850, 12000, 270),
-    Tile("wgmma", 192, 128, 1050, 1200, 12000, 280),
-    Tile("wgmma", 128, 128, 710, 950, 8000, 450),
-    Tile("wgmma", 128, 192, 990, 3700, 24000, 270, chunks=1, alternates=True),
-    Tile("wgmma", 128, 128, 710, 1900, 16000, 450, alternates=True),
-    Tile("wgmma", 128, 64, 510, 750, 4000, 330),
-    Tile("wgmma", 64, 128, 530, 400, 4000, 130, crowd=2),
-    Tile("wgmma", 64, 64, 290, 900, 3000, 380),
+    Tile("wgmma", 128, 256, 1350, 2850, 16000, 130, chunks=4),
+    Tile("wgmma", 192, 192, 1480, 2700, 18000, 160, chunks=1),
+    Tile("wgmma", 128, 192, 995, 1950, 12000, 270),
+    Tile("wgmma", 128, 192, 920, 5300, 24000, 270, chunks=1, alternates=True),
+    Tile("wgmma", 192, 128, 1005, 1800, 12000, 280),
+    Tile("wgmma", 128, 128, 685, 1250, 8000, 450),
+    Tile("wgmma", 128, 64, 455, 1250, 4000, 330),
+    Tile("wgmma", 64, 128, 480, 350, 4000, 130, crowd=2),
+    Tile("wgmma", 64, 64, 290, 1100, 3000, 380),
     Tile("wgmma", 32, 64, 380, 500, 1500, 300, crowd=3),
     Tile("wgmma", 16, 64, 170, 1700, 3000, 300),
     Tile("wgmma", 16, 32, 150, 1700, 2000, 300),
