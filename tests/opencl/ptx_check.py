@@ -235,12 +235,15 @@ def test_the_screen_is_on_the_tensor_cores(engine, monkeypatch, queries, metric,
     vars(engine.hardware).update(vendor="nvidia", capability=(8, 0), is_cpu=False)
     specs = {"a": TensorSpec("float32", (queries, 96)), "b": TensorSpec("float16", (999, 96))}
     subject = Screened(engine)
-    subject.compile(subject.plans(resolve(Request.of(Search(metric=metric), specs)).problem)[0])
+    subject.compile(
+        subject.plans(resolve(Request.of(Search(metric=metric, k=500), specs)).problem)[0]
+    )
     source, options = builds["screen"]
     options = [each.removeprefix("-cl-nv") for each in options]
     assert spilled(assemble(source, tmp_path, *options)) <= FEW_ADDRESSES
     assert "mma.sync" in (tmp_path / "kernel.ptx").read_text()
-    report = assemble(builds["rescore"][0], tmp_path).stderr
+    source, options = builds["rescore"]
+    report = assemble(source, tmp_path, *(each.removeprefix("-cl-nv") for each in options)).stderr
     assert int(re.search(r"Used (\d+) registers", report)[1]) <= UNIT_REGISTERS // MOST_SCORERS
 
 

@@ -18,7 +18,7 @@ from engines.opencl.kernels.fetched_rows import (
     GATHERED_BYTES_PER_SECOND,
     rescore_fetching,
 )
-from engines.opencl.kernels.streamed import options_for
+from engines.opencl.kernels.streamed import THREADS, options_for
 from engines.opencl.model.cost import LaunchCost, Load, Shape
 from engines.operands.operand import Operand, Operands
 from engines.operands.tensors import PIECE_BYTES
@@ -37,7 +37,7 @@ WARP, STRIPS_ACROSS = 32, 4
 SHORTEST_LIST, LONGEST_LOCAL_LIST = 256, 2048
 MOST_SLICES = 16
 SLICE_ROWS = 2048  # For each of the k best. In fewer, too many survivors would share a block.
-MOST_SCORERS = 512  # Of a work-group.
+MOST_SCORERS = 1024  # Of a work-group.
 SURVIVORS = 12  # For each of the k best, on Gaussian rows.
 TALL_CROWD = 3  # The warps of each scheduler, for the tallest strips.
 MMA_MACS = 1100  # For each cycle of a compute unit, bounds included.
@@ -155,12 +155,14 @@ class Screened(DeviceKernel[SearchProblem, Config]):
         heights = [mask.rows for _, mask in problem.masks]
         masks = {"HAS_MASKS": bool(heights), "OWN_MASKS": max(heights, default=0) > 1}
         cap = options_for(TALL_CROWD) if self.has_mma and config.octets == 8 else []
+        is_crowded = self.device.vendor == "nvidia" and length >= MOST_SCORERS
+        crowded = options_for(MOST_SCORERS // THREADS) * is_crowded
         return Programs(
             program("quantize", OCTETS=0, THREADS=self._row_threads, **metric),
             program("quantize", OCTETS=config.octets, THREADS=self._query_threads, **metric),
             program("screen", *cap, OCTETS=config.octets, HAS_MMA=self.has_mma, **masks),
             program(
-                "rescore", TABLE=arguments.DTYPE_CODES[table], SIZE=DTYPES[table].size,
+                "rescore", *crowded, TABLE=arguments.DTYPE_CODES[table], SIZE=DTYPES[table].size,
                 LOCAL=local, FETCHED=not problem.keeps_rows, **metric,
             ),
             program("merge_slices"),
