@@ -115,7 +115,7 @@ class Connection(HttpToolsProtocol):
         if not cycle.more_body or cycle.disconnected:
             return not cycle.more_body
         keep_alive, cycle.keep_alive = cycle.keep_alive, False  # The parser now loses its place.
-        for rest in await self._move_aside(socket.socket.recv_into, [view[len(arrived) :]]):
+        for rest in await self._move_aside(movers.receive_into, [view[len(arrived) :]]):
             await self._fill(memoryview(rest))
         if cycle.disconnected:
             return False

@@ -7,6 +7,7 @@ whatever is left, so a slow caller holds no thread and nobody waits for one.
 
 import asyncio
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,10 +16,11 @@ from engines.cpu.machine import usable_threads
 from service.store.threads import Pool
 
 Pieces = list[bytes | memoryview]
-Move = Callable[[socket.socket, memoryview], int]  # `socket.recv_into` or `socket.send`.
+Move = Callable[[socket.socket, memoryview], int]  # `receive_into` or `socket.send`.
 
 LEAST_BYTES = 2 << 20  # For fewer, handing them over takes as long as copying them.
 PATIENCE_SECONDS = 0.05
+PATIENCE = struct.pack("2l", 0, int(PATIENCE_SECONDS * 1e6))  # As a timeval.
 SLOWEST_BYTES_PER_SECOND = 50e6
 
 
@@ -44,13 +46,25 @@ class Movers:
             self._free += 1
 
 
+def receive_into(own: socket.socket, view: memoryview) -> int:
+    return own.recv_into(view, 0, socket.MSG_WAITALL)
+
+
 def _while_quick(own: socket.socket, move: Move, pieces: Pieces) -> Pieces:
+    """The socket blocks meanwhile, so that a whole piece takes the GIL only once."""
     rest, due = [memoryview(piece) for piece in pieces if piece], time.monotonic()
     with own, suppress(OSError):  # The loop will meet any error but a timeout again.
-        own.settimeout(PATIENCE_SECONDS)
-        while rest and time.monotonic() < due + PATIENCE_SECONDS and (count := move(own, rest[0])):
-            due += count / SLOWEST_BYTES_PER_SECOND
-            rest[:1] = [rest[0][count:]] if count < len(rest[0]) else []
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            own.setsockopt(socket.SOL_SOCKET, option, PATIENCE)
+        own.setblocking(True)
+        try:
+            while rest and time.monotonic() < due + PATIENCE_SECONDS:
+                if not (count := move(own, rest[0])):
+                    break
+                due += count / SLOWEST_BYTES_PER_SECOND
+                rest[:1] = [rest[0][count:]] if count < len(rest[0]) else []
+        finally:
+            own.setblocking(False)
     return [*rest]
 
 

@@ -2,8 +2,9 @@
 
 The caller works too, and workers join in as they wake. A body claims its tasks as it goes and
 needs no particular number of threads, so a worker that is late or descheduled delays nobody.
-Between jobs workers spin for a moment, then sleep: an idle service uses no CPU. Waking one takes as
-long as a small product, so the caller wakes only the first, and each that wakes does the rest.
+Between jobs workers spin for a moment, then sleep: an idle service uses no CPU. One that has lost
+its core meanwhile sleeps at once, since others want it. Waking one takes as long as a small
+product, so the caller wakes only the first, and each that wakes does the rest.
 """
 
 import ctypes
@@ -20,9 +21,10 @@ from engines.cpu.jit.native import atomic_add, atomic_read, atomic_swap, compile
 
 # A larger pool takes longer to wake, and its spinning leaves the server less short of cores.
 SPIN_SECONDS_PER_THREAD, LONGEST_SPIN_SECONDS = 150e-6, 3e-3
+DISPLACED_SECONDS = 100e-6  # No interrupt takes so long.
 
 # Byte offsets in the pool's memory. What workers poll and what they write are lines apart.
-ROUND, THREADS, BODY, ARGUMENT, SPIN_TICKS = 0, 8, 16, 24, 32
+ROUND, THREADS, BODY, ARGUMENT, SPIN_TICKS, DISPLACED_TICKS = 0, 8, 16, 24, 32, 40
 INSIDE = 128
 WAKING = 256  # The threads last asked for, by a job that may have ended.
 SEATS, SEAT_BYTES = 384, 128
@@ -50,8 +52,11 @@ def _start_waking(pool: int, threads: int) -> None:
 @compiled
 def _await_round(pool: int, worker: int, seen: int) -> int:
     seat, spins, since = pool + SEATS + worker * SEAT_BYTES, 0, ticks()
+    now = since
     while atomic_read(pool + ROUND) == seen:
-        if ticks() - since < atomic_read(pool + SPIN_TICKS):
+        before, now = now, ticks()
+        has_core = now - before < atomic_read(pool + DISPLACED_TICKS)
+        if has_core and now - since < atomic_read(pool + SPIN_TICKS):
             native.relax(spins)
             spins += 1
             continue
@@ -64,7 +69,7 @@ def _await_round(pool: int, worker: int, seen: int) -> int:
             wanted = max(atomic_read(pool + WAKING), atomic_read(pool + THREADS))
             for later in range(worker + 1, wanted):
                 _wake_if_asleep(pool, later)
-        since = ticks()
+        now = since = ticks()
     return atomic_read(pool + ROUND)
 
 
@@ -135,6 +140,7 @@ class ThreadPool:
         self.tick_seconds = (time.perf_counter() - started) / max(clock() - first, 1)
         spin_seconds = min(size * SPIN_SECONDS_PER_THREAD, LONGEST_SPIN_SECONDS)
         words[SPIN_TICKS // 8] = spin_seconds / self.tick_seconds if first else 0
+        words[DISPLACED_TICKS // 8] = DISPLACED_SECONDS / self.tick_seconds
 
         workers = []
         for worker in range(1, size):
