@@ -1,6 +1,7 @@
 """Runs a plan on made-up operands, to calibrate or to benchmark."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -18,6 +19,7 @@ from engines.ops.dtypes import ALL_DTYPES, Array
 from engines.ops.request import TensorSpec
 from engines.ops.scalars import Scalars
 
+IDLE_SECONDS = 1e-4
 _PATTERN_LENGTH = 65521  # A prime, so that rows differ. Drawing every value would take longer.
 
 
@@ -49,6 +51,13 @@ def random_array(spec: TensorSpec) -> Array:
     return array.reshape(spec.shape, order="F" if spec.column_major else "C")
 
 
+def as_served(job: Job) -> Job:
+    """Finish it after a pause, as a server does. Caches and cores have gone cold by then."""
+    time.sleep(IDLE_SECONDS)
+    job.finish()
+    return job
+
+
 def timers_for(plans: Sequence[AnyPlan]) -> list[Callable[[], Timing]]:
     """Each runs a plan of one problem as a server would once it is warm.
 
@@ -62,12 +71,12 @@ def timers_for(plans: Sequence[AnyPlan]) -> list[Callable[[], Timing]]:
         if name == problem.weights:
             origins[name] = Origin(Segment(array), Part(None, None))
 
-    def time(piece: Piece) -> Timing:
+    def run(piece: Piece) -> Timing:
         operands = {name: Operand(array, origins.get(name)) for name, array in arrays.items()}
-        (job := Job.of(problem, [piece], operands)).finish()
+        job = as_served(Job.of(problem, [piece], operands))
         return Timing(piece.plan, job.seconds, job.phases)
 
-    timers: list[Callable[[], Timing]] = [partial(time, Piece(plan)) for plan in plans]
+    timers: list[Callable[[], Timing]] = [partial(run, Piece(plan)) for plan in plans]
     for timer in timers:
         timer()  # This prepares the weights.
     return timers

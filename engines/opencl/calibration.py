@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from engines import memory
-from engines.calibration.timing import Timing, time_plan
+from engines.calibration.timing import Timing, as_served, time_plan
 from engines.execution.executable import Executable
 from engines.execution.job import Job
 from engines.kernel import AnyPlan, Plan
@@ -149,8 +149,7 @@ def _time_replay(engine: Measured, count: int) -> float:
     placement = place(Planner([host]), graph, Request.of(Mul(), given).specs, 1 << 10)
     executable, seconds = Executable(placement, host.shelf), []
     for _ in range(25):
-        (job := Job.start(executable, graph, given)).finish()
-        seconds.append(job.seconds)
+        seconds.append(as_served(Job.start(executable, graph, given)).seconds)
     return statistics.median(seconds)
 
 

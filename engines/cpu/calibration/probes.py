@@ -79,6 +79,9 @@ def probes(host: Host) -> Iterator[Request]:
     yield from (product(600, 1000, 1000, dtype) for dtype in ("bfloat16", "uint8"))
     yield from (product(100, 320, k, "uint8", stored=True) for k in (3000, 3008))  # For `amx`.
     yield Request.of(Gemm(), dict.fromkeys("ab", TensorSpec("float32", (300, 20, 20))))
+    for m, n in [(1, 100), (6, 3000), (200, 300)]:
+        specs = {"a": TensorSpec("float32", (m, 64)), "b": TensorSpec("float32", (64, n))}
+        yield Request.of(Gemm(top_k=10), specs)
     yield from map(elementwise, (4000, 50_000, 600_000))
 
 
