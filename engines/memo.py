@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any, Generic, TypeVar, cast
+from weakref import WeakSet
 
 from pydantic import BaseModel
 
@@ -62,6 +63,19 @@ class Memo(dict[Hashable, ResultT]):
         with self._lock:
             super().clear()
             self._sizes, self._held = [], 0
+
+
+class Shared:
+    """What several entries of a memo hold is charged to the first of them."""
+
+    def __init__(self) -> None:
+        self._charged = WeakSet[Any]()
+
+    def first_share(self, value: Any) -> int:
+        """Its `nbytes`, once."""
+        is_new = value not in self._charged
+        self._charged.add(value)
+        return cast(int, value.nbytes) * is_new
 
 
 def memo(

@@ -3,9 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+from weakref import WeakValueDictionary
 
 import platformdirs
 
@@ -13,7 +14,7 @@ from engines.cpu.engine import CpuEngine
 from engines.execution.executable import Executable
 from engines.execution.job import Job
 from engines.kernel import DEFAULT_SHELF_BYTES, Engine
-from engines.memo import Memo
+from engines.memo import Memo, Shared
 from engines.opencl.engine import open_engines
 from engines.operands.shelf import Shelf
 from engines.operands.tensors import Tensor
@@ -69,7 +70,8 @@ class Runtime:
     def forget_plans(self) -> None:
         """The memos are replaced, so a thread that is planning meanwhile fills only the old."""
         self.planner = Planner(self.engines)
-        self._executables = Memo[Any](REMEMBERED_EXECUTABLE_BYTES)
+        self._executables = Memo[tuple[Executable, Graph]](REMEMBERED_EXECUTABLE_BYTES)
+        self._graphs, self._shared = WeakValueDictionary[Hashable, Graph](), Shared()
 
     def plan(self, graph: Graph, inputs: Specs) -> Executable:
         """Validate and plan, from dtypes and shapes alone."""
@@ -77,17 +79,17 @@ class Runtime:
         if executable := self.planned(graph, inputs):
             return executable
         # The executables of all shapes share one graph, and so all that it works out.
-        graph = known.get(graph.key) or known.keep(graph.key, graph, graph.nbytes)
+        graph = self._graphs.setdefault(graph.key, graph)
         placement = place(self.planner, graph, inputs, self._max_result_bytes)
         executable = Executable(placement, self.shelf)
-        if placement.folds and placement.graph not in known:  # Shapes share that too.
-            known.keep(placement.graph, placement.graph, graph.nbytes)
-        known.keep((graph.key, inputs), executable, executable.nbytes)
+        size = executable.nbytes + self._shared.first_share(graph) * (1 + bool(placement.folds))
+        known.keep((graph.key, inputs), (executable, graph), size)
         return executable
 
     def planned(self, graph: Graph, inputs: Specs) -> Executable | None:
         """What `plan` would return, if it remembers that."""
-        return self._executables.get((graph.key, inputs))
+        found = self._executables.get((graph.key, inputs))
+        return found[0] if found else None
 
     def run(self, config: Config, **tensors: Tensor) -> Array:
         """Validate, plan and compute one operation on this thread. Return its first result."""

@@ -22,7 +22,7 @@ from starlette.types import Scope
 from engines.execution.executable import Executable
 from engines.execution.job import Job
 from engines.kernel import WINDOW_SECONDS
-from engines.memo import Memo
+from engines.memo import Memo, Shared
 from engines.operands.shelf import Segment
 from engines.operands.tensors import Stored
 from engines.ops.request import Arrays
@@ -94,7 +94,7 @@ class _Repeat(NamedTuple):
 class Repeats:
     def __init__(self, executor: Executor, observer: Observer) -> None:
         self._executor, self._scheduler, self._observer = executor, executor.scheduler, observer
-        self._known = Memo[_Known](REMEMBERED_BYTES)
+        self._known, self._shared = Memo[_Known](REMEMBERED_BYTES), Shared()
         self._notes = Memo[Any](REMEMBERED_BYTES)  # Like an epoch's, for calls without one.
         self._arrived: list[tuple[_Repeat, Promise]] = []  # In this turn of the event loop.
 
@@ -115,10 +115,9 @@ class Repeats:
         known = _Known(
             layout, call._replace(inputs={}), reads_store, media_type, scope["path"], given_id
         )
-        # A chain's text may be elsewhere. Its calls of all shapes share the graph.
-        if (graph := call.graph).nodes[1:] and id(graph) not in self._known:
-            self._known.keep(id(graph), known, graph.nbytes)
         size = CALL_BYTES + EXPANSION * len(head) + INPUT_BYTES * len(call.inputs)
+        if call.graph.nodes[1:]:  # Its text may be elsewhere. Calls of all shapes share the graph.
+            size += self._shared.first_share(call.graph)
         self._known.keep(head, known, size)
         if factors := _factors_of(request, body_start, data_start):
             self._known.keep(factors.rest, known, size)

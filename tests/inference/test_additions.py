@@ -90,15 +90,15 @@ def test_errors_have_the_protocols_form(http, method, path, headers, status):
 
 
 def test_remembered_heads_are_bounded_in_bytes():
-    def is_first_kept(count, values):
+    def kept_share(count, values):
         def head(number):
             given = {"name": "a", "datatype": "FP64", "shape": [values], "data": [1] * values}
             text = json.dumps({"id": str(number), "inputs": [given]}, separators=",:").encode()
             assert len(text) <= request.REMEMBERED_HEAD_BYTES
             return request.parse(text, memoryview(b"")).head
 
-        first, *_ = map(head, range(count))
-        return head(0) is first
+        first = [*map(head, range(count))]
+        return sum(head(number) is each for number, each in enumerate(first)) / count
 
-    assert not is_first_kept(200, 900)
-    assert is_first_kept(20, 1) or is_first_kept(20, 2)  # It may have filled up once meanwhile.
+    assert kept_share(200, 900) < 0.5
+    assert kept_share(20, 1) > 0.5  # It may be full, and drop a few.
