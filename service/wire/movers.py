@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from engines.cpu.machine import usable_threads
+from engines.cpu.threads.pool import cores_wanted
 from service.store.threads import Pool
 
 Pieces = list[bytes | memoryview]
@@ -41,7 +42,8 @@ class Movers:
             return pieces
         self._free -= 1
         try:
-            return await self._pool.run(_while_quick, own, move, pieces)
+            with cores_wanted():
+                return await self._pool.run(_while_quick, own, move, pieces)
         finally:
             self._free += 1
 

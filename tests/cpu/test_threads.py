@@ -2,12 +2,14 @@
 
 import threading
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
 
+from engines.cpu.threads import pool
 from engines.cpu.threads.pool import SPIN_SECONDS_PER_THREAD
 from engines.ops.configs import Gemm, GemmLowp, Mul
 from engines.ops.request import Request, TensorSpec
@@ -149,6 +151,17 @@ def test_just_the_wanted_workers_wake_and_then_sleep(crowded, threads):
 def test_workers_sleep_after_a_job(crowded):
     crowded.run(Gemm(), **tensors(a=(500, 500), b=(500, 500)))
     assert await_sleep(latest_workers()).all()
+
+
+def test_workers_stop_spinning_while_their_cores_are_wanted(cpu, monkeypatch):
+    for name in ("SPIN_SECONDS_PER_THREAD", "LONGEST_SPIN_SECONDS"):
+        monkeypatch.setattr(pool, name, 3600)
+    with closing(pool.ThreadPool(cpu.engines[0].compiler, THREADS)):
+        workers = latest_workers()
+        time.sleep(0.1)
+        assert all(x.status() == psutil.STATUS_RUNNING for x in workers)
+        with pool.cores_wanted():
+            assert await_sleep(workers).all()
 
 
 def test_callers_on_several_threads(cpu):

@@ -2,15 +2,16 @@
 
 The caller works too, and workers join in as they wake. A body claims its tasks as it goes and
 needs no particular number of threads, so a worker that is late or descheduled delays nobody.
-Between jobs workers spin for a moment, then sleep: an idle service uses no CPU. One that has lost
-its core meanwhile sleeps at once, since others want it. Waking one takes as long as a small
-product, so the caller wakes only the first, and each that wakes does the rest.
+Between jobs workers spin for a moment, then sleep: an idle service uses no CPU. Waking one takes as
+long as a small product, so the caller wakes only the first, and each that wakes does the rest.
 """
 
 import ctypes
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -21,15 +22,27 @@ from engines.cpu.jit.native import atomic_add, atomic_read, atomic_swap, compile
 
 # A larger pool takes longer to wake, and its spinning leaves the server less short of cores.
 SPIN_SECONDS_PER_THREAD, LONGEST_SPIN_SECONDS = 150e-6, 3e-3
-DISPLACED_SECONDS = 100e-6  # No interrupt takes so long.
+BRIEF_SPIN_SECONDS = 50e-6  # While `cores_wanted`. It bridges two windows of a job.
 
 # Byte offsets in the pool's memory. What workers poll and what they write are lines apart.
-ROUND, THREADS, BODY, ARGUMENT, SPIN_TICKS, DISPLACED_TICKS = 0, 8, 16, 24, 32, 40
+ROUND, THREADS, BODY, ARGUMENT, SPIN_TICKS, BRIEF_SPIN_TICKS, RIVALS = range(0, 56, 8)
 INSIDE = 128
 WAKING = 256  # The threads last asked for, by a job that may have ended.
 SEATS, SEAT_BYTES = 384, 128
 ASLEEP, LOCK = 0, 8  # Within a seat.
 DISMISSED = -1  # As THREADS. It is 0 between jobs.
+
+_rivals = np.zeros(1, np.int64)  # Other threads of the process that are at work.
+
+
+@contextmanager
+def cores_wanted() -> Iterator[None]:
+    """Meanwhile idle workers leave theirs. Only one thread may call this."""
+    _rivals[0] += 1
+    try:
+        yield
+    finally:
+        _rivals[0] -= 1
 
 
 @compiled
@@ -52,11 +65,9 @@ def _start_waking(pool: int, threads: int) -> None:
 @compiled
 def _await_round(pool: int, worker: int, seen: int) -> int:
     seat, spins, since = pool + SEATS + worker * SEAT_BYTES, 0, ticks()
-    now = since
     while atomic_read(pool + ROUND) == seen:
-        before, now = now, ticks()
-        has_core = now - before < atomic_read(pool + DISPLACED_TICKS)
-        if has_core and now - since < atomic_read(pool + SPIN_TICKS):
+        limit = BRIEF_SPIN_TICKS if atomic_read(atomic_read(pool + RIVALS)) else SPIN_TICKS
+        if ticks() - since < atomic_read(pool + limit):
             native.relax(spins)
             spins += 1
             continue
@@ -69,7 +80,7 @@ def _await_round(pool: int, worker: int, seen: int) -> int:
             wanted = max(atomic_read(pool + WAKING), atomic_read(pool + THREADS))
             for later in range(worker + 1, wanted):
                 _wake_if_asleep(pool, later)
-        now = since = ticks()
+        since = ticks()
     return atomic_read(pool + ROUND)
 
 
@@ -140,7 +151,8 @@ class ThreadPool:
         self.tick_seconds = (time.perf_counter() - started) / max(clock() - first, 1)
         spin_seconds = min(size * SPIN_SECONDS_PER_THREAD, LONGEST_SPIN_SECONDS)
         words[SPIN_TICKS // 8] = spin_seconds / self.tick_seconds if first else 0
-        words[DISPLACED_TICKS // 8] = DISPLACED_SECONDS / self.tick_seconds
+        words[BRIEF_SPIN_TICKS // 8] = words[SPIN_TICKS // 8] * BRIEF_SPIN_SECONDS / spin_seconds
+        words[RIVALS // 8] = _rivals.ctypes.data
 
         workers = []
         for worker in range(1, size):
