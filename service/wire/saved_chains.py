@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engines.errors import InvalidRequestError
+from engines.memo import memo
 from engines.ops.dtypes import ALL_DTYPES, Array, name_of
 from engines.ops.gather import VIEW
 from engines.ops.graph import Source
@@ -25,6 +26,7 @@ from service.wire.operands import read_bare, read_typed
 from service.wire.sources import Lookup, Sources
 
 WHOLE_OPERANDS = "indices", "mask", "only", "skip"
+LONGEST_REMEMBERED = 256 << 10
 
 
 class Use(NamedTuple):
@@ -56,6 +58,13 @@ def uses_in(document: Any) -> dict[str, Use]:
     for name, use in _uses(document):
         uses[name] = max(uses.get(name, use), use, key=_weight)
     return uses
+
+
+def _uses_in_text(text: bytes) -> dict[str, Use]:
+    return uses_in(json.parse(text, "the chain"))
+
+
+_known_uses = memo(_uses_in_text)  # Reading a model's steps takes as long as running it.
 
 
 def _weight(use: Use) -> tuple[bool, bool]:
@@ -139,7 +148,8 @@ def _attachments(
     inputs: Object, text: bytes, message: Message, lookup: Lookup
 ) -> Mapping[str, Any]:
     found: dict[str, Any] = {**message.attachments}
-    uses = uses_in(json.parse(text, "the chain")) if inputs else {}
+    read_uses = _known_uses if len(text) <= LONGEST_REMEMBERED else _uses_in_text
+    uses = read_uses(text) if inputs else {}
     sources = Sources(message.attachments, lookup)
     for name, value in inputs.items():
         field = f"inputs.{show(name)[1:-1]}"
