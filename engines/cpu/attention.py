@@ -42,6 +42,7 @@ VECTORS = 4 if ISA.registers >= 32 else 3  # Of a task, at most.
 LINE = VECTORS * ISA.vector_bytes  # In scratch, of a key or of a column of q or of the result.
 KEY_BLOCK = 64
 MOST_COLUMNS = 256  # Of a head. More would leave L2, and are better multiplied in blocks.
+FEW_QUERIES = 8  # Against many keys, `gemv` multiplies them up to four times as fast.
 FIELDS = {"q": "a", "k": "b", "v": "c", "mask": "bias"}
 TOP, TOTAL, FACTOR, SCORES = (LINE * place for place in range(4))  # Where scratch has them.
 QUERIES = SCORES + KEY_BLOCK * LINE
@@ -231,7 +232,8 @@ class Attention(CpuKernel[AttentionProblem, Partition]):
     operations = ("attention",)
 
     def validate(self, problem: AttentionProblem) -> Iterator[Violation]:
-        if max(problem.depth, problem.width) > MOST_COLUMNS:
+        wastes_lanes = problem.m <= FEW_QUERIES and problem.keys > KEY_BLOCK
+        if wastes_lanes or max(problem.depth, problem.width) > MOST_COLUMNS:
             yield UNFUSED
 
     def window_units(self, problem: AttentionProblem) -> tuple[int, int, float]:

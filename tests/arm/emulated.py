@@ -70,6 +70,12 @@ Subject.gemm = _if_small(Subject.gemm, Gemm)
 Subject.gemmlowp = _if_small(Subject.gemmlowp, GemmLowp)
 
 
+def pytest_collection_modifyitems(items):
+    large = [x for x in items if x.originalname == "test_many_groups_and_a_long_row"]
+    items[:] = [x for x in items if x not in large]
+    left_out.extend(large)
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.line(f"{len(left_out)} large products were left out.")
 

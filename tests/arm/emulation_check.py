@@ -13,7 +13,7 @@ from tests.support.server import ROOT, serve
 ARM = ROOT / "build" / "arm" / "bin"
 INSTRUCTIONS = "tests/arm/instructions_check.py"
 CONFORMANCE = sorted((ROOT / "tests" / "engines").glob("test_*_conformance.py"))
-NO_PRODUCTS = "test_search or test_add or test_mul or test_rowwise or test_gather"
+NO_PRODUCTS = "test_search or test_add or test_mul or test_rowwise or test_gather or test_attention"
 # The matrix multiplications change no other code.
 BYTES_AND_BFLOAT16 = "instructions or lowp or integer or scaled or bfloat16 or fast_math"
 LEAST_PERCENT = 90

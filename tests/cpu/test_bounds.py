@@ -183,8 +183,8 @@ def test_between_products(subject, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_attention(subject, dtype):
     for m, keys, depth in SIZES[:70:3]:
-        given = attention.operands(dtype, 5 * m, keys, depth, m)
-        mask = attention.random_mask(5 * m, keys)
+        given = attention.operands(dtype, 5 * m + 4, keys, depth, m)
+        mask = attention.random_mask(5 * m + 4, keys)
         assert attention.check(subject("attention"), scale=0.1, **given, mask=mask)
 
 

@@ -33,28 +33,32 @@ def test_heads_and_masks(attention_kernel, dtype, causal):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_broadcast_batches_windows_and_many_groups(attention_kernel, dtype):
+def test_broadcast_batches_and_windows(attention_kernel, dtype):
     shared = tensors(dtype, q=(2, 3, 4, 9, 16), k=(2, 3, 1, 20, 16), v=(1, 3, 1, 20, 8))
-    assert check(attention_kernel, **shared) or dtype == "float32"
+    check(attention_kernel, **shared)
     windowed = replace(attention_kernel, window_shape=(1, 64, 32))
     check(windowed, 2, causal=True, **operands(dtype, 150, 150, 32, 32, (2,)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_many_groups_and_a_long_row(attention_kernel, dtype):
+    check(attention_kernel, **operands(dtype, 3000, 3000, 8, 8))
     many = operands(dtype, 200, 70, 8 * 32, 8 * 32, (26,))
     check(attention_kernel, 8, causal=True, **many, mask=random_mask(26, 1, 1, 70))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_any_scale_and_a_long_row(attention_kernel, dtype):
-    given = operands(dtype, 5, 90, 16, 16)
+def test_any_scale(attention_kernel, dtype):
+    given = operands(dtype, 9, 90, 16, 16)
     given["q"], given["k"] = np.rint(4 * given["q"]), np.rint(4 * given["k"])  # Exact scores.
     for scale in [0, -0.7, 3e38]:
         check(attention_kernel, scale=scale, **given, mask=random_mask(90))
-    check(attention_kernel, **operands(dtype, 3000, 3000, 8, 8))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_values_that_are_not_finite_stay_in_their_rows(attention_kernel, dtype):
-    given = operands(dtype, 6, 70, 8, 8)
+    given = operands(dtype, 9, 70, 8, 8)
     given["k"][:, 0] = 1
     given["q"][:3, 0], given["k"][66, 1] = [np.nan, np.inf, -np.inf], np.nan
     for found in check(attention_kernel, **given, mask=np.arange(70) != 66):
-        assert np.isnan(found).all(-1).tolist() == [True, True] + [False] * 4
+        assert np.isnan(found).all(-1).tolist() == [True, True] + [False] * 7

@@ -82,7 +82,9 @@ def test_anything_else_runs_as_it_is_written(cpu, steps, options):
 
 
 def test_few_queries_against_many_keys_are_left_to_kernels_that_divide_them(cpu):
-    assert launched(cpu, attention(), tensors(q=(2, 8), k=(2000, 8), v=(2000, 8))) == STEPS
+    for queries, keys in [(20, 2000), (2, 100)]:
+        given = tensors(q=(queries, 8), k=(keys, 8), v=(keys, 8))
+        assert launched(cpu, attention(), given) == STEPS
 
 
 def test_a_violation_is_of_the_step_as_it_was_written(cpu):

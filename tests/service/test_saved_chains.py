@@ -10,7 +10,8 @@ from gemm_client import Client
 from engines.ops.configs import Add, Gemm, Normalize, Search, Softmax, Take, View
 from engines.ops.request import TensorSpec
 from tests.store.support import storing
-from tests.support.bodies import refusal
+from tests.support.attention import assert_attended, attended
+from tests.support.bodies import described, refusal
 from tests.support.harness import open_runtime, tensors
 from tests.support.plans import chain_of
 
@@ -154,6 +155,34 @@ def test_callers_merge_and_each_gets_its_own(client):
             result.out, powers / powers.sum(-1, keepdims=True) @ x, atol=1e-3
         )
     client.delete("wide")
+
+
+def test_attention_is_fused_for_runs_dry_runs_and_merged_callers(http, client):
+    x, mask = (
+        client.input("x", "float32", (None, None, 64)),
+        client.input("mask", "bool", (None,) * 4),
+    )
+    q, k, v = (x.reshape(None, None, 4, 16).swapaxes(1, 2) for _ in range(3))
+    heads = (q @ k.mT / 4).softmax(mask=mask) @ v
+    client.save_chain("c", heads.swapaxes(1, 2).reshape(None, None, -1), engine="cpu")
+
+    def call(seed):
+        given = tensors(seed=seed, x=(1, 300, 64), mask=(1, 1, 1, 300))
+        return (given := given | {"mask": given["mask"] > 0}), client.run_chain("c", given)
+
+    with ThreadPoolExecutor(16) as threads:
+        answers = [*threads.map(call, range(96))]
+    assert any(result.merged > 1 for _, result in answers)
+    for given, result in answers:
+        split = given["x"].reshape(1, 300, 4, 16).swapaxes(1, 2)
+        expected = attended(split, split, split, given["mask"], 0.25).swapaxes(1, 2)
+        assert_attended(result.out, expected.reshape(1, 300, 64))
+        assert "attention" in result.kernel
+    inputs = {"x": described("float32", 2, 9, 64), "mask": described("bool", 2, 1, 1, 9)}
+    for route in ("estimate", "benchmark"):
+        reply = http.post(f"/v1/chain/{route}", json={"chain": "c", "inputs": inputs})
+        assert reply.status_code == 200, reply.text
+        assert '"attention"' in reply.text
 
 
 @pytest.mark.parametrize(

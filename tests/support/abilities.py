@@ -69,6 +69,7 @@ def without_patches(takes):
 # By engine and kernel. Any other takes every request of its operations.
 ABILITIES = {
     ("cpu", "amx"): amx,
+    ("cpu", "attention"): lambda x: x.m > 8 or x.keys <= 64,
     ("cpu", "bytewise"): lambda x: x.accumulator == "int32",
     ("cpu", "direct"): without_patches(direct),
     ("cpu", "gemv"): without_patches(lambda x: x.accumulator in ("float32", "float64", "int32")),

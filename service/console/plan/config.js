@@ -9,7 +9,7 @@ import { setOptions } from "../lib/widgets.js";
 const FLOATS = ["float32", "float16", "bfloat16", "float64", "complex64"];
 const ACTIVATION = "gemm_info.activation";
 const CONVOLUTION = { stride: "1, 1", padding: "0, 0, 0, 0", dilation: "1, 1" };
-const OTHER_OPERATIONS = ["elementwise", "add", "rowwise", "gather", "grouped", "scan", "screened"]; // Their kernels.
+const OTHER_OPERATIONS = ["elementwise", "add", "rowwise", "gather", "grouped", "scan", "screened", "attention"]; // Their kernels.
 const SWITCH = [["", "auto"], ["true", "yes"], ["false", "no"]];
 
 export function configForm(server, changed) {
