@@ -79,8 +79,9 @@ test-pocl5: $(VENV)/.dev  ## Run `top_k` on PoCL 5, whose compiler is brittle (n
 	test -d build/pocl5 || micromamba create -qy -p $(abspath build/pocl5) -c conda-forge pocl-cpu=5
 	OCL_ICD_VENDORS=$(abspath build/pocl5)/etc/OpenCL/vendors $(BIN)/python -m pytest tests/opencl/pocl5_check.py
 
+# The cluster takes attention step by step, so it has no such kernel.
 test-cluster: $(VENV)/.dev  ## Run the conformance suite on a scheduler and two workers
-	$(BIN)/python -m pytest --engine cluster tests/engines/*conformance.py
+	$(BIN)/python -m pytest --engine cluster tests/engines/*conformance.py -k "not attention"
 
 test-console: $(VENV)/.dev  ## Drive the console in browsers (needs chromium, firefox-esr and geckodriver)
 	$(BIN)/python -m pytest tests/console/*_check.py
