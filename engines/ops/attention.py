@@ -15,17 +15,19 @@ import numpy as np
 from engines.errors import InvalidRequestError
 from engines.memo import lazy
 from engines.ops.configs import Config, View
-from engines.ops.dtypes import DTYPES, FLOATS, Array
+from engines.ops.dtypes import FLOATS, Array
+from engines.ops.gemm_problem import MOST_PLAIN_TERMS
 from engines.ops.operation import Operation, Resolution
 from engines.ops.problem import MAX_BATCH_RUNS, Box, Context, Input, Problem, Stack
 from engines.ops.request import Request, Shape, TensorSpec
+from engines.ops.rowwise import check_mask
 from engines.ops.rules import Violation
 from engines.ops.scalars import Scalars
 from engines.ops.shapes import broadcast, to_rank
 from engines.ops.strides import Strided, stages_of
 
 NAMES = "q", "k", "v"
-MOST_KEYS = 1 << 15  # More would need carried sums, and outlast a window.
+MOST_KEYS = MOST_PLAIN_TERMS  # More would need carried sums, and outlast a window.
 FEW_KEYS = 1024  # One task takes all keys of its queries, so more of them need as many queries.
 
 
@@ -124,8 +126,7 @@ def _fused(request: Request, config: Attention) -> Resolution | None:
     stacks = {x: Stack(dtype, 1, 1, math.prod(specs[x].shape)) for x in NAMES}
     strided, views, scores = {"q": q, "k": k, "v": v}, {}, (*lead, m, keys)
     if mask:
-        is_whole = mask.dtype in DTYPES and DTYPES[mask.dtype].is_whole
-        if not is_whole or broadcast(mask.shape, scores) != scores:
+        if any(check_mask(mask, scores)):
             return None
         *outer, rows, columns = shape = to_rank(mask.shape, len(scores))
         stacks["mask"] = Stack("bool", 1, 1, math.prod(shape))

@@ -55,7 +55,7 @@ def _normalize(request: Request, config: Normalize) -> Resolution:
 
 def _softmax(request: Request, config: Softmax) -> Resolution:
     a, mask = request.operands["a"], request.operands.get("mask")
-    if violations := (*_check(config, {"a": a}), *(_check_mask(mask, a.shape) if mask else ())):
+    if violations := (*_check(config, {"a": a}), *(check_mask(mask, a.shape) if mask else ())):
         return Resolution(violations)
     shape, views = (1, 1) if 0 in a.shape else to_rank(a.shape, max(len(a.shape), 2)), {}
     own = to_rank(mask.shape if mask and 0 not in a.shape else (), len(shape))
@@ -98,7 +98,7 @@ def _check_vectors(specs: Mapping[str, TensorSpec]) -> Iterator[Violation]:
             yield Violation("normalize.shape", name, message)
 
 
-def _check_mask(mask: TensorSpec, shape: Shape) -> Iterator[Violation]:
+def check_mask(mask: TensorSpec, shape: Shape) -> Iterator[Violation]:
     if mask.dtype not in DTYPES or not DTYPES[mask.dtype].is_whole:
         message = f"mask is {mask.dtype}; use bool or integers, where 0 leaves an entry out"
         yield Violation("softmax.mask", "mask", message)
