@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import tee
 from typing import NamedTuple
 
 from engines import hurry
@@ -78,10 +79,12 @@ def place(planner: Planner, graph: Graph, inputs: Specs, max_result_bytes: int) 
 
     A device that loses at every single node may win at them all, since results then stay on it.
     """
+    # A way is found when it is first needed, and only once for all engines.
+    ways = iter(tee(ways_to_fold(graph, inputs), 1 + len(planner.engines)))
 
     def place_on(engine: str) -> Placement:
         """Violations must be of the steps as the caller wrote them, which are tried last."""
-        for folds in ways_to_fold(graph, inputs):
+        for folds in next(ways):
             placement = _place_on(engine, planner, folded(graph, folds), inputs, max_result_bytes)
             if not placement.violations:
                 break
